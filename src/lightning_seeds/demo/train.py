@@ -1,0 +1,6 @@
+"""A plain LightningCLI, for the files in configs/: `python -m lightning_seeds.demo.train fit --config FILE`."""
+
+from lightning.pytorch.cli import LightningCLI
+
+if __name__ == "__main__":
+    LightningCLI()

@@ -1,0 +1,37 @@
+"""What the package raises and warns with, and the helpers that word it."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class SeedError(ValueError):
+    """A setting or a checkpoint that would give wrong data. The message names the fix."""
+
+
+class SeedWarning(UserWarning):
+    """A promise that does not hold for some loader or generator. The message says which and why."""
+
+
+def printable(text: object) -> str:
+    """Escape control characters, so that a user's name cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
+def nearest(name: object, options: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the closest option, or nothing if none is close."""
+    close = difflib.get_close_matches(str(name), list(options), n=1, cutoff=0.5)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+class Warner:
+    """Gives each message once, and on the first rank only."""
+
+    def __init__(self, rank: int = 0) -> None:
+        self._rank = rank
+        self._said: set[str] = set()
+
+    def __call__(self, message: str) -> None:
+        if self._rank == 0 and message not in self._said:
+            self._said.add(message)
+            warnings.warn(printable(message), SeedWarning, stacklevel=2)

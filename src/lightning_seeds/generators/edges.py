@@ -1,0 +1,198 @@
+"""What one object refers to, read without running any of its code."""
+
+import collections
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_seeds.generators.registry import adapter_for, package_of
+
+SEQUENCES = (list, tuple, collections.deque, set, frozenset)
+_ATOMS = (
+    *(int, float, complex, str, bytes, bytearray, range, slice, type(None), type, types.ModuleType),
+    *(types.GeneratorType, property, torch.Tensor, torch.optim.Optimizer),
+)
+# Storage and infrastructure: large object graphs, with nothing that a pipeline draws from.
+_INERT_PACKAGES = frozenset(
+    {"numpy", "pandas", "polars", "pyarrow", "h5py", "xarray", "zarr", "PIL", "numba", "tokenizers"}
+    | {"logging", "threading", "multiprocessing", "concurrent", "asyncio", "pathlib", "tempfile", "datetime"}
+    | {"fsspec", "botocore", "boto3", "requests", "urllib3", "httpx", "wandb"}
+)
+_ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+
+
+class Edge(NamedTuple):
+    label: str
+    value: Any
+    holder: Any = None  # `holder.get(key)` reads the value again
+    key: Any = None
+    is_code: bool = False  # a method or helper of the object, and so not a transform of its own
+
+
+class Transparent:
+    """A wrapper of ours. What it wraps is searched, under the wrapper's own path."""
+
+    inner: Any
+
+
+class _Attributes(NamedTuple):
+    """Reads slots and closure cells the way a dict is read."""
+
+    owner: Any
+
+    def get(self, descriptor: Any) -> Any:
+        try:
+            return descriptor.__get__(self.owner)
+        except (AttributeError, ValueError):
+            return None
+
+
+_CELL = vars(types.CellType)["cell_contents"]
+
+
+@functools.lru_cache(maxsize=4096)
+def _closed(cls: type) -> bool:
+    if issubclass(cls, _ATOMS) or (package_of(cls) in _INERT_PACKAGES and cls is not np.ndarray):
+        return True
+    if package_of(cls) == "lightning_seeds":
+        return not cls.__module__.startswith("lightning_seeds.demo")
+    return any(b.__name__ == "Trainer" and package_of(b).endswith("lightning") for b in cls.__mro__)
+
+
+def is_inert(cls: type) -> bool:
+    """Whether instances of `cls` are never generators and are never searched."""
+    return _closed(cls) and adapter_for(cls) is None
+
+
+def instance_dict(obj: object) -> dict[str, Any] | None:
+    try:
+        attributes = object.__getattribute__(obj, "__dict__")
+    except (AttributeError, TypeError):
+        return None
+    return attributes if isinstance(attributes, dict) else None
+
+
+def contents(obj: Any) -> Any:
+    """`obj` as a built-in container, past any override in a subclass; None if it is no container."""
+    cls = type(obj)
+    if cls is np.ndarray:
+        return obj.ravel().tolist() if obj.dtype == object else None
+    if cls is dict or cls in SEQUENCES:
+        return obj
+    if issubclass(cls, dict):
+        return dict(dict.items(obj))
+    return next((list(base.__iter__(obj)) for base in SEQUENCES if issubclass(cls, base)), None)
+
+
+def item_edges(items: Any) -> Iterator[Edge]:
+    if isinstance(items, dict):
+        for number, (key, value) in enumerate(list(items.items())):
+            label = f"[{key!r}]" if type(key) in (str, int) else f"[#{number}]"
+            yield Edge(label, value, items, key)
+    else:
+        for number, value in enumerate(list(items)):
+            yield Edge(f"[{number}]", value)
+
+
+def _is_framework(module: object) -> bool:
+    package = str(module).partition(".")[0]
+    return package != "__main__" and (
+        package in sys.stdlib_module_names or package in ("torch", "numpy", "lightning", "pytorch_lightning")
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType) -> tuple[str, ...]:
+    """The global and attribute names that `code` and the functions inside it use."""
+    inner = (name for c in code.co_consts if isinstance(c, types.CodeType) for name in _names(c))
+    return tuple(sorted({*code.co_names, *inner}))
+
+
+def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        holder = _Attributes(cell)
+        yield Edge(f".{name}", holder.get(_CELL), holder, _CELL)
+    positional = code.co_varnames[: code.co_argcount]
+    defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
+    for name, value in {**defaults, **(function.__kwdefaults__ or {})}.items():
+        yield Edge(f".{name}", value)
+    if _is_framework(function.__module__):
+        return
+    namespace = function.__globals__
+    for name in _names(code):
+        if name in namespace:
+            value = namespace[name]
+            is_code = type(value) is types.FunctionType
+            if not is_code or value.__module__ == function.__module__:
+                yield Edge(f".{name}", value, namespace, name, is_code)
+
+
+@functools.lru_cache(maxsize=4096)
+def _class_members(cls: type) -> tuple[tuple[str, Any], ...]:
+    """(name, namespace) for class data, slots, and the methods that a fetch can reach."""
+    homes = {name: base for base in reversed(cls.__mro__) for name in vars(base)}
+    spaces = {name: vars(base) for name, base in homes.items() if not _is_framework(base.__module__)}
+    wanted = {
+        name
+        for name, space in spaces.items()
+        if type(space[name]) is types.MemberDescriptorType
+        or not (name.startswith("__") or name == "_abc_impl" or hasattr(type(space[name]), "__get__"))
+    }
+    pending = list(_ENTRY_POINTS)
+    while pending:
+        name = pending.pop()
+        if name in spaces and name not in wanted and name != "__init__":
+            function = _unwrapped(spaces[name][name])
+            if type(function) is types.FunctionType:
+                wanted.add(name)
+                pending.extend(_names(function.__code__))
+    return tuple((name, spaces[name]) for name in sorted(wanted))
+
+
+def _unwrapped(member: Any) -> Any:
+    return member.__func__ if issubclass(type(member), (staticmethod, classmethod)) else member
+
+
+def attribute_edges(obj: Any) -> Iterator[Edge]:
+    """Attributes in name order, so that a path does not depend on how the object was built or pickled."""
+    cls = type(obj)
+    if cls is types.FunctionType:
+        yield from _function_edges(obj)
+    elif issubclass(cls, functools.partial):
+        yield Edge(".func", obj.func)
+        yield from (Edge(f".args[{i}]", value) for i, value in enumerate(obj.args))
+        yield from (Edge(f".{name}", value) for name, value in obj.keywords.items())
+    elif cls is types.MethodType:
+        yield Edge(".__func__", obj.__func__, is_code=True)
+    attributes = instance_dict(obj) or {}
+    hidden: frozenset[str] = frozenset()
+    if issubclass(cls, torch.nn.Module):
+        hidden = _MODULE_INTERNALS
+        if isinstance(children := attributes.get("_modules"), dict):
+            yield from (Edge(f".{name}", child, children, name) for name, child in list(children.items()))
+    for name in sorted(attributes, key=str):
+        if name not in hidden and "__pl_saved" not in str(name):
+            yield Edge(f".{name}", attributes[name], attributes, name)
+    for name, space in _class_members(cls):
+        member = _unwrapped(space.get(name))
+        if type(member) is types.MemberDescriptorType:
+            holder = _Attributes(obj)
+            yield Edge(f".{name}", holder.get(member), holder, member)
+        elif type(member) is types.FunctionType:
+            yield Edge(f".{name}", member, is_code=True)
+        elif name not in attributes:
+            yield Edge(f".{name}", member, space, name)
+
+
+def bound_to(obj: Any) -> Any:
+    """The object that a bound method belongs to, or None."""
+    if type(obj) in (types.MethodType, types.BuiltinMethodType) or "cython_function" in type(obj).__name__:
+        return getattr(obj, "__self__", None)
+    return None

@@ -1,0 +1,128 @@
+"""The adapters: how to reseed each kind of generator."""
+
+import functools
+import importlib.metadata
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_seeds.errors import SeedError
+from lightning_seeds.generators.settings import check_scope
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    target: type | str
+    seed: Callable[[Any, int], object] | None
+    bits: int
+    get_state: Callable[[Any], Any] | None
+    set_state: Callable[[Any, Any], object] | None
+    prepare: Callable[[Any], str | None] | None
+    scopes: Mapping[str, str]
+    replay: bool
+    versions: tuple[str, str] | None
+
+
+_ADAPTERS: dict[type | str, Adapter] = {}
+
+
+def register_adapter(
+    target: type | str,
+    *,
+    seed: Callable[[Any, int], object] | None = None,
+    bits: int = 32,
+    get_state: Callable[[Any], Any] | None = None,
+    set_state: Callable[[Any, Any], object] | None = None,
+    prepare: Callable[[Any], str | None] | None = None,
+    scope: str | Mapping[str, str] | None = None,
+    replay: bool = False,
+    versions: tuple[str, str] | None = None,
+) -> None:
+    """Teach the search one more kind of generator. A later call for the same target replaces the earlier.
+
+    Spawned workers receive the adapter by pickle, so a lambda reaches them only if this call
+    runs when its module is imported.
+
+        register_adapter(Dice, seed=Dice.reseed)
+
+    Args:
+        target: A class; `"package.ClassName"`, which imports nothing; or a module's name, for a
+            process-wide generator that is seeded whenever that module has been imported.
+        seed: Called as `seed(obj, value)`, with `value` below `2**bits`.
+        bits: 32 or 128.
+        get_state: With `set_state`, lets the generator be put back after a fetch and its twins be seen.
+            The search does not look inside an object that has these.
+        set_state: Called as `set_state(obj, state)`.
+        prepare: Called before each search looks inside the object. It may return a warning's text.
+        scope: The default scope of the object, or of paths inside it: `{"rng": "worker"}`.
+        replay: The `state_dict` of an iterable that holds this is not exact, so resume by replay.
+        versions: The first version that the adapter understands and the first that it does not.
+    """
+    if not isinstance(target, (type, str)):
+        raise SeedError(f"The adapter's target is {target!r}. Pass a class or a name such as 'pkg.Class'.")
+    if bits not in (32, 128):
+        raise SeedError(f"The adapter's bits is {bits!r}. Pass 32 or 128.")
+    if (get_state is None) != (set_state is None):
+        raise SeedError("The adapter has one of get_state and set_state. Pass both or neither.")
+    if not (seed or prepare or scope or replay):
+        raise SeedError(f"The adapter for {target!r} does nothing. Pass seed, prepare, scope or replay.")
+    inside = {"": scope} if isinstance(scope, str) else scope or {}
+    scopes = {path: check_scope(value) for path, value in inside.items()}
+    install(Adapter(target, seed, bits, get_state, set_state, prepare, scopes, replay, versions))
+
+
+def install(adapter: Adapter) -> None:
+    _ADAPTERS[adapter.target] = adapter
+    adapter_for.cache_clear()
+    version_doubt.cache_clear()
+
+
+def registered() -> list[Adapter]:
+    return list(_ADAPTERS.values())
+
+
+def package_of(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def adapter_for(cls: type) -> Adapter | None:
+    """The adapter of the nearest base class that has one."""
+    for base in cls.__mro__:
+        if adapter := _ADAPTERS.get(base) or _ADAPTERS.get(f"{package_of(base)}.{base.__name__}"):
+            return adapter
+    return None
+
+
+def imported_module_adapters() -> list[tuple[str, Adapter]]:
+    return [
+        (name, adapter)
+        for name, adapter in _ADAPTERS.items()
+        if isinstance(name, str) and adapter.seed and name in sys.modules
+    ]
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
+
+
+@functools.cache
+def version_doubt(package: str) -> str | None:
+    """A warning's text if an adapter for `package` does not know the installed version."""
+    for target, adapter in _ADAPTERS.items():
+        name = target.partition(".")[0] if isinstance(target, str) else package_of(target)
+        if name != package or adapter.versions is None:
+            continue
+        try:
+            version = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            version = getattr(sys.modules.get(name), "__version__", "of unknown version")
+        low, high = adapter.versions
+        if not _release(low) <= _release(str(version)) < _release(high):
+            return (
+                f"{name} {version} is outside the versions that its adapter knows ({low} up to {high}), "
+                "so some of its draws may ignore the seed. Check with `lightning-seeds audit --with-plugin`."
+            )
+    return None

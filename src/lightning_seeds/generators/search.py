@@ -1,0 +1,270 @@
+"""The breadth-first search for generators. Each is found once, under its shortest path."""
+
+from __future__ import annotations
+
+import inspect
+import random
+import re
+import sys
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Dataset, IterableDataset, Sampler
+
+from lightning_seeds.generators import edges, records
+from lightning_seeds.generators.edges import Edge
+from lightning_seeds.generators.registry import (
+    Adapter,
+    adapter_for,
+    imported_module_adapters,
+    package_of,
+    version_doubt,
+)
+from lightning_seeds.generators.settings import Settings, matches
+
+MOST_DEPTH = 200
+MOST_OBJECTS = 500_000
+SMALL = 64  # items; a larger container of data is searched once and not watched
+WALKED_UP_TO = 20_000
+SCANNED_UP_TO = 200_000
+
+GLOBALS: dict[str, Any] = {
+    "python": vars(random)["_inst"],
+    "numpy": vars(np.random.mtrand)["_rand"],
+    "torch": torch.default_generator,
+}
+_TRANSFORM_NAME = re.compile("transform|augment|mask|collate", re.IGNORECASE)
+_ORDER_NAME = re.compile("shuffl|sampler|shard", re.IGNORECASE)
+
+
+@dataclass
+class Found:
+    paths: list[str]
+    obj: Any
+    adapter: Adapter
+    in_transform: bool = True  # if not, an iterable dataset may use it to decide its order
+    pipeline: str = ""  # generators of different pipelines are never twins
+    scope: str | None = None  # what an adapter declared
+    is_global: bool = False
+
+
+class Watch(NamedTuple):
+    """A place where a generator may appear or be replaced. With no key, the holder's length is watched."""
+
+    path: str
+    holder: Any
+    key: Any
+    expected: Any
+
+
+class _Node(NamedTuple):
+    path: str
+    edge: Edge
+    parent: _Node | None = None
+    depth: int = 0
+    in_transform: bool = False
+    pipeline: str = ""
+    declared: tuple[tuple[str, Mapping[str, str]], ...] = ()
+    in_records: bool = False
+
+
+def global_generators(prefix: str) -> list[Found]:
+    """The process-wide generators: Python's, NumPy's, torch's, and those of imported libraries."""
+    entries = [(name, obj, adapter_for(type(obj))) for name, obj in GLOBALS.items()]
+    entries += [(name, sys.modules[name], adapter) for name, adapter in imported_module_adapters()]
+    return [
+        Found([f"{prefix}.{name}"], obj, adapter, scope=adapter.scopes.get(""), is_global=True)
+        for name, obj, adapter in entries
+        if adapter
+    ]
+
+
+def _is_concatenation(obj: Any) -> bool:
+    if issubclass(type(obj), (ConcatDataset, ChainDataset)):
+        return True
+    members = (edges.instance_dict(obj) or {}).get("datasets")
+    try:
+        return isinstance(members, list) and len(obj) == sum(map(len, members))
+    except (TypeError, NotImplementedError):
+        return False
+
+
+def _in_transform(parent: _Node, edge: Edge) -> bool:
+    cls = type(edge.value)
+    if issubclass(cls, IterableDataset):
+        return False
+    adapter = adapter_for(cls)
+    if parent.in_transform or edge.is_code or (adapter and adapter.get_state):
+        return parent.in_transform
+    if (owner := edges.bound_to(edge.value)) is not None:
+        return _in_transform(parent, edge._replace(value=owner))
+    if _TRANSFORM_NAME.search(edge.label):
+        return True
+    is_function = cls is type(_in_transform)
+    if _ORDER_NAME.search(parent.path + edge.label + (edge.value.__name__ if is_function else cls.__name__)):
+        return False
+    return callable(edge.value) and not (is_function and inspect.isgeneratorfunction(edge.value))
+
+
+@dataclass
+class Search:
+    """One search. Call `run`, then read the results from the fields below `prepare`."""
+
+    settings: Settings
+    barren: set[tuple[str, int]]  # large containers known to hold no generator, by path and length
+    skip_data: bool = False  # stay out of datasets, samplers and loaders, other than the roots
+    prepare: bool = True  # let adapters change what they meet
+    found: dict[int, Found] = field(default_factory=dict)
+    watches: list[Watch] = field(default_factory=list)  # on what may become a generator
+    trail: dict[str, Watch] = field(default_factory=dict)  # on the way to each generator
+    vacant: list[str] = field(default_factory=list)  # paths that a pattern may name in advance
+    notes: list[str] = field(default_factory=list)
+    iterables: list[tuple[str, Any]] = field(default_factory=list)
+    needs_replay: bool = False
+    _seen: dict[int, Any] = field(default_factory=dict)
+    _large: list[tuple[str, int]] = field(default_factory=list)
+
+    def run(self, roots: Mapping[str, Any]) -> Search:
+        self._seen.update({id(obj): obj for obj in GLOBALS.values()})
+        for path, root in roots.items():
+            root = root.inner if issubclass(type(root), edges.Transparent) else root
+            queue = deque([_Node(path, Edge(path, root), in_transform=path == "collate_fn", pipeline=path)])
+            while queue:
+                node = queue.popleft()
+                if len(self._seen) > MOST_OBJECTS or node.depth > MOST_DEPTH:
+                    self.notes.append(
+                        f"The search for generators in {path} was cut short at {MOST_OBJECTS:,} objects or "
+                        f"{MOST_DEPTH} levels. Generators beyond that are not seeded; hold them nearer."
+                    )
+                    self._large.clear()
+                    break
+                self._visit(node, queue)
+        held = [path for found in self.found.values() for path in found.paths]
+        self.barren.update(e for e in self._large if not any(path.startswith(e[0] + "[") for path in held))
+        return self
+
+    def _visit(self, node: _Node, queue: deque[_Node]) -> None:
+        obj = node.edge.value
+        cls = type(obj)
+        if known := self.found.get(id(obj)):
+            if len(known.paths) < SMALL:
+                known.paths.append(node.path)
+            known.in_transform &= node.in_transform or node.path.startswith("collate_fn")
+            return
+        if id(obj) in self._seen:
+            return
+        if self.skip_data and node.depth and issubclass(cls, (Dataset, DataLoader, Sampler)):
+            return
+        self._seen[id(obj)] = obj
+        self._note_limits(node)
+        if adapter := adapter_for(cls):
+            node = self._adapt(node, adapter)
+            if adapter.get_state:
+                return
+        if (owner := edges.bound_to(obj)) is not None and not edges.is_inert(type(owner)):
+            queue.appendleft(node._replace(edge=Edge("", owner), parent=node))
+        if issubclass(cls, IterableDataset):
+            self.iterables.append((node.path, obj))
+        if (items := edges.contents(obj)) is not None:
+            self._visit_items(node, items, queue)
+        if (attributes := edges.instance_dict(obj)) and not node.in_records:
+            self.watches.append(Watch(node.path + ".", attributes, None, len(attributes)))
+        self._follow(node, edges.attribute_edges(obj), queue)
+
+    def _note_limits(self, node: _Node) -> None:
+        obj = node.edge.value
+        if doubt := version_doubt(package_of(type(obj))):
+            self.notes.append(doubt)
+        if issubclass(type(obj), DataLoader) and node.depth and obj.num_workers:
+            self.notes.append(
+                f"{node.path} is a DataLoader inside another object. Its workers copy the generators "
+                "that its dataset holds, and so repeat each other's draws. Pass the DataLoader itself."
+            )
+
+    def _adapt(self, node: _Node, adapter: Adapter) -> _Node:
+        obj = node.edge.value
+        self.needs_replay |= adapter.replay
+        node = node._replace(declared=(*node.declared, (node.path, adapter.scopes)))
+        if self.prepare and adapter.prepare and (note := adapter.prepare(obj)) and not self._is_off(node.path):
+            self.notes.append(f"{node.path}: {note}")
+        if adapter.seed:
+            declared = (
+                scope
+                for base, scopes in node.declared
+                for inside, scope in scopes.items()
+                if (matches(f"{base}.{inside}", node.path) if inside else base == node.path)
+            )
+            scope = next(declared, None)
+            self.found[id(obj)] = Found([node.path], obj, adapter, node.in_transform, node.pipeline, scope)
+            step: _Node | None = node if scope != "off" else None
+            while step:
+                if step.edge.holder is not None:
+                    self.trail[step.path] = Watch(step.path, step.edge.holder, step.edge.key, step.edge.value)
+                step = step.parent
+        return node
+
+    def _is_off(self, path: str) -> bool:
+        if self.settings.scopes.get(self.settings.declaration([path]) or "") != "off":
+            return False
+        self.vacant.append(path)
+        return True
+
+    def _visit_items(self, node: _Node, items: Any, queue: deque[_Node]) -> None:
+        size = len(items)
+        first = next(iter(items.values() if isinstance(items, dict) else items), None)
+        if size > SMALL and not (callable(first) or issubclass(type(first), Dataset)):
+            if not self._worth_walking(node.path, items):
+                return
+            self._large.append((node.path, size))
+            node = node._replace(in_records=True)
+        elif type(node.edge.value) in (list, dict) and not node.in_records:
+            self.watches.append(Watch(node.path + "[", items, None, size))
+        members = node.edge.label == ".datasets" and node.parent and _is_concatenation(node.parent.edge.value)
+        self._follow(node, edges.item_edges(items), queue, separate=bool(members))
+
+    def _worth_walking(self, path: str, items: Any) -> bool:
+        size = len(items)
+        if any(pattern.startswith(path + "[") for pattern in (*self.settings.scopes, *self.settings.streams)):
+            return True
+        if self._is_off(path) or (path, size) in self.barren:
+            return False
+        if size > SCANNED_UP_TO or not records.is_plain_data(items):
+            if size <= WALKED_UP_TO:
+                return True
+            sample = records.probes(items)
+            if not records.is_plain_data(sample):
+                probe = Search(self.settings, set(), self.skip_data, self.prepare, _seen=dict(self._seen))
+                if probe.run({f"{path}[{i}]": item for i, item in enumerate(sample)}).found:
+                    return True
+            self.notes.append(
+                f"The search for generators was cut short in {path}: {len(sample)} of its {size:,} items "
+                f"were read, and held none. If it is only data, declare scopes={{{path!r}: 'off'}}. "
+                f"To search all of it, declare scopes={{{path + '[*]'!r}: 'sample'}}."
+            )
+        self.barren.add((path, size))
+        return False
+
+    def _follow(self, node: _Node, found: Any, queue: deque[_Node], separate: bool = False) -> None:
+        for edge in found:
+            value = edge.value
+            if value is None and edge.holder is not None and not node.in_records:
+                self.vacant.append(node.path + edge.label)
+                self.watches.append(Watch(node.path + edge.label, edge.holder, edge.key, None))
+            elif not edges.is_inert(type(value)):
+                path = node.path + edge.label
+                queue.append(
+                    _Node(
+                        path,
+                        edge,
+                        node,
+                        node.depth + 1,
+                        _in_transform(node, edge),
+                        path if separate else node.pipeline,
+                        node.declared,
+                        node.in_records,
+                    )
+                )

@@ -1,0 +1,109 @@
+"""The user's seed, `streams` and `scopes`: checked once, then asked by path."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from lightning_seeds.errors import SeedError, nearest
+from lightning_seeds.keys.tree import SeedTree, check_seed
+
+STREAMS = ("split", "order", "augment", "model")
+SCOPES = ("sample", "worker", "rank", "shared", "off")
+ROOTS = ("dataset", "collate_fn", "sampler", "batch_sampler", "loader", "global", "model", "datamodule")
+
+
+@functools.cache
+def _compile(pattern: str) -> re.Pattern[str]:
+    return re.compile(".*".join(map(re.escape, pattern.split("*"))) + r"($|[.\[])")
+
+
+def matches(pattern: str, path: str) -> bool:
+    """Whether `pattern` names `path` or something that holds it. Only `*` is special."""
+    return _compile(pattern).match(path) is not None
+
+
+def _best(patterns: Iterable[str], paths: Iterable[str]) -> str | None:
+    """The matching pattern with the most literal characters."""
+    paths = list(paths)
+    hits = [pattern for pattern in patterns if any(matches(pattern, path) for path in paths)]
+    return max(hits, key=lambda pattern: (len(pattern.replace("*", "")), pattern), default=None)
+
+
+def _is_path(key: object) -> bool:
+    if not isinstance(key, str):
+        return False
+    head = re.split(r"[.\[]", key)[0]
+    return "*" in head or head in ROOTS
+
+
+def _mapping(value: object, what: str, example: str) -> Mapping[object, object]:
+    if value is not None and not isinstance(value, Mapping):
+        raise SeedError(f"{what} is {value!r}. Pass a mapping, such as {example}.")
+    return value or {}
+
+
+def check_streams(streams: object) -> dict[str, int]:
+    checked = {}
+    for key, seed in _mapping(streams, "streams", "{'augment': 7}").items():
+        if key not in STREAMS and not _is_path(key):
+            raise SeedError(
+                f"Unknown stream {key!r}.{nearest(key, STREAMS + ROOTS)} Use one of {', '.join(STREAMS)}, "
+                "or a path such as 'dataset.transform.rng'."
+            )
+        checked[str(key)] = check_seed(seed, f"The seed of streams[{key!r}]")
+    return checked
+
+
+def check_scope(scope: object) -> str:
+    scope = "off" if scope is False else scope  # YAML reads a bare `off` as false
+    if scope not in SCOPES:
+        raise SeedError(f"Unknown scope {scope!r}.{nearest(scope, SCOPES)} Use one of {', '.join(SCOPES)}.")
+    return str(scope)
+
+
+def check_scopes(scopes: object) -> dict[str, str]:
+    checked = {}
+    for key, scope in _mapping(scopes, "scopes", "{'dataset.rng': 'shared'}").items():
+        if not _is_path(key):
+            raise SeedError(
+                f"The scopes pattern {key!r} matches nothing.{nearest(key, ROOTS)} "
+                f"A pattern starts with * or one of {', '.join(ROOTS)}."
+            )
+        checked[str(key)] = check_scope(scope)
+    return checked
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that the user chose about a run's streams."""
+
+    seed: int
+    streams: Mapping[str, int] = field(default_factory=dict)
+    scopes: Mapping[str, str] = field(default_factory=dict)
+    vary_eval: bool = False
+
+    def root(self, stream: str, paths: Iterable[str] = ()) -> SeedTree:
+        """The tree of `stream`, for the generator at `paths`."""
+        pattern = _best((key for key in self.streams if key not in STREAMS), paths)
+        return SeedTree(self.streams.get(pattern or stream, self.seed)).child(stream)
+
+    def declaration(self, paths: Iterable[str]) -> str | None:
+        """The `scopes` pattern that names one of `paths`. A bare `*` names nothing."""
+        return _best((key for key in self.scopes if key != "*"), paths)
+
+    def unmatched(self, paths: Iterable[str]) -> set[str]:
+        """The patterns that match none of `paths`."""
+        paths = list(paths)
+        patterns = (set(self.scopes) | set(self.streams).difference(STREAMS)) - {"*", "model", "global"}
+        return {pattern for pattern in patterns if not any(matches(pattern, path) for path in paths)}
+
+
+def refuse_unmatched(patterns: set[str], paths: Iterable[str]) -> None:
+    if patterns:
+        pattern = min(patterns)
+        raise SeedError(
+            f"The pattern {pattern!r} matches no generator in any loader or in the model."
+            f"{nearest(pattern, sorted(paths)[:2000])} Correct it or remove it: "
+            "a run without it prints the paths in its summary."
+        )

@@ -1,0 +1,24 @@
+"""Spreads a sample or step number into seeds, without a hash for each one.
+
+Both results are bijections of the counter. XORed with a generator's key, they give seeds that cannot
+repeat within that generator, nor between two generators at one counter.
+"""
+
+_M32 = 2**32 - 1
+_M128 = 2**128 - 1
+_ODD128 = 0x9E3779B97F4A7C15F39CC0605CEDC835
+
+
+def spread(counter: int, repeat: int = 0) -> tuple[int, int]:
+    """Return the 32-bit and the 128-bit value for the `repeat`-th use of `counter` (below 2**64)."""
+    narrow = counter + (counter >> 32) * 0x9E3779B9
+    if repeat:
+        # With its bits reversed, a repeat count stays as far as it can from the counters in use.
+        narrow += int(f"{repeat:032b}"[::-1], 2)
+        counter += repeat << 64
+    narrow &= _M32
+    narrow = (narrow ^ narrow >> 16) * 0x85EBCA6B & _M32
+    narrow = (narrow ^ narrow >> 13) * 0xC2B2AE35 & _M32
+    wide = counter * _ODD128 & _M128
+    wide = (wide ^ wide >> 64) * _ODD128 & _M128
+    return narrow ^ narrow >> 16, wide ^ wide >> 64

@@ -1,0 +1,78 @@
+"""How many workers the machine can really run."""
+
+import math
+import os
+import re
+from pathlib import Path
+
+import torch
+
+from lightning_seeds.errors import SeedError
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_SAMPLES_A_WORKER = 4
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _quota() -> float:
+    """The tightest CPU quota of this process's control group and its parents, in CPUs."""
+    own = re.search(r"^0::/(.*)$", _read(_MEMBERSHIP), re.MULTILINE)
+    group = Path(own[1] if own else "")
+    limits = [_read(_CGROUPS / folder / "cpu.max").split() for folder in (group, *group.parents)]
+    limits.append([_read(_CGROUPS / "cpu" / f"cpu.cfs_{part}_us").strip() for part in ("quota", "period")])
+    valid = (limit for limit in limits if len(limit) == 2 and all(map(str.isdigit, limit)))
+    return min((int(quota) / int(period) for quota, period in valid), default=math.inf)
+
+
+def _from_environment(*names: str) -> int | None:
+    found = (re.match(r"[1-9]\d*", os.environ.get(name, "")) for name in names)
+    return next((int(match[0]) for match in found if match), None)
+
+
+def _ranks_on_node() -> int:
+    if ranks := _from_environment("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return ranks
+    # Lightning's own launcher gives only the total, and no node has more ranks than GPUs.
+    total = _from_environment("WORLD_SIZE") or 1
+    return min(total, torch.cuda.device_count() or total)
+
+
+def suggest_num_workers(
+    *, ranks_per_node: int | None = None, loaders: int = 1, batch_size: int | None = None
+) -> int:
+    """A `num_workers` for each loader, from the CPUs that affinity, container quota and SLURM allow.
+
+    One CPU of each rank's share is left for training, so the result may be 0. Call it in a dataloader hook:
+    before the launch, the environment does not yet say how many ranks there are.
+
+        DataLoader(dataset, num_workers=suggest_num_workers(loaders=len(tasks)))
+
+    Args:
+        ranks_per_node: By default, what the launcher says. `trainer.num_devices` is exact.
+        loaders: How many loaders of one rank run at the same time.
+        batch_size: Caps the count at one worker for every four samples. Leave it out for costly samples.
+    """
+    for name, value in {
+        "ranks_per_node": ranks_per_node,
+        "loaders": loaders,
+        "batch_size": batch_size,
+    }.items():
+        if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
+            raise SeedError(f"{name} is {value!r}. Pass a whole number of at least 1.")
+    ranks = ranks_per_node or _ranks_on_node()
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if granted := _from_environment("SLURM_CPUS_PER_TASK"):
+        # srun binds each task to its own CPUs; under torchrun, one task holds all the ranks.
+        share = min(usable, granted) / (ranks if "LOCAL_WORLD_SIZE" in os.environ else 1)
+    else:
+        share = min(usable, _quota()) / ranks
+    spare = int(share) - 1
+    workers = max(spare // loaders, 1 if spare > 0 else 0)
+    return workers if batch_size is None else min(workers, math.ceil(batch_size / _SAMPLES_A_WORKER))

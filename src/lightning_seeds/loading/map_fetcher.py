@@ -1,0 +1,197 @@
+"""Fetches batches of a map-style dataset, reseeding before each sample."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils.data import default_collate, default_convert
+
+from lightning_seeds.generators.bank import Bank, Rule, Survey
+from lightning_seeds.generators.naming import state_digest
+from lightning_seeds.generators.place import Place
+from lightning_seeds.generators.sources import Reseeder, Saved, Source
+from lightning_seeds.keys.digest import digest
+from lightning_seeds.keys.tree import SeedTree
+from lightning_seeds.loading.fetcher import Fetcher, Parcel
+from lightning_seeds.loading.members import Members, fetches_batches
+from lightning_seeds.loading.order import Step, length_of, position_of
+from lightning_seeds.loading.site import Site
+
+_RULE = Rule("augment", "sample")
+_SCOPES = ("sample", "worker", "rank", "shared")
+_MOST_ATTEMPTS = 8
+
+
+class Ticket(NamedTuple):
+    epoch: int
+    cycle: int
+    number: int
+    step: Step
+
+
+class _Plan(NamedTuple):
+    """Some sources, bound for one pass."""
+
+    sample: Reseeder  # counts samples
+    batch: Reseeder  # counts batches, so that the worker count does not matter
+    fixed: Reseeder | None  # starts afresh for each sample, for the same reason
+
+    def __add__(self, other: Any) -> "_Plan":
+        fixed = self.fixed + other.fixed if self.fixed and other.fixed else self.fixed or other.fixed
+        return _Plan(self.sample + other.sample, self.batch + other.batch, fixed)
+
+
+class MapFetcher(Fetcher):
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: Callable[[Any], Any],
+        survey: Survey,
+        site: Site,
+        *,
+        batched: bool,
+        per_rank: bool,
+    ) -> None:
+        super().__init__(dataset, collate_fn, survey, site)
+        self._batched, self._per_rank = batched, per_rank
+        self._getitems = batched and fetches_batches(dataset)
+        self._draws_in_getitems = False
+        self.search()
+
+    def search(self) -> None:
+        self._live_members = Members(self.dataset)
+        self._size = length_of(self.dataset) or 0
+        leaves = self._live_members.leaves.items()
+        self.banks = [Bank(self.survey, {path: leaf}, lambda found: _RULE) for path, leaf in leaves]
+        self._live_leaves = len(self.banks)
+        self._live_globals = Bank(self.survey, {}, lambda found: _RULE, globals_as="global")
+        self._live_collate = None
+        self.banks.append(self._live_globals)
+        if self.collate_fn not in (default_collate, default_convert):
+            roots = {"collate_fn": self.collate_fn}
+            self._live_collate = Bank(self.survey, roots, lambda found: _RULE, skip_data=True)
+            self.banks.append(self._live_collate)
+        self._live_plans: dict[Any, _Plan] = {}
+        self._live_pass = (-1, -1)
+
+    def fetch(self, ticket: Ticket) -> Parcel:
+        if self._live_pass != ticket[:2]:
+            self._live_pass, self._live_plans = ticket[:2], {}
+        indices = ticket.step.indices
+        members: list[int | None] = [0] * len(indices)
+        if self._live_leaves > 1:
+            members = [self._live_members.number(index) for index in indices]
+        touched = set(members)
+        banks = self.banks[self._live_leaves :]
+        banks += self.banks[: self._live_leaves] if None in touched else [self.banks[m or 0] for m in touched]
+        for _ in range(_MOST_ATTEMPTS):
+            with Saved(() if self.worker is not None else {s: 0 for bank in banks for s in bank.sources}):
+                try:
+                    batch = self._load(ticket, members)
+                except StopIteration as error:  # it would end the epoch in silence
+                    raise RuntimeError("The dataset or collate function raised StopIteration.") from error
+            if not any(bank.tripped() for bank in banks):
+                break
+            # All banks, in order, so that a generator of several members is named alike in each worker.
+            new = [source for bank in self.banks for source in bank.refresh()]
+            self._live_plans = {}
+            if not new:
+                break
+        return Parcel(batch, self.survey.take_notes())
+
+    def _key(self, scope: str, ticket: Ticket) -> tuple[str | int, ...]:
+        if scope != "sample":
+            return self.site.key(scope, ticket.epoch, ticket.cycle)
+        site = self.site
+        return site.stage, site.name, self._size, ticket.cycle, site.rank if self._per_rank else -1
+
+    def _bind(self, sources: list[Source], ticket: Ticket, use: str) -> _Plan:
+        def bound(*scopes: str) -> Reseeder:
+            chosen = (source for source in sources if source.scope in scopes)
+            return Reseeder(chosen, lambda source: (*self._key(source.scope, ticket), use))
+
+        return _Plan(bound("sample"), bound("worker"), bound("rank", "shared") or None)
+
+    def _plan(self, member: int | str | None, ticket: Ticket) -> _Plan:
+        """For a leaf's number, None for all leaves, "global" or "collate"."""
+        if (plan := self._live_plans.get(member)) is None:
+            if member == "global":
+                plan = self._bind(self._live_globals.sources, ticket, "fetch")
+            elif member == "collate":
+                assert self._live_collate
+                plan = self._bind(self._live_globals.sources + self._live_collate.sources, ticket, "collate")
+            else:
+                banks = [self.banks[member]] if isinstance(member, int) else self.banks[: self._live_leaves]
+                held = [source for bank in banks for source in bank.sources]
+                plan = self._plan("global", ticket) + self._bind(held, ticket, "fetch")
+            self._live_plans[member] = plan
+        return plan
+
+    def _counter(self, index: Any, epoch: int) -> int:
+        if (position := position_of(index, self._size)) is not None:
+            return epoch * self._size + position
+        return int.from_bytes(digest((epoch, index))[:8], "little")
+
+    def _load(self, ticket: Ticket, members: list[int | None]) -> Any:
+        indices, repeats = ticket.step
+        epoch, size, dataset = ticket.epoch, self._size, self.dataset
+        plans = {member: self._plan(member, ticket) for member in set(members)}
+        for plan in plans.values():
+            plan.batch.apply(ticket.number)
+        index, repeat, use, asked = None, 0, "fetch", False
+
+        def tree(scope: str) -> SeedTree:
+            nonlocal asked
+            asked |= scope == "sample"
+            count = {"sample": (self._counter(index, epoch), repeat, use), "worker": (ticket.number, use)}
+            root = self.survey.settings.root("augment")
+            return root.child("current", scope, *self._key(scope, ticket), *count.get(scope, ()))
+
+        def seed_for_batch(plan: _Plan) -> None:
+            nonlocal index, repeat
+            index, repeat = (indices[0], repeats[0]) if indices else (None, 0)
+            plan.sample.apply(self._counter(index, epoch), repeat)
+            if plan.fixed:
+                plan.fixed.apply()
+
+        with Place("a map-style dataset", _SCOPES, tree):
+            rows: Any = None
+            if self._getitems and not self._draws_in_getitems:
+                seed_for_batch(plan := self._plan(None, ticket))
+                before = self._states()
+                rows = dataset.__getitems__(indices)
+                if (asked or before != self._states()) and self._can_split(rows, len(indices)):
+                    self._draws_in_getitems = True
+                    plan.batch.apply(ticket.number)
+                    rows = None
+            if rows is None:
+                rows = []
+                base, getitems = epoch * size, self._getitems
+                steps = {
+                    member: (plan.sample and plan.sample.apply, plan.fixed) for member, plan in plans.items()
+                }
+                for index, repeat, member in zip(indices, repeats, members, strict=True):
+                    reseed, fixed = steps[member]
+                    if reseed:
+                        plain = type(index) is int and 0 <= index < size
+                        reseed(base + index if plain else self._counter(index, epoch), repeat)
+                    if fixed:
+                        fixed.apply()
+                    rows.append(dataset.__getitems__([index])[0] if getitems else dataset[index])
+            if self._live_collate:
+                use = "collate"
+                seed_for_batch(plan := self._plan("collate", ticket))
+                plan.batch.apply(ticket.number)
+            return self.collate_fn(rows if self._batched else rows[0])
+
+    def _states(self) -> list[bytes | None]:
+        banks = self.banks[: self._live_leaves + 1]
+        return [state_digest(s.found) for bank in banks for s in bank.sources if s.scope != "worker"]
+
+    def _can_split(self, rows: Any, count: int) -> bool:
+        if isinstance(rows, list) and len(rows) == count:
+            return True
+        self.survey.notes.append(
+            "dataset.__getitems__ draws random numbers and returns a whole batch, so its draws are seeded "
+            "for each batch. They repeat from run to run, but depend on batch size and world size."
+        )
+        return False

@@ -1,0 +1,206 @@
+"""One pass over a loader: a reader sends tickets to a fetcher and yields the batches that come back."""
+
+import contextlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lightning_seeds.errors import SeedError
+from lightning_seeds.generators.bank import Survey
+from lightning_seeds.generators.settings import Settings
+from lightning_seeds.generators.sources import Source
+from lightning_seeds.loading import map_fetcher, stream_fetcher
+from lightning_seeds.loading.fetcher import Fetcher, Parcel
+from lightning_seeds.loading.order import Order
+from lightning_seeds.loading.site import Site
+from lightning_seeds.loading.workers import Workers, unchanged
+
+# What a reader needs, besides the count of batches, to go on from some place. Plain values.
+Mark = dict[str, Any]
+Batches = Generator[tuple[Any, Mark | None], None, None]
+
+
+class Reader(ABC):
+    order: Order | None = None
+    makes_marks = False
+
+    def __init__(self, loader: Any, settings: Settings, site: Site, warn: Callable[[str], None]) -> None:
+        self.loader, self.settings, self.site, self.warn = loader, settings, site, warn
+        self.torch_loader = isinstance(loader, DataLoader)  # and we do its work, from its settings
+        self._barren: set[tuple[str, int]] = set()
+        self._persistent: Workers | None = None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def fetcher(self) -> Fetcher:
+        """A fetcher for the dataset as it is now."""
+
+    @abstractmethod
+    def read(self, epoch: int, cycle: int, skip: int = 0, mark: Mark | None = None) -> Batches:
+        """Each batch after the first `skip`, with the mark that resumes after it."""
+
+    def can_skip(self, mark: Mark | None) -> bool:
+        """Whether `read` can start in the middle, given `mark`."""
+        return self.order is not None
+
+    @property
+    def num_workers(self) -> int:
+        return self.loader.num_workers if self.torch_loader else 0
+
+    def inventory(self) -> tuple[list[Source], list[str]]:
+        """The generators found, and every path that a pattern may name."""
+        fetcher = self.fetcher()
+        banks = list(fetcher.banks)
+        self._say(fetcher.survey.take_notes())
+        sources = [source for bank in banks for source in bank.listed]
+        paths = [path for bank in banks for path in bank.paths()]
+        if self.order is not None:
+            bank = self.order.survey()[1]
+            paths += [self.order.path, *bank.paths()]
+            known = {id(source.found.obj) for source in sources}
+            if self.order.shuffled is None:
+                sources += [source for source in bank.listed if id(source.found.obj) not in known]
+        return sources, paths
+
+    def _survey(self) -> Survey:
+        return Survey(self.settings, self._barren)
+
+    def _say(self, notes: list[str]) -> None:
+        for note in notes:
+            self.warn(note)
+
+    @contextlib.contextmanager
+    def _running(
+        self, tickets: Iterator[Any], first: tuple[int, int], prepare: Callable[[Any], None] = unchanged
+    ) -> Iterator[Iterator[Parcel]]:
+        """The parcels for `tickets`. A second pass at the same time gets workers of its own."""
+        workers = self._persistent if self._persistent and not self._persistent.busy else None
+        fetcher = workers.fetcher if workers else self.fetcher()
+        prepare(fetcher)
+        self._say(fetcher.survey.take_notes())
+        if not (self.torch_loader and (self.loader.num_workers or self.loader.pin_memory)):
+            yield map(fetcher.fetch, tickets)
+            return
+        workers = workers or Workers(self.loader, fetcher, first)
+        if self._persistent is None and self.num_workers and self.loader.persistent_workers:
+            self._persistent = workers
+        workers.busy = True
+        try:
+            yield workers.run(tickets)
+        finally:
+            workers.busy = False
+            if workers is not self._persistent:
+                workers.close()
+
+    def close(self) -> None:
+        if self._persistent:
+            self._persistent.close()
+        self._persistent = None
+
+
+class MapReader(Reader):
+    order: Order
+
+    def __init__(self, loader: Any, settings: Settings, site: Site, warn: Callable[[str], None]) -> None:
+        super().__init__(loader, settings, site, warn)
+        self.order = Order(loader, settings, site)
+        self.sent: list[list[Any]] = []  # the indices of each batch, for prediction writers
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def fetcher(self) -> map_fetcher.MapFetcher:
+        loader = self.loader
+        return map_fetcher.MapFetcher(
+            loader.dataset,
+            loader.collate_fn,
+            self._survey(),
+            self.site,
+            batched=loader.batch_sampler is not None,
+            per_rank=self.order.per_rank,
+        )
+
+    def _tickets(self, epoch: int, cycle: int, skip: int) -> Iterator[map_fetcher.Ticket]:
+        self.sent = []
+        for number, step in enumerate(self.order.steps(epoch, cycle, skip, self.warn), skip):
+            if self.site.stage == "predict":
+                self.sent.append(step.indices)
+            yield map_fetcher.Ticket(epoch, cycle, number, step)
+
+    def read(self, epoch: int, cycle: int, skip: int = 0, mark: Mark | None = None) -> Batches:
+        with self._running(self._tickets(epoch, cycle, skip), (epoch, cycle)) as parcels:
+            for batch, notes, _ in parcels:
+                self._say(notes)
+                yield batch, None
+
+
+class StreamReader(Reader):
+    """Takes the workers' batches in turn until all have ended, as a stock DataLoader does."""
+
+    _serials = itertools.count()
+
+    def __init__(
+        self, loader: Any, settings: Settings, site: Site, warn: Callable[[str], None], foreign: bool = False
+    ) -> None:
+        super().__init__(loader, settings, site, warn)
+        self.torch_loader &= not foreign
+        self._foreign = foreign
+        self.makes_marks = stream_fetcher.has_own_state(loader.dataset if self.torch_loader else loader)
+
+    def __len__(self) -> int:
+        if self.site.stage == "predict" and self.torch_loader and self.loader.drop_last:
+            return -(-len(self.loader.dataset) // int(self.loader.batch_size))
+        return len(self.loader)
+
+    def fetcher(self) -> stream_fetcher.StreamFetcher:
+        loader, bare = self.loader, not self.torch_loader
+        return stream_fetcher.StreamFetcher(
+            loader if bare else loader.dataset,
+            unchanged if bare else loader.collate_fn,
+            self._survey(),
+            self.site,
+            batch_size=None if bare else loader.batch_size,
+            drop_last=not bare and loader.drop_last and self.site.stage != "predict",
+            foreign=self._foreign,
+        )
+
+    def can_skip(self, mark: Mark | None) -> bool:
+        return mark is not None and "bookmarks" in mark and self.makes_marks
+
+    def _tickets(self, epoch: int, cycle: int, mark: Mark) -> Iterator[stream_fetcher.Ticket]:
+        ticket = stream_fetcher.Ticket(next(self._serials), epoch, cycle)
+        bookmarks, turn = mark["bookmarks"], mark["turn"]
+        yield from itertools.repeat(ticket._replace(idle=True), turn)
+        yield from (ticket._replace(bookmark=bookmark) for bookmark in bookmarks[turn:] + bookmarks[:turn])
+        yield from itertools.repeat(ticket)
+
+    def read(self, epoch: int, cycle: int, skip: int = 0, mark: Mark | None = None) -> Batches:
+        count = max(1, self.num_workers)
+        mark = mark or {"bookmarks": [None] * count, "turn": 0}
+        bookmarks, running = list(mark["bookmarks"]), set(range(count))
+        reseeded: dict[tuple[str, bytes | None], int] = {}
+        tickets = self._tickets(epoch, cycle, mark)
+        with self._running(tickets, (epoch, cycle), lambda fetcher: fetcher.set_epoch(epoch)) as parcels:
+            for batch, notes, report in parcels:
+                self._say(notes)
+                for path, state in report.reseeded.items():
+                    if reseeded.setdefault((path, state), report.worker) != report.worker:
+                        raise SeedError(
+                            f"The worker_init_fn of the {self.site} gives {path} the same state in each "
+                            f"worker. If the dataset shuffles with it and then shards, declare "
+                            f"scopes={{{path!r}: 'shared'}}. If not, declare scopes={{{path!r}: 'worker'}}."
+                        )
+                if report.ended:
+                    running.discard(report.worker)
+                    if not running:
+                        return
+                elif report.bookmark:
+                    bookmarks[report.worker] = report.bookmark
+                    yield batch, {"bookmarks": list(bookmarks), "turn": (report.worker + 1) % count}
+                elif not report.idle:
+                    yield batch, None

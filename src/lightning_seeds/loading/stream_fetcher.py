@@ -1,0 +1,252 @@
+"""Fetches batches of an iterable dataset. Its generators are seeded at the start of a pass, and run on."""
+
+import contextlib
+import copy
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from lightning_seeds.generators.bank import Bank, Rule, Survey
+from lightning_seeds.generators.naming import state_digest
+from lightning_seeds.generators.place import Place
+from lightning_seeds.generators.search import Found
+from lightning_seeds.generators.sources import Reseeder, Saved, Source, Swap
+from lightning_seeds.keys.digest import digest
+from lightning_seeds.keys.tree import SeedTree
+from lightning_seeds.loading.fetcher import Fetcher, Parcel
+from lightning_seeds.loading.site import Site
+from lightning_seeds.loading.workers import renew_worker_seed
+
+_SCOPES = ("worker", "rank", "shared", "off")
+
+
+class Ticket(NamedTuple):
+    serial: int  # tells a persistent worker that a new pass has begun
+    epoch: int
+    cycle: int
+    bookmark: dict[str, Any] | None = None
+    idle: bool = False
+
+
+@dataclass
+class Report:
+    """What a worker says about one ticket."""
+
+    worker: int
+    ended: bool = False
+    idle: bool = False
+    bookmark: dict[str, Any] | None = None
+    reseeded: dict[str, bytes | None] = field(default_factory=dict)
+
+
+def has_own_state(dataset: Any) -> bool:
+    if not callable(getattr(type(dataset), "load_state_dict", None)):
+        return False
+    try:
+        inspect.signature(dataset.state_dict).bind()
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
+
+
+class StreamFetcher(Fetcher):
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: Callable[[Any], Any],
+        survey: Survey,
+        site: Site,
+        *,
+        batch_size: int | None,
+        drop_last: bool,
+        foreign: bool,
+    ) -> None:
+        """A `foreign` dataset is really a loader that is no DataLoader, and may shuffle with anything."""
+        super().__init__(dataset, collate_fn, survey, site)
+        self._batch_size, self._drop_last, self._foreign = batch_size, drop_last, foreign
+        self._reseeded: dict[str, bytes | None] = {}
+        self._serial = -1
+        self.search()
+
+    def _rule(self, found: Found) -> Rule:
+        if found.is_global:
+            return Rule("augment", "shared" if self._foreign else "worker", _SCOPES)
+        if found.in_transform or found.paths[0] in self._reseeded:
+            return Rule("augment", "worker", _SCOPES)
+        return Rule("order", "shared", _SCOPES, guessed=True)
+
+    def search(self) -> None:
+        roots = {"loader" if self._foreign else "dataset": self.dataset, "collate_fn": self.collate_fn}
+        self.banks = [Bank(self.survey, roots, self._rule, globals_as="global")]
+        self.stateful = has_own_state(self.dataset) and not self.banks[0].search.needs_replay
+
+    def enter_worker(self, worker: int, init: Callable[[int], None] | None) -> None:
+        if not self.banks:
+            self.search()
+        before = self._undeclared() if init else {}
+        super().enter_worker(worker, init)
+        if init:
+            after = self._undeclared()
+            self._reseeded = {
+                path: state
+                for path, (obj, state) in after.items()
+                if path not in before or before[path][0] is not obj or before[path][1] != state
+            }
+        if self._reseeded:
+            self.search()
+
+    def _undeclared(self) -> dict[str, tuple[Any, bytes | None]]:
+        return {s.path: (s.found.obj, state_digest(s.found)) for s in self.banks[0].sources if s.guessed}
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell the outermost datasets that ask. What they draw for it is equal on all ranks and workers."""
+        sources, told = self.banks[0].sources, list[str]()
+        iterables = dict([("loader" if self._foreign else "dataset", self.dataset)])
+        for path, dataset in {**iterables, **dict(self.banks[0].search.iterables)}.items():
+            if callable(getattr(dataset, "set_epoch", None)) and not path.startswith(tuple(told)):
+                told.append(path + ".")
+                key = ("set_epoch", *self.site.key("shared", epoch, 0))
+                with Saved(sources), self._place(epoch, 0):
+                    Reseeder(sources, lambda source, key=key: key).apply()  # type: ignore[misc]
+                    dataset.set_epoch(epoch)
+        if told:
+            self.search()
+
+    def _key(self, scope: str, epoch: int, cycle: int) -> tuple[str | int, ...]:
+        key = self.site.key(scope, epoch, cycle)
+        return (*key, self.worker or 0) if scope == "worker" else key
+
+    def _place(self, epoch: int, cycle: int) -> Place:
+        def tree(scope: str) -> SeedTree:
+            root = self.survey.settings.root("order" if scope == "shared" else "augment")
+            counts = (self._count,) if self._live_collating and scope == "worker" else ()
+            return root.child("current", scope, *self._key(scope, epoch, cycle), *counts)
+
+        self._live_collating = False
+        return Place("an iterable dataset", _SCOPES[:3], tree)
+
+    def _seeds(self, sources: list[Source]) -> Reseeder:
+        return Reseeder(sources, lambda source: self._key(source.scope, *self._pass))
+
+    def _begin(self, ticket: Ticket) -> None:
+        self._pass = ticket.epoch, ticket.cycle
+        if self.worker is not None:
+            renew_worker_seed(self.survey.settings, self.site, *self._pass)
+            if self._serial >= 0:  # a new worker's copy of the dataset was told in the main process
+                self.set_epoch(ticket.epoch)
+        self._serial, self._count = ticket.serial, 0
+        self._live_rows: Iterator[Any] | None = None
+        self._live_place = self._place(*self._pass)
+        self._live_swap: Any = contextlib.nullcontext()
+        if self.worker is None:
+            self._live_swap = Swap(lambda: self.banks[0].sources)
+        self.survey.notes += [
+            f"{source.path} belongs to an iterable dataset, which may shuffle with it before sharding, so "
+            "all ranks and workers share its draws. If that is right, declare "
+            f"scopes={{{source.path!r}: 'shared'}}; if each needs its own, scopes={{{source.path!r}: 'worker'}}."
+            for source in self.banks[0].sources
+            if source.guessed
+        ]
+
+    def fetch(self, ticket: Ticket) -> Parcel:
+        if ticket.serial != self._serial:
+            self._begin(ticket)
+        report = Report(self.worker or 0, idle=ticket.idle, reseeded=self._reseeded)
+        batch = None
+        if not ticket.idle:
+            with self._live_swap, self._live_place:
+                if self._live_rows is None:
+                    self._start(ticket.bookmark)
+                report.ended, batch = self._next()
+                if self.stateful and not report.ended:
+                    report.bookmark = self._bookmark()
+        return Parcel(batch, self.survey.take_notes(), report)
+
+    def _by_batch(self, source: Source) -> bool:
+        """Whether `source` restarts at each batch: a resume or a swap could not carry its state."""
+        found = source.found
+        if found.is_global and found.adapter.get_state is None:
+            return True
+        return (
+            self.stateful
+            and source.scope == "worker"
+            and found.in_transform
+            and bool(found.adapter.get_state)
+        )
+
+    def _bind_batches(self) -> None:
+        self._live_by_batch = self._seeds([s for s in self.banks[0].sources if self._by_batch(s)])
+
+    def _restart(self) -> None:
+        self._count = 0
+        self._seeds(self.banks[0].sources).apply()
+        self._bind_batches()
+        self._live_rows = iter(self.dataset)
+
+    def _start(self, bookmark: dict[str, Any] | None) -> None:
+        """Open the pass, at `bookmark` if there is one.
+
+        The dataset is set one batch back, and that batch is read again. So whatever `__iter__` draws before
+        its first row comes from the same seeds as before, and the state that follows can be checked.
+        """
+        if bookmark and bookmark["state"] is not None:
+            at_start = copy.deepcopy(self.dataset.state_dict())
+            self.dataset.load_state_dict(copy.deepcopy(bookmark["state"]))
+            self._restart()
+            self._next()
+            self._count = bookmark["count"]
+            if self._bookmark()["check"] == bookmark["check"]:
+                return
+            self.survey.notes.append(
+                "The dataset's state_dict did not bring it back to the same place, so the batches before "
+                "the checkpoint were read again. Save in it the state of each generator that it holds."
+            )
+            self.dataset.load_state_dict(at_start)
+        self._restart()
+        for _ in range(bookmark["count"] if bookmark else 0):
+            self._next()
+        self._live_state = copy.deepcopy(self.dataset.state_dict()) if bookmark else None
+
+    def _bookmark(self) -> dict[str, Any]:
+        state = copy.deepcopy(self.dataset.state_dict())
+        running = [state_digest(s.found) for s in self.banks[0].sources if not self._by_batch(s)]
+        before, self._live_state = getattr(self, "_live_state", None), state
+        return {"count": self._count, "state": before, "check": digest([state, running]).hex()}
+
+    def _next(self) -> tuple[bool, Any]:
+        """Whether the pass has ended, and if not its next batch."""
+        assert self._live_rows is not None
+        self._live_by_batch.apply(self._count)
+        wanted = self._batch_size or 1
+        rows = list(itertools.islice(self._live_rows, wanted))
+        if len(rows) < wanted:
+            close = getattr(self._live_rows, "close", None) if self._foreign else None
+            self._live_rows = iter(())
+            if close:
+                close()
+            if not rows or self._drop_last:
+                return True, None
+        for source in self._adopt():
+            self.survey.notes.append(
+                f"{source.path} was created or replaced while the dataset was being iterated, so "
+                + ("the first batch after that does" if source.found.in_transform else "its draws do")
+                + " not follow the seed. Create it in __init__, or declare "
+                f"scopes={{{source.path!r}: 'off'}} if you seed it yourself."
+            )
+        self._live_collating = True
+        batch = self.collate_fn(list(rows) if self._batch_size else rows[0])
+        if self._adopt():
+            self._live_by_batch.apply(self._count)
+            batch = self.collate_fn(rows if self._batch_size else rows[0])
+        self._live_collating = False
+        self._count += 1
+        return False, batch
+
+    def _adopt(self) -> list[Source]:
+        """Seed generators that have just appeared, but for any that the dataset may be shuffling with."""
+        if new := self.banks[0].refresh():
+            self._seeds([source for source in new if source.found.in_transform]).apply()
+            self._bind_batches()
+        return [source for source in new if not source.found.is_global]

@@ -1,0 +1,135 @@
+"""Runs a fetcher in a stock DataLoader's worker processes. Keys travel with the tickets."""
+
+import contextlib
+import io
+import os
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from lightning_seeds.generators import registry
+from lightning_seeds.generators.search import GLOBALS
+from lightning_seeds.generators.settings import Settings
+from lightning_seeds.loading.fetcher import Fetcher, Parcel
+from lightning_seeds.loading.site import Site
+
+
+def _global(name: str) -> Any:
+    return GLOBALS[name]
+
+
+def _torch_generator(device: str, state: bytes) -> torch.Generator:
+    return torch.Generator(device).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def _reduce(generator: Any) -> Any:
+    """An alias of a global generator stays an alias, as it does under fork."""
+    for name, obj in GLOBALS.items():
+        if generator is obj:
+            return _global, (name,)
+    if isinstance(generator, torch.Generator):
+        return _torch_generator, (str(generator.device), generator.get_state().numpy().tobytes())
+    return generator.__reduce__()
+
+
+# torch would send the state as a shared tensor, which is freed before a spawned process reads it.
+ForkingPickler.register(torch.Generator, _reduce)
+
+
+def _unpack(adapters: list[bytes], payload: bytes) -> "_Carrier":
+    for adapter in adapters:
+        registry.install(pickle.loads(adapter))
+    return _Carrier(*pickle.loads(payload))
+
+
+class _Carrier(Dataset[Parcel]):
+    """All of the user's objects in one pickle, so that what they share stays shared."""
+
+    def __init__(self, fetcher: Fetcher, init: Callable[[int], None] | None, first: tuple[int, int]) -> None:
+        self.fetcher, self.init, self.first = fetcher, init, first
+
+    def __getitem__(self, ticket: Any) -> Parcel:
+        return self.fetcher.fetch(ticket)
+
+    def __reduce__(self) -> Any:
+        adapters = []
+        for adapter in registry.registered():
+            with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+                adapters.append(pickle.dumps(adapter))
+        buffer = io.BytesIO()
+        pickler: Any = ForkingPickler(buffer)
+        pickler.dispatch_table.update({np.random.RandomState: _reduce, random.Random: _reduce})
+        pickler.dump((self.fetcher, self.init, self.first))
+        return _unpack, (adapters, buffer.getvalue())
+
+
+def renew_worker_seed(settings: Settings, site: Site, epoch: int, cycle: int) -> int:
+    """Set `get_worker_info().seed`. As in torch, `seed - id` is equal in the workers of one loader."""
+    info = get_worker_info()
+    assert info
+    seed = settings.root("augment").child("worker_info", *site.key("rank", epoch, cycle)).seed(62) + info.id
+    object.__setattr__(info, "seed", seed)
+    return seed
+
+
+def _enter_worker(worker: int) -> None:
+    info = get_worker_info()
+    assert info and isinstance(carrier := info.dataset, _Carrier)
+    fetcher = carrier.fetcher
+    object.__setattr__(info, "dataset", fetcher.dataset)
+    seed = renew_worker_seed(fetcher.survey.settings, fetcher.site, *carrier.first)
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+    torch.default_generator.manual_seed(seed)
+    fetcher.enter_worker(worker, carrier.init)
+
+
+def unchanged(value: Any) -> Any:
+    return value
+
+
+class _Feed:
+    def __init__(self) -> None:
+        self.tickets: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.tickets
+
+
+class Workers:
+    """The user's worker settings, applied to a fetcher. Ticket j goes to worker j modulo their number."""
+
+    def __init__(self, loader: DataLoader[Any], fetcher: Fetcher, first: tuple[int, int]) -> None:
+        self.fetcher, self.busy = fetcher, False
+        self._feed, self._pid = _Feed(), os.getpid()
+        self._iterator: Any = None
+        self._engine: DataLoader[Parcel] = DataLoader(
+            _Carrier(fetcher, loader.worker_init_fn, first),
+            batch_size=None,
+            sampler=self._feed,
+            collate_fn=unchanged,
+            worker_init_fn=_enter_worker,
+            generator=torch.Generator(),  # or each pass would draw from the global one
+            num_workers=loader.num_workers,
+            pin_memory=loader.pin_memory,
+            timeout=loader.timeout,
+            multiprocessing_context=loader.multiprocessing_context if loader.num_workers else None,
+            prefetch_factor=(loader.prefetch_factor or 2) if loader.num_workers else None,
+            persistent_workers=loader.persistent_workers and loader.num_workers > 0,
+        )
+
+    def run(self, tickets: Iterator[Any]) -> Iterator[Parcel]:
+        self._feed.tickets = tickets
+        self._iterator = iter(self._engine)
+        return self._iterator  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        if hasattr(self._iterator, "_shutdown_workers") and self._pid == os.getpid():
+            self._iterator._shutdown_workers()
+        self._iterator = self._engine._iterator = None

@@ -1,0 +1,1 @@
+"""The callback, the mixin and the checkpoint state. Only `host.py` touches Lightning's private names."""

@@ -1,0 +1,84 @@
+"""SeedCallback."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import lightning.pytorch
+import pytorch_lightning
+
+from lightning_seeds.generators.settings import check_scopes, check_streams
+from lightning_seeds.keys.tree import check_seed
+from lightning_seeds.loading.state import check_format, seed_changes
+from lightning_seeds.plugin.options import Options
+from lightning_seeds.plugin.resume import STATE_KEY
+from lightning_seeds.plugin.session import LOGGED_AS, Session, open_session
+
+
+class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+    """Seeds every loader of the Trainer and the model's own draws, and resumes exactly.
+
+    Weight initialisation stays with `seed_everything`, so call that too. Never add the rank to the seed.
+
+        L.seed_everything(42)
+        L.Trainer(callbacks=[SeedCallback()]).fit(model, datamodule=data)
+
+    Args:
+        seed: By default, the seed of `seed_everything`.
+        streams: Another seed for `split`, `order`, `augment`, `model`, or the generators at a path pattern.
+        scopes: For a path pattern, who shares its draws: `sample`, `worker`, `rank`, `shared` or `off`.
+        vary_eval: Draw anew in each epoch's validation too.
+        strict_resume: If False, a checkpoint with another seed, dataset or layout is not refused,
+            and its epoch starts again.
+        verbose: Print the seed and the generators found.
+    """
+
+    def __init__(
+        self,
+        seed: int | str | None = None,
+        *,
+        streams: Mapping[str, int | str] | None = None,
+        scopes: Mapping[str, str | bool] | None = None,
+        vary_eval: bool = False,
+        strict_resume: bool = True,
+        verbose: bool = True,
+    ) -> None:
+        root = None if seed is None else check_seed(seed)
+        self._options = Options(
+            root, check_streams(streams), check_scopes(scopes), vary_eval, strict_resume, verbose
+        )
+        self._session: Session | None = None
+
+    @property
+    def state_key(self) -> str:
+        return STATE_KEY
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._session = open_session(trainer)
+        for logger in trainer.loggers:
+            # TensorBoardLogger writes hparams.yaml once, before the run starts.
+            if isinstance(hparams := getattr(logger, "hparams", None), dict):
+                hparams[LOGGED_AS] = self._session.settings.seed
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._session and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._session.progress.tracker.validated()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._session.progress.state() if self._session else {}
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        session = open_session(trainer)
+        state = checkpoint["callbacks"].get(STATE_KEY)
+        if state is None:
+            if trainer.state.fn == "fit":
+                session.warn(
+                    "The checkpoint was made without SeedCallback. Training goes on with seeded data, but in "
+                    "another order: an epoch that was under way repeats some samples and misses others, and a "
+                    "random split may differ from the one that the weights were trained on."
+                )
+            return
+        check_format(state)
+        if trainer.state.fn == "fit":
+            session.progress.load(state, strict=self._options.strict_resume)
+        elif change := next(seed_changes(state, session.settings), None):
+            session.warn(f"This checkpoint's results may not be comparable: {change}")

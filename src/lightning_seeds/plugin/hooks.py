@@ -1,0 +1,43 @@
+"""Seeds the code that builds data: `setup()` and the dataloader hooks. It is equal on all ranks."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from lightning_seeds.generators.bank import Bank, Rule, Survey
+from lightning_seeds.generators.place import Place
+from lightning_seeds.generators.registry import adapter_for
+from lightning_seeds.generators.settings import Settings
+from lightning_seeds.generators.sources import Reseeder, Saved
+
+_RULE = Rule("split", "shared", ("shared", "off"))
+
+
+def datamodule_bank(settings: Settings, datamodule: Any) -> Bank:
+    """The global generators, and those that are attributes of the DataModule itself."""
+    held = {f"datamodule.{name}": value for name, value in getattr(datamodule, "__dict__", {}).items()}
+    roots = {path: value for path, value in held.items() if _is_generator(value)}
+    # `scopes` says who shares the draws of a fetch or a step. A split is shared whatever it says.
+    off = {pattern: scope for pattern, scope in settings.scopes.items() if scope == "off"}
+    survey = Survey(Settings(settings.seed, settings.streams, off))
+    return Bank(survey, roots, lambda found: _RULE, globals_as="datamodule.global")
+
+
+def _is_generator(value: Any) -> bool:
+    adapter = adapter_for(type(value))
+    return bool(adapter and adapter.get_state)
+
+
+@contextlib.contextmanager
+def split_stream(settings: Settings, datamodule: Any, *where: str | int) -> Iterator[None]:
+    sources = datamodule_bank(settings, datamodule).sources
+    tree = settings.root("split").child("current", *where)
+    with Saved(sources), Place("a DataModule's hooks", ("shared",), lambda scope: tree):
+        Reseeder(sources, lambda source: where).apply()
+        yield
+
+
+def reload_epoch(trainer: Any) -> int:
+    """The epoch at which the current training loaders were due to be built."""
+    every = trainer.reload_dataloaders_every_n_epochs if trainer is not None else 0
+    return int(trainer.current_epoch // every * every) if every else 0

@@ -1,0 +1,98 @@
+"""Swaps the loaders that a Trainer asks for, from any source, for seeded ones."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.utils.data import DataLoader, SequentialSampler
+
+from lightning_seeds.errors import SeedError
+from lightning_seeds.generators.settings import Settings
+from lightning_seeds.loading.loader import SeededLoader, unwrap, wrap
+from lightning_seeds.loading.order import length_of
+from lightning_seeds.loading.readers import Reader
+from lightning_seeds.loading.site import Site
+from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin.host import Host, combine, leaf_names, recombine
+
+
+class Loaders:
+    def __init__(self, host: Host, settings: Settings, warn: Callable[[str], None]) -> None:
+        self._host, self._trainer, self._settings, self._warn = host, host.trainer, settings, warn
+        self._waiting: deque[tuple[str, Settings]] = deque()
+        self.by_stage: dict[str, list[SeededLoader]] = {}
+
+    def readers(self, *stages: str) -> list[Reader]:
+        return [loader._reader for stage in stages for loader in self.by_stage.get(stage, ())]
+
+    def receive(self, stage: str, loaders: Any) -> Any:
+        """Hand Lightning the user's own DataLoaders to inspect. It passes each to `adopt`, in order."""
+        self.close(stage)
+        self.by_stage[stage] = []
+        combined = combine(loaders, stage)
+        self._waiting.clear()
+        leaves = []
+        for name, leaf in zip(leaf_names(combined), combined.flattened, strict=True):
+            self._waiting.append((name, self._settings_for(leaf)))
+            leaf = unwrap(leaf)
+            if isinstance(leaf, Iterable) and not isinstance(leaf, DataLoader):
+                # Lightning would start a pass over it, only to see whether it can.
+                leaf = self._wrap(stage, leaf, *self._waiting[-1])
+            leaves.append(leaf)
+        return recombine(combined, leaves)
+
+    def _settings_for(self, leaf: Any) -> Settings:
+        ours = self._settings
+        if not isinstance(leaf, SeededLoader):
+            return ours
+        theirs = leaf._settings
+        if leaf._explicit and (theirs.seed != ours.seed or theirs.streams not in ({}, ours.streams)):
+            raise SeedError(
+                f"A loader comes from seed_loader with seed {theirs.seed} and streams {dict(theirs.streams)}, "
+                f"but the Trainer's are {ours.seed} and {dict(ours.streams)}. Pass the plain DataLoader."
+            )
+        return dataclasses.replace(ours, scopes={**theirs.scopes, **ours.scopes})
+
+    def _wrap(self, stage: str, loader: Any, name: str, settings: Settings) -> SeededLoader:
+        site = Site(stage, name, *ranks.data_parallel_layout(self._trainer), self._host.shards)
+        seeded = wrap(loader, settings, site, self._warn)
+        seeded._clock = lambda: self._trainer.current_epoch
+        return seeded
+
+    def adopt(self, stage: str, loader: Any) -> SeededLoader:
+        name, settings = self._waiting.popleft()
+        seeded = loader if isinstance(loader, SeededLoader) else self._wrap(stage, loader, name, settings)
+        seeded._paused = stage == "train"
+        self.by_stage[stage].append(seeded)
+        order, site = seeded._reader.order, seeded._site
+        dealt = order is not None and order.world_size > 1 and not hasattr(order.sampler, "rank")
+        sizes = ranks.gather(
+            self._trainer,
+            (length_of(loader.dataset), length_of(order.sampler)) if order is not None and dealt else None,
+        )
+        if len(set(sizes)) > 1:
+            raise SeedError(
+                f"The {site} has another dataset or sampler length on each rank ({sizes}), so dealing it out "
+                "would lose samples. If each rank already holds its own share, pass "
+                "Trainer(use_distributed_sampler=False)."
+            )
+        if order is not None and dealt and stage == "train" and type(order.sampler) is SequentialSampler:
+            if not self._trainer.overfit_batches:
+                self._warn(
+                    f"The {site} has shuffle=False, and is read in order. Without lightning-seeds, Lightning "
+                    "would shuffle it under DDP. Pass shuffle=True if you relied on that."
+                )
+        return seeded
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._waiting
+
+    def unpause(self) -> None:
+        for loader in self.by_stage.get("train", ()):
+            loader._paused = False
+
+    def close(self, *stages: str) -> None:
+        for reader in self.readers(*(stages or self.by_stage)):
+            reader.close()

@@ -1,0 +1,107 @@
+"""SeededDataMixin and SeededDataModule."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import lightning.pytorch
+
+from lightning_seeds.errors import Warner
+from lightning_seeds.generators.settings import Settings
+from lightning_seeds.keys.tree import SeedTree
+from lightning_seeds.loading.loader import SeededLoader, process_layout, unwrap, wrap
+from lightning_seeds.loading.site import STAGES, Site
+from lightning_seeds.plugin.hooks import reload_epoch, split_stream
+from lightning_seeds.plugin.host import COMBINED, combine, leaf_names, recombine
+from lightning_seeds.plugin.options import PINNED, options_of, resolve
+from lightning_seeds.plugin.ranks import data_parallel_layout
+from lightning_seeds.plugin.session import open_session, session_of
+
+_HOOKS = {"setup": "", **{f"{stage}_dataloader": stage for stage in STAGES}}
+
+
+class _Calls(threading.local):
+    """The DataModules whose hooks are running. A hook that another calls is left as it is."""
+
+    def __init__(self) -> None:
+        self.running: set[int] = set()
+
+
+_CALLS = _Calls()
+
+
+def _settings(datamodule: Any) -> Settings:
+    if pin := PINNED.get():
+        return pin[0]
+    trainer: Any = getattr(datamodule, "trainer", None)
+    session = session_of(trainer)
+    if session and session.is_open and trainer.datamodule is datamodule:
+        return session.settings
+    return resolve(options_of(trainer), datamodule)
+
+
+def _seed_loaders(loaders: Any, stage: str, settings: Settings, trainer: Any) -> Any:
+    """For whoever calls a hook directly. Like Lightning's own hooks, it does not shard; a Trainer does."""
+    session = session_of(trainer)
+    running = session is not None and session.is_open
+    layout = data_parallel_layout(trainer) if running else process_layout()
+    warn = session.warn if session and running else Warner(layout[0])
+    combined = combine(loaders, stage)
+    leaves = [
+        wrap(unwrap(leaf), settings, Site(stage, name, *layout, shard=False), warn)
+        if isinstance(leaf, Iterable) and not (isinstance(leaf, SeededLoader) and leaf._explicit)
+        else leaf
+        for name, leaf in zip(leaf_names(combined), combined.flattened, strict=True)
+    ]
+    seeded = recombine(combined, leaves)
+    return seeded if isinstance(loaders, COMBINED) else seeded.iterables
+
+
+def _seeded_hook(datamodule: Any, hook: Callable[..., Any], stage: str) -> Callable[..., Any]:
+    @functools.wraps(hook)
+    def seeded(*args: Any, **kwargs: Any) -> Any:
+        if id(datamodule) in _CALLS.running:
+            return hook(*args, **kwargs)
+        trainer = getattr(datamodule, "trainer", None)
+        if not stage and trainer is not None and trainer.state.status == "running":
+            open_session(trainer)
+        settings = _settings(datamodule)
+        epoch = pin[1] if (pin := PINNED.get()) else reload_epoch(trainer)
+        where = ("loaders", epoch if stage == "train" else 0) if stage else ("setup",)
+        _CALLS.running.add(id(datamodule))
+        try:
+            with split_stream(settings, datamodule, *where):
+                result = hook(*args, **kwargs)
+        finally:
+            _CALLS.running.discard(id(datamodule))
+        return _seed_loaders(result, stage, settings, trainer) if stage else result
+
+    return seeded
+
+
+class SeededDataMixin:
+    """Seeds `setup()` and every loader that a DataModule's hooks return, with or without a Trainer.
+
+    It fits either Lightning namespace. Random splits belong in `setup()`: `__init__` is not seeded.
+
+        class Data(SeededDataMixin, TheirDataModule):
+            rng_scopes = {"dataset.file_rng": "shared"}
+    """
+
+    rng_scopes: Mapping[str, str] = {}
+    """As `scopes` of SeedCallback, whose entries win."""
+
+    @property
+    def seeds(self) -> SeedTree:
+        """The tree of the run's seed, for named seeds of your own: `self.seeds.child("task", name).seed()`."""
+        return SeedTree(_settings(self).seed)
+
+    def __getattribute__(self, name: str) -> Any:
+        # Wrapping at lookup covers hooks of any class in the hierarchy, and leaves `super()` calls alone.
+        value = super().__getattribute__(name)
+        return _seeded_hook(self, value, _HOOKS[name]) if name in _HOOKS and callable(value) else value
+
+
+class SeededDataModule(SeededDataMixin, lightning.pytorch.LightningDataModule):
+    """A `LightningDataModule` with `SeededDataMixin`."""

@@ -1,0 +1,62 @@
+"""Gathers a run's settings from the callback, the DataModule and `seed_everything`."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_seeds.errors import SeedError
+from lightning_seeds.generators.settings import Settings, check_scopes
+from lightning_seeds.keys.tree import check_seed
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of a SeedCallback."""
+
+    seed: int | None
+    streams: dict[str, int]
+    scopes: dict[str, str]
+    vary_eval: bool
+    strict_resume: bool
+    verbose: bool
+
+
+PINNED: ContextVar[tuple[Settings, int] | None] = ContextVar("pinned", default=None)
+
+
+@contextlib.contextmanager
+def pinned(settings: Settings, reload_epoch: int) -> Iterator[None]:
+    """Make a seeded DataModule's hooks behave as they did in some other run."""
+    token = PINNED.set((settings, reload_epoch))
+    try:
+        yield
+    finally:
+        PINNED.reset(token)
+
+
+def options_of(trainer: Any) -> Options | None:
+    callbacks = trainer.callbacks if trainer is not None else ()
+    found = [o for callback in callbacks if isinstance(o := getattr(callback, "_options", None), Options)]
+    if len(found) > 1:
+        raise SeedError(
+            f"The Trainer has {len(found)} SeedCallbacks. Keep one: look in the config and in callbacks=[...]."
+        )
+    return found[0] if found else None
+
+
+def resolve(options: Options | None, datamodule: Any) -> Settings:
+    seed = options.seed if options else None
+    if seed is None:
+        if "PL_GLOBAL_SEED" not in os.environ:
+            raise SeedError(
+                "No seed is set. Call lightning.seed_everything(42), put `seed_everything: 42` in the "
+                "config, or pass SeedCallback(seed=42)."
+            )
+        seed = check_seed(os.environ["PL_GLOBAL_SEED"], "The seed in PL_GLOBAL_SEED")
+    scopes = check_scopes(getattr(datamodule, "rng_scopes", None))
+    if options is None:
+        return Settings(seed, {}, scopes)
+    return Settings(seed, options.streams, {**scopes, **options.scopes}, options.vary_eval)

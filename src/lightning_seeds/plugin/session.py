@@ -1,0 +1,196 @@
+"""The plugin's part in one Trainer. The callback and the mixin open it, whichever comes first."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from lightning_seeds.errors import SeedError, Warner
+from lightning_seeds.generators.settings import Settings, refuse_unmatched
+from lightning_seeds.generators.sources import Source
+from lightning_seeds.loading.readers import MapReader
+from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin.hooks import datamodule_bank, reload_epoch, split_stream
+from lightning_seeds.plugin.host import Host
+from lightning_seeds.plugin.loaders import Loaders
+from lightning_seeds.plugin.model import ModelStream
+from lightning_seeds.plugin.options import options_of, resolve
+from lightning_seeds.plugin.resume import Progress
+from lightning_seeds.plugin.summary import summary
+
+_ATTRIBUTE = "_lightning_seeds"
+LOGGED_AS = "lightning_seeds/seed"
+
+
+def session_of(trainer: Any) -> Session | None:
+    return getattr(trainer, _ATTRIBUTE, None)
+
+
+def open_session(trainer: Any) -> Session:
+    earlier = session_of(trainer)
+    if earlier and earlier.is_open:
+        return earlier
+    session = Session(trainer, earlier)
+    setattr(trainer, _ATTRIBUTE, session)
+    return session
+
+
+def _agreed_settings(trainer: Any) -> Settings:
+    everyone = ranks.on_all_ranks(trainer, lambda: resolve(options_of(trainer), trainer.datamodule))
+    if any(settings.seed != everyone[0].seed for settings in everyone):
+        raise SeedError(
+            f"The ranks have different seeds: {[settings.seed for settings in everyone][:8]}. Give them all one "
+            "seed, with no `+ rank`: lightning-seeds derives each rank's streams from it."
+        )
+    if any(settings != everyone[0] for settings in everyone):
+        raise SeedError("The ranks have different streams or scopes. Give them all the same.")
+    return everyone[0]
+
+
+class Session:
+    """One call of `fit`, `validate`, `test` or `predict`. Its methods are those of `host.Guest`."""
+
+    def __init__(self, trainer: Any, earlier: Session | None) -> None:
+        self.trainer, self.settings = trainer, _agreed_settings(trainer)
+        self.options = options_of(trainer)
+        self.warn = Warner(trainer.global_rank)
+        self._host = Host(trainer)
+        self._loaders = Loaders(self._host, self.settings, self.warn)
+        self._is_fit = trainer.state.fn == "fit"
+        # A checkpoint saved after `test` still describes the last `fit`.
+        keep = earlier is not None and not self._is_fit
+        self.progress: Progress = (
+            earlier.progress if earlier and keep else Progress(self._host, self.settings, self.warn)
+        )
+        self._announced = False
+        self._host.install(self)
+        self.is_open = True
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+    def close(self) -> None:
+        self.is_open = False
+        self._host.uninstall()
+        self._loaders.close()
+
+    @functools.cached_property
+    def _model(self) -> ModelStream | None:
+        if self.options is None:
+            return None
+        return ModelStream(
+            self.trainer, self.settings, ranks.data_parallel_layout(self.trainer)[0], self.warn
+        )
+
+    def _seeded(self, run: Callable[[], Any], *where: str | int) -> Any:
+        """Run hooks that lie between steps."""
+        if self._model is None:
+            return run()
+        self._model.rescan()
+        with self._model.at(*where):
+            return run()
+
+    def _step(self, run: Callable[[], None], step: int, *where: str | int) -> None:
+        if (model := self._model) is None:
+            return run()
+        if step == 0 and where[0] != "train":  # the hooks before it may have made generators
+            model.rescan()
+        with model.at(*where, step=step):
+            run()
+        model.after_step()
+
+    def request(self, stage: str, run: Callable[[], Any]) -> Any:
+        epoch = reload_epoch(self.trainer) if stage == "train" else 0
+        with split_stream(self.settings, self.trainer.datamodule, "loaders", epoch):
+            loaders = run()
+        return self._loaders.receive(stage, loaders)
+
+    def adopt(self, stage: str, loader: Any) -> Any:
+        seeded = self._loaders.adopt(stage, loader)
+        if not self._is_fit and self._loaders.is_complete:
+            self._announce(stage)
+        return seeded
+
+    def set_up_training_data(self, run: Callable[[], None]) -> None:
+        """Lightning starts a pass here, before the epoch is known. Paused loaders make that one empty."""
+        try:
+            run()
+        finally:
+            self._loaders.unpause()
+
+    def fit(self, run: Callable[[], None]) -> None:
+        is_ours = options_of(self.trainer) is not None  # the Tuner runs with other callbacks
+        if is_ours and self.progress.is_resuming:
+            self.progress.enter(lambda: self._loaders.readers("train"))
+        if not self._announced and (is_ours or self.options is None):
+            self._host.set_up_training_data()
+            self._host.set_up_validation_data(even_if_not_due=bool(self.settings.unmatched(())))
+            self._announce("train", "val")
+        with self._model.saved() if self._model else contextlib.nullcontext():
+            run()
+
+    def _announce(self, *stages: str) -> None:
+        """Check the patterns, print the summary and log the seed."""
+        if self._announced:
+            return
+        self._announced = True
+        trainer, settings = self.trainer, self.settings
+        sections: dict[str, list[Source]] = {}
+        paths = datamodule_bank(settings, trainer.datamodule).paths()
+
+        def look() -> set[str]:
+            for reader in self._loaders.readers(*stages):
+                title = str(reader.site) + (
+                    "" if reader.order is not None else " (iterable: its batches depend on the worker count)"
+                )
+                sections[title], found = reader.inventory()
+                paths.extend(found)
+            if self._model:
+                sections["model"] = self._model.bank.listed
+                paths.extend(self._model.bank.paths())
+            return settings.unmatched(paths)
+
+        unmatched = set.intersection(*ranks.on_all_ranks(trainer, look))
+        if self._is_fit:
+            refuse_unmatched(unmatched, paths)
+        if self.options and self.options.verbose and trainer.is_global_zero:
+            print(summary(settings, self.options.seed is not None, sections), flush=True)
+        for logger in trainer.loggers if self.options else ():
+            logger.log_hyperparams({LOGGED_AS: settings.seed})
+
+    def start_epoch(self, run: Callable[[], None]) -> None:
+        self._seeded(run, "train", self.trainer.current_epoch, "start")
+
+    def open_epoch(self) -> None:
+        self.progress.open_epoch(self._loaders.readers("train"), checked=self.options is not None)
+        if self._model:
+            self._model.rescan()
+
+    def run_epoch(self, run: Callable[[], None]) -> None:
+        run()
+        self.progress.tracker.end_epoch()
+        if self._model:  # for the hooks at the epoch's end, which a resume may reach without a step
+            self._model.at("train", self.trainer.current_epoch, "end")
+
+    def train_step(self, run: Callable[[], None]) -> None:
+        self.progress.tracker.begin_step()
+        self._step(run, self._host.batches_taken, "train", self.trainer.current_epoch, "step")
+
+    def _eval_epoch(self) -> int:
+        return int(self.trainer.current_epoch) if self.settings.vary_eval else 0
+
+    def evaluate(self, stage: str, run: Callable[[], Any]) -> Any:
+        with self._model.saved() if self._model else contextlib.nullcontext():
+            return self._seeded(run, stage, self._eval_epoch(), "start")
+
+    def eval_step(self, stage: str, loader: int, batch: int, run: Callable[[], None]) -> None:
+        self._step(run, batch, stage, self._eval_epoch(), "step", loader)
+
+    def predicted_indices(self, loader: Any) -> list[list[Any]] | None:
+        for seeded in self._loaders.by_stage["predict"]:
+            reader = getattr(seeded._reader, "inner", seeded._reader)
+            if seeded is loader and isinstance(reader, MapReader) and loader.batch_sampler is not None:
+                return reader.sent
+        return None

@@ -1,0 +1,1 @@
+"""The audit, the replay and the command line."""

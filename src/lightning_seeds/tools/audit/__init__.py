@@ -1,0 +1,1 @@
+"""Runs a pipeline in real rank and worker processes, and judges what it drew."""

@@ -1,0 +1,131 @@
+"""Judges the draws: repeated between lanes, or different between two runs of one seed.
+
+It compares generator states and not samples, so a repeat shows although the samples differ.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from lightning_seeds.tools.audit.records import Draw, Fetch, Lane, LoaderLog, Run
+from lightning_seeds.tools.audit.report import ADD_PLUGIN, Finding, Report
+from lightning_seeds.tools.audit.shards import has_fixed_order
+
+Draws = dict[Lane, list[tuple[Fetch, Draw]]]
+_AXES = ("workers", "ranks", "epochs")
+
+
+def _by_path(run: Run, loader: str) -> dict[str, Draws]:
+    paths: dict[str, Draws] = {}
+    for lane, fetches in run.lanes(loader).items():
+        for fetch in fetches:
+            for path, draw in fetch.draws.items():
+                paths.setdefault(path, {}).setdefault(lane, []).append((fetch, draw))
+    return dict(sorted(paths.items()))
+
+
+def _axis(a: Lane, b: Lane) -> str:
+    return "epochs" if a.epoch != b.epoch else "ranks" if a.rank != b.rank else "workers"
+
+
+def _repeats(draws: Draws, is_training: bool) -> Iterator[tuple[Lane, Lane]]:
+    """Pairs of lanes that started from one state, or came to one."""
+    tokens, runs_on = {}, {}
+    for lane, seen in draws.items():
+        first = seen[0][1]
+        runs_on[lane] = first.runs_on
+        tokens[lane] = {("after", draw.after) for _, draw in seen}
+        if first.runs_on and first.before:
+            tokens[lane].add(("before", first.before))
+    constant = len(set().union(*tokens.values())) == 1
+    for a, b in itertools.combinations(draws, 2):
+        # Code that seeds for each call means some sharing: a mask fixed for a file, or for validation.
+        meant = not (runs_on[a] and runs_on[b]) and not (is_training and (constant or a.epoch != b.epoch))
+        if tokens[a] & tokens[b] and not meant:
+            yield a, b
+
+
+def _stream_numbers(lanes: list[Lane], pairs: list[tuple[Lane, Lane]]) -> list[list[int]]:
+    number = {lane: n for n, lane in enumerate(lanes)}
+    for a, b in pairs:
+        low, high = sorted((number[a], number[b]))
+        number = {lane: low if n == high else n for lane, n in number.items()}
+    dense = {n: i for i, n in enumerate(sorted(set(number.values())))}
+    return [[*lane, dense[number[lane]]] for lane in lanes]
+
+
+def _fix(path: str, log: LoaderLog, draws: Draws, across: tuple[str, ...]) -> str:
+    first = [seen[0][1] for seen in draws.values()]
+    if not all(draw.runs_on for draw in first):
+        return "Remove the fixed seed that the code sets at each call, and add SeedCallback()."
+    if first[0].may_order and not path.startswith("global") and across != ("epochs",) and not first[0].scope:
+        return f"Use SeedCallback(scopes={{{path!r}: 'worker'}})."
+    return f"Remove the scope that is declared for {path}." if log.seeded else ADD_PLUGIN
+
+
+def judge_repeats(report: Report, run: Run, reference: Run, loader: str, rows_overlap: bool) -> None:
+    log = run.ranks[0].loaders[loader]
+    for path, draws in _by_path(run, loader).items():
+        pairs = list(_repeats(draws, loader.startswith("train")))
+        report.streams.setdefault(loader, {})[path] = _stream_numbers(list(draws), pairs)
+        first = next(iter(draws.values()))[0][1]
+        scope = log.scopes.get(path) or first.scope
+        meant = {"shared": {"workers", "ranks"}, "rank": {"workers"}}.get(scope or "", set())
+        if first.may_order and not rows_overlap and not meant:
+            only_at_start = all(fetch.number == 0 for seen in draws.values() for fetch, _ in seen)
+            if only_at_start:
+                meant = {"workers", "ranks"}  # a shuffle before sharding
+            elif not path.startswith("global") and not has_fixed_order(reference, loader):
+                meant = {"workers", "ranks"}
+                if any(_axis(*pair) in meant for pair in pairs):
+                    report.unchecked.append(
+                        f"{loader}: workers or ranks share the draws of {path}, row after row. That is right "
+                        "if it only shuffles, and a fault if it also augments."
+                    )
+        faults = {_axis(*pair): pair for pair in reversed(pairs) if _axis(*pair) not in meant}
+        if across := tuple(axis for axis in _AXES if axis in faults):
+            a, b = faults[across[0]]
+            streams = len({lane[3] for lane in report.streams[loader][path]})
+            evidence = (
+                f"Its draws repeat across {', '.join(across)}: {a} and {b} draw the same numbers. "
+                f"{len(draws)} (rank, worker, epoch) lanes hold {streams} distinct stream{'s' * (streams > 1)}."
+            )
+            report.findings.append(Finding("repeated", loader, path, evidence, _fix(path, log, draws, across), across))
+
+
+def first_difference(a: Run, b: Run, loader: str) -> str | None:
+    for rank, (ours, theirs) in enumerate(zip(a.ranks, b.ranks, strict=True)):
+        epochs = zip(ours.loaders[loader].batches, theirs.loaders[loader].batches, strict=True)
+        for epoch, (left, right) in enumerate(epochs):
+            for number, (x, y) in enumerate(itertools.zip_longest(left, right)):
+                if x != y:
+                    return f"batch {number} of rank {rank} in epoch {epoch}"
+    return None
+
+
+def judge_rerun(report: Report, run: Run, rerun: Run, loader: str) -> None:
+    if (where := first_difference(run, rerun, loader)) is None:
+        return
+    evidence = f"Two runs with one seed differ from {where} on."
+    again = _by_path(rerun, loader)
+    culprits = []
+    for path, draws in _by_path(run, loader).items():
+        lane, seen = next(iter(draws.items()))
+        ours, theirs = seen[0][1], again.get(path, {}).get(lane, seen)[0][1]
+        if ours.before != theirs.before or (not (ours.runs_on and ours.before) and ours.after != theirs.after):
+            culprits.append((path, ours.runs_on))
+    for path, runs_on in culprits:
+        fix = ADD_PLUGIN if runs_on else "Remove the code that seeds it at each call, and add SeedCallback()."
+        detail = f"{evidence} This generator does not start from the seed."
+        report.findings.append(Finding("unrepeatable", loader, path, detail, fix, ("runs",)))
+    if culprits:
+        return
+    if run.ranks[0].loaders[loader].indices != rerun.ranks[0].loaders[loader].indices:
+        detail = f"{evidence} The sampler gives another order."
+        fix = "Add SeedCallback(), and let the sampler draw from a generator that it holds."
+    else:
+        detail = (
+            f"{evidence} No generator that can be reached explains it: look for default_rng() or Random() "
+            "with no seed inside a method, the clock, hash(), or the order of a set."
+        )
+        fix = "Add SeedCallback(), and draw from current_seeds().numpy() there."
+    report.findings.append(Finding("unrepeatable", loader, None, detail, fix, ("runs",)))

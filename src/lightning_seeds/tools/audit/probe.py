@@ -1,0 +1,177 @@
+"""Watches the generators around each fetch, in whichever process fetches. It changes no draw.
+
+It alters the dataset's class, so it runs only in the audit's own processes.
+"""
+
+import copy
+import functools
+import os
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from lightning_seeds.generators.bank import Bank, Rule, Survey
+from lightning_seeds.generators.edges import Transparent
+from lightning_seeds.generators.search import Found
+from lightning_seeds.generators.settings import Settings
+from lightning_seeds.keys.digest import digest, is_tensor, parts
+from lightning_seeds.loading.members import Members
+from lightning_seeds.tools.audit.records import Draw, Fetch, Lane
+
+_SPLIT_UP_TO = 16  # elements: a small array may hold a row's number beside its noise
+_active: "Probe | None" = None
+
+
+def _outputs(found: Found, state: Any, words: int) -> bytes | None:
+    """The next raw outputs from `state`, drawn from a copy."""
+    assert found.adapter.set_state
+    if isinstance(found.obj, torch.Generator):
+        twin = torch.Generator().set_state(state)
+        return torch.empty(words, dtype=torch.int32).random_(generator=twin).numpy().tobytes()
+    if not isinstance(found.obj, (random.Random, np.random.RandomState, np.random.Generator)):
+        return None
+    rng = copy.deepcopy(found.obj)
+    found.adapter.set_state(rng, state)
+    if isinstance(rng, np.random.Generator):
+        return bytes(rng.bit_generator.random_raw(words).tobytes())
+    return rng.randbytes(4 * words) if isinstance(rng, random.Random) else rng.bytes(4 * words)
+
+
+def _runs_on(found: Found, before: Any, after: Any) -> bool:
+    ahead = _outputs(found, after, 4)
+    return ahead is None or any(ahead in (_outputs(found, before, n) or b"") for n in (2**12, 2**22))
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, bytes]]:
+    if (is_tensor(value) or isinstance(value, np.ndarray)) and 0 < np.prod(value.shape) <= _SPLIT_UP_TO:
+        value = value.reshape(-1).tolist()
+    if (members := parts(value)) is None or len(value if hasattr(value, "__len__") else ()) > 64:
+        yield path, digest(value)
+    else:
+        for key, member in members:
+            yield from _leaves(member, f"{path}/{key}")
+
+
+class _Spy(staticmethod):  # type: ignore[type-arg]
+    """Stands in for a method. As a staticmethod, it still shows the search the user's own function."""
+
+    def __init__(self, function: Any, name: str) -> None:
+        super().__init__(function)
+        self._name = name
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None:
+            return self.__func__
+        method = self.__func__.__get__(instance, owner)
+        probe = _active
+        if probe is None or instance is not probe.dataset or probe.is_watching:
+            return method
+        return functools.partial(probe.rows if self._name == "__iter__" else probe.item, method)
+
+
+class Probe:
+    """Also serves as the loader's `worker_init_fn`."""
+
+    def __init__(self, folder: Path, label: str, rank: int, loader: Any, init: Any) -> None:
+        self._folder, self._label, self._rank, self._init = folder, label, rank, init
+        self._collate_fn = loader.collate_fn
+        self.epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+        self.dataset: Any = None
+        self.is_watching = False
+        self._lane: Lane | None = None
+
+    def __call__(self, worker: int) -> None:
+        if self._init:
+            self._init(worker)
+        info = get_worker_info()
+        assert info
+        self.attach(info.dataset)
+
+    def attach(self, dataset: Any) -> None:
+        global _active
+        _active, self.dataset, cls = self, dataset, type(dataset)
+        names = ["__iter__"] if isinstance(dataset, IterableDataset) else ["__getitem__", "__getitems__"]
+        for name in names:
+            if hasattr(getattr(cls, name, None), "__code__"):
+                setattr(cls, name, _Spy(getattr(cls, name), name))
+
+    def _enter_lane(self) -> Lane:
+        info = get_worker_info()
+        lane = Lane(self._rank, info.id if info else 0, int(self.epoch))
+        if lane != self._lane:
+            self._lane, self._number, self._verdicts = lane, 0, dict[str, bool]()
+            survey, rule = Survey(Settings(0), prepare=False), Rule("augment", "sample")
+            self._members = Members(self.dataset)
+            self._banks = [Bank(survey, {p: leaf}, lambda _: rule) for p, leaf in self._members.leaves.items()]
+            self._globals = Bank(survey, {}, lambda _: rule, globals_as="global")
+            self._collates = Bank(survey, {"collate_fn": self._collate_fn}, lambda _: rule, skip_data=True)
+            self._write(survey.take_notes())
+        return lane
+
+    def _write(self, record: Fetch | list[str]) -> None:
+        with (self._folder / f"{os.getpid()}.fetches").open("ab") as file:
+            file.write(pickle.dumps(record))
+
+    def _watch(self, banks: list[Bank], call: Callable[[], Any], key: bytes | None, is_row: bool) -> Any:
+        def states() -> dict[str, tuple[Found, Any, bytes]]:
+            readable = (s for bank in (*banks, self._globals) for s in bank.sources if s.found.adapter.get_state)
+            read = ((s, s.found.adapter.get_state(s.found.obj)) for s in readable)  # type: ignore[misc]
+            return {source.path: (source.found, state, digest(state)) for source, state in read}
+
+        assert self._lane
+        lane, before = self._lane, states()
+        self.is_watching = True
+        try:
+            result = call()
+        finally:
+            self.is_watching = False
+        for bank in banks:
+            bank.refresh()
+        draws = {}
+        for path, (found, state, after) in states().items():
+            _, earlier, was = before.get(path, (None, None, None))
+            if was != after:
+                if was and path not in self._verdicts:
+                    self._verdicts[path] = _runs_on(found, earlier, state)
+                may_order = is_row and (found.is_global or not found.in_transform)
+                draws[path] = Draw(was, after, self._verdicts.get(path, True), may_order, found.scope)
+        self._write(Fetch(self._label, lane, self._number, key, draws, dict(_leaves(result)) if is_row else None))
+        self._number += 1
+        return result
+
+    def item(self, method: Callable[[Any], Any], index: Any) -> Any:
+        self._enter_lane()
+        members = {self._members.number(i) for i in (index if isinstance(index, list) else [index])}
+        banks = [bank for number, bank in enumerate(self._banks) if members & {number, None}]
+        return self._watch(banks, lambda: method(index), digest(index), is_row=False)
+
+    def rows(self, method: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        def lazily() -> Iterator[Any]:  # so that what `__iter__` itself draws counts for the first row
+            iterator = method()
+            while (row := next(iterator, _Spy)) is not _Spy:
+                yield row
+
+        lane, rows = self._enter_lane(), lazily()
+        while lane == self._lane:
+            try:
+                yield self._watch(self._banks, rows.__next__, None, is_row=True)
+            except StopIteration:
+                return
+
+    def collate(self, rows: Any) -> Any:
+        self._enter_lane()
+        return self._watch([self._collates], lambda: self._collate_fn(rows), None, is_row=False)
+
+
+class Collate(Transparent):
+    def __init__(self, probe: Probe, function: Any) -> None:
+        self._probe, self.inner = probe, function
+
+    def __call__(self, rows: Any) -> Any:
+        return self._probe.collate(rows)

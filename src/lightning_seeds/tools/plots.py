@@ -1,0 +1,102 @@
+"""The two pictures of the command line. They need the `plot` extra."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_seeds.errors import SeedError, printable
+from lightning_seeds.keys.digest import is_tensor, parts
+from lightning_seeds.tools.audit.report import Report
+from lightning_seeds.tools.replay import Replayed
+
+_MOST_PANELS = 12
+_MOST_IMAGES = 64
+
+
+def new_figure(width: float = 1, height: float = 1) -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise SeedError("Drawing needs matplotlib. Install the `plot` extra of lightning-seeds.") from None
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def check_picture(path: Path) -> None:
+    kinds = new_figure().canvas.get_supported_filetypes()
+    if path.suffix[1:].lower() not in kinds:
+        raise SeedError(f"Cannot draw to {path}. End its name with .png, .svg or .pdf.")
+
+
+def draw_streams(report: Report, path: Path) -> None:
+    """A panel a generator. Cells with one number share a stream, and those that share are coloured."""
+    faulty = {(finding.loader, finding.path) for finding in report.findings}
+    panels = [(loader, name, lanes) for loader, found in report.streams.items() for name, lanes in found.items()]
+    panels = sorted(panels, key=lambda panel: panel[:2] not in faulty)[:_MOST_PANELS]
+    columns = min(3, len(panels)) or 1
+    rows = math.ceil(len(panels) / columns) or 1
+    figure = new_figure(4 * columns, 2.8 * rows + 0.4)
+    figure.suptitle("Cells with one number share a stream" if panels else "No draws were seen")
+    for number, (loader, name, lanes) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, number)
+        places = sorted({(rank, worker) for rank, worker, _, _ in lanes})
+        epochs = 1 + max(lane[2] for lane in lanes)
+        streams = [lane[3] for lane in lanes]
+        for rank, worker, epoch, stream in lanes:
+            row = places.index((rank, worker))
+            colour = f"C{(stream + 1) % 7}" if streams.count(stream) > 1 else "0.92"
+            axes.barh(row, 0.96, 0.92, epoch - 0.48, color=colour, alpha=0.75)
+            axes.text(epoch, row, stream + 1, ha="center", va="center")
+        axes.set_xticks(range(epochs), [f"epoch {epoch}" for epoch in range(epochs)])
+        axes.set_yticks(range(len(places)), [f"rank {rank}, worker {worker}" for rank, worker in places])
+        axes.set_title(printable(f"{loader}\n{name}"), fontsize=9, parse_math=False)
+        axes.invert_yaxis()
+        axes.spines[:].set_visible(False)
+        axes.tick_params(length=0, labelsize=8)
+    figure.savefig(path, dpi=130)
+
+
+def _image_batches(value: Any) -> Iterator[Any]:
+    """Each array in `value` that looks like images, as (count, height, width, channels)."""
+    if (members := parts(value)) is not None:
+        for _, member in members:
+            yield from _image_batches(member)
+    elif is_tensor(value) or isinstance(value, np.ndarray):
+        array = value.detach().cpu().abs().float().numpy() if is_tensor(value) and value.is_complex() else value
+        array = array.detach().cpu().float().numpy() if is_tensor(array) else array
+        if array.ndim == 3:
+            array = array[..., None]
+        elif array.ndim == 4 and array.shape[1] in (1, 3):
+            array = np.moveaxis(array, 1, -1)
+        if array.ndim == 4 and array.shape[-1] in (1, 3) and min(array.shape[1:3]) > 3 and array.dtype.kind in "buif":
+            yield array.astype(np.float32)
+
+
+def _as_batch(value: Any) -> Any:
+    if (members := parts(value)) is not None:
+        return [_as_batch(member) for _, member in members]
+    return value[None] if is_tensor(value) or isinstance(value, np.ndarray) else value
+
+
+def draw_batches(batches: list[Replayed], path: Path) -> None:
+    """The first images of each batch, titled by dataset index."""
+    cells = []
+    for batch in batches:
+        images = next(_image_batches(_as_batch(batch.data) if batch.batch_idx is None else batch.data), ())
+        named = isinstance(batch.indices, list) and len(batch.indices) == len(images)
+        cells += [(batch.indices[i] if named else "", image) for i, image in enumerate(images)]
+    if not cells:
+        raise SeedError("The batch holds no array shaped like images, so there is nothing to draw. Use --save.")
+    cells = cells[:_MOST_IMAGES]
+    columns = min(8, len(cells))
+    rows = math.ceil(len(cells) / columns)
+    figure = new_figure(1.3 * columns, 1.5 * rows)
+    for number, (index, image) in enumerate(cells, 1):
+        axes = figure.add_subplot(rows, columns, number)
+        image = np.nan_to_num(image, posinf=0, neginf=0)
+        axes.imshow((image - image.min()) / (np.ptp(image) or 1), cmap="gray", vmin=0, vmax=1)
+        axes.set_title(printable(index), fontsize=8, parse_math=False)
+        axes.axis("off")
+    figure.savefig(path, dpi=130)

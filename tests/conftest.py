@@ -1,0 +1,27 @@
+import os
+
+os.environ.update(
+    OMP_NUM_THREADS="1",  # ranks are forked, which a started thread pool does not survive
+    GLOO_SOCKET_IFNAME="lo",
+    NO_ALBUMENTATIONS_UPDATE="1",
+    HF_HUB_OFFLINE="1",
+    HF_DATASETS_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    LITDATA_DISABLE_VERSION_CHECK="1",
+    TOKENIZERS_PARALLELISM="false",
+)
+
+import logging
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test has its own folder, and starts with no seed set."""
+    before = dict(os.environ)
+    monkeypatch.chdir(tmp_path)
+    logging.disable(logging.INFO)
+    yield
+    os.environ.clear()
+    os.environ.update(before)

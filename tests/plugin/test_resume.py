@@ -1,0 +1,280 @@
+"""A resumed run against the run that never stopped."""
+
+import functools
+import shutil
+import warnings
+from pathlib import Path
+
+import lightning.pytorch as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
+
+from tests.data import Draws, SizedStream, StatefulStream, Stream
+from tests.kit import Model, ddp, fit, global_steps, loader, on_ranks, seed_warnings
+
+VAL = loader(4, 2, shuffle=False)
+SHARED = {"scopes": {"dataset.rng": "shared"}}
+
+
+class SaveEverywhere(L.callbacks.Checkpoint):
+    """Saves at every hook, named by the count of training batches so far."""
+
+    def __init__(self, folder="all"):
+        self.folder = folder
+
+    def save(self, trainer, hook):
+        done = trainer.fit_loop.epoch_loop.batch_progress.total.processed
+        if not trainer.sanity_checking:
+            trainer.save_checkpoint(f"{self.folder}/{done:02}-{hook}.ckpt")
+
+    def on_train_batch_end(self, trainer, *args):
+        self.save(trainer, "batch_end")
+
+    def on_validation_batch_end(self, trainer, *args):
+        self.save(trainer, "in_validation")
+
+    def on_validation_end(self, trainer, module):
+        self.save(trainer, "validation_end")
+
+    def on_train_epoch_start(self, trainer, module):
+        self.save(trainer, "epoch_start")
+
+    def on_train_epoch_end(self, trainer, module):
+        self.save(trainer, "epoch_end")
+
+
+def continues(whole, resumed, done):
+    """Whether `resumed` is the rest of `whole`, after `done` training batches."""
+    rest = resumed.steps() == whole.steps()[done:] and resumed.weights == whole.weights
+    return rest and resumed.counters == whole.counters and all(step in whole.seen for step in resumed.seen) and all(hook in whole.hooks for hook in resumed.hooks)
+
+
+def weighted():
+    return DataLoader(Draws(), 4, sampler=WeightedRandomSampler(range(1, 13), 14))
+
+
+def cycling():
+    return {"long": loader(20)(), "short": loader(7)(), "drawn": DataLoader(Draws(), 4, sampler=WeightedRandomSampler([1] * 12, 8))}
+
+
+def stream(cls, size=14, **options):
+    return lambda: DataLoader(cls(size), 3, **options)
+
+
+CASES = {
+    "plain": {},
+    "no validation": {"val": None},
+    "validation within epochs": {"val_check_interval": 2},
+    "validation across epochs": {"val_check_interval": 2, "check_val_every_n_epoch": None},
+    "by steps": {"max_epochs": -1, "max_steps": 8},
+    "limited": {"limit_train_batches": 2},
+    "step scheduler": {"model": functools.partial(Model, "step")},
+    "epoch scheduler": {"model": functools.partial(Model, "epoch"), "max_epochs": 3},
+    "plateau": {"model": functools.partial(Model, "plateau"), "max_epochs": 4, "train": loader(8)},
+    "persistent workers": {"train": loader(num_workers=2, persistent_workers=True)},
+    "weighted": {"train": weighted},
+    "cycling": {"train": cycling},
+    "max_size": {"train": lambda: CombinedLoader(cycling(), "max_size")},
+    "min_size": {"train": lambda: CombinedLoader(cycling(), "min_size")},
+    "reloading": {"train": lambda: loader(8 + int(torch.randint(8, ())))(), "reload_dataloaders_every_n_epochs": 2, "max_epochs": 4},
+    "worker scope": {"train": loader(num_workers=2), "plugin": {"scopes": {"*": "worker"}}},
+    "stream": {"train": stream(Stream), "plugin": SHARED},
+    "sized stream": {"train": stream(SizedStream), "plugin": SHARED},
+    "stream in workers": {"train": stream(Stream, num_workers=2, persistent_workers=True), "plugin": SHARED},
+    "stateful stream": {"train": stream(StatefulStream), "plugin": SHARED},
+    "stateful stream in workers": {"train": stream(StatefulStream, 19, num_workers=2), "plugin": SHARED, "val": None},
+    "cycling streams": {"train": lambda: [stream(Stream)(), stream(StatefulStream, 5)(), loader(6)()], "plugin": SHARED},
+}
+
+
+def failures_from_every_checkpoint(ranks=1, pattern="*", **options):
+    def job():
+        whole = fit(callbacks=[SaveEverywhere()], **options)
+        paths = sorted(Path("all").glob(pattern))
+        assert len(paths) > 3
+        last = len(whole.steps())
+        paths = [path for path in paths if int(path.name[:2]) < last]
+        return [path.name for path in paths if not continues(whole, fit(ckpt=path, **options), int(path.name[:2]))]
+
+    return on_ranks(ranks, job)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_resume_from_every_hook_of_every_step(case):
+    assert failures_from_every_checkpoint(**{"val": VAL, **CASES[case]}) == [[]]
+
+
+def test_stock_lightning_fails_that():
+    [failures] = failures_from_every_checkpoint(train=loader(seed=0), plugin=False)
+    assert len(failures) > 5
+
+
+@pytest.mark.parametrize(("ranks", "case"), [(2, "plain"), (2, "weighted"), (2, "stateful stream"), (3, "cycling")])
+def test_resume_from_every_step_on_several_ranks(ranks, case):
+    options = {"train": loader(12, 2), "val": VAL, **CASES[case], "strategy": "ddp_find_unused_parameters_true"}
+    if case == "stateful stream":
+        options["train"] = stream(StatefulStream, 24)
+    assert failures_from_every_checkpoint(ranks, "*_end.ckpt", **options) == [[]] * ranks
+
+
+def test_three_ranks_are_warned_about_the_reduction_order():
+    def job():
+        whole = fit(loader(18, 2), callbacks=[SaveEverywhere()])
+        with seed_warnings() as said:
+            resumed = fit(loader(18, 2), ckpt="all/02-batch_end.ckpt")
+        return said, resumed.steps() == whole.steps()[2:]
+
+    said, same_data = on_ranks(3, job)[0]
+    assert same_data and len(said) == 1 and "ddp_find_unused_parameters_true" in said[0]
+
+
+@pytest.mark.parametrize("train", [loader(20), stream(StatefulStream)], ids=["map", "stateful stream"])
+def test_accumulation_resumes_from_the_last_optimizer_step(train):
+    options = {"train": train, "accumulate_grad_batches": 2, "plugin": {"scopes": {"dataset*rng": "shared"}}}
+    whole = fit(callbacks=[SaveEverywhere()], **options)
+    for done, expected in enumerate([0, 2, 2, 4, 5, 5, 7, 7, 9], 1):
+        with seed_warnings() as said:
+            assert continues(whole, fit(ckpt=f"all/{done:02}-batch_end.ckpt", **options), expected)
+        assert any("accumulating" in text for text in said) == (expected != done)
+
+
+def test_what_an_epoch_start_hook_sets_is_set_again():
+    def run(*callbacks, **options):
+        return fit(loader(16), callbacks=[GradientAccumulationScheduler({1: 2}), *callbacks], **options)
+
+    assert continues(run(SaveEverywhere()), run(ckpt="all/06-batch_end.ckpt"), 6)
+
+
+@pytest.mark.parametrize(
+    ("options", "done"),
+    [({"every_n_train_steps": 4}, 4), ({"every_n_train_steps": 3}, 3), ({"save_on_train_epoch_end": False}, 3), ({"save_on_train_epoch_end": True}, 3)],
+    ids=str,
+)
+def test_resume_from_model_checkpoint_and_save_last(options, done):
+    class Crash(L.Callback):
+        def on_train_batch_start(self, trainer, *args):
+            if trainer.global_step == 4:
+                raise KeyError
+
+    with pytest.raises(KeyError):
+        fit(val=VAL, callbacks=[ModelCheckpoint("saved", save_last=True, **options), Crash()])
+    resumed = fit(val=VAL, ckpt="last", callbacks=[ModelCheckpoint("saved", save_last=True, **options)])
+    assert continues(fit(val=VAL), resumed, done)
+
+
+@pytest.mark.parametrize("at", [0, 2, 3, 4])
+@pytest.mark.parametrize("hook", ["on_before_batch_transfer", "training_step"])
+def test_resume_after_an_exception(hook, at):
+    def failing(self, *args, **kwargs):
+        if self.global_step == at:
+            raise KeyError
+        return getattr(Model, hook)(self, *args, **kwargs)
+
+    model = type("Failing", (Model,), {hook: functools.wraps(getattr(Model, hook))(failing)})
+    with pytest.raises(KeyError):
+        fit(model=model, callbacks=[L.callbacks.OnExceptionCheckpoint(".", "error")])
+    assert continues(fit(), fit(ckpt="error.ckpt"), at)
+
+
+@pytest.mark.parametrize("at", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("how", ["max_steps", "should_stop"])
+@pytest.mark.parametrize("saved", ["saved/last.ckpt", "after.ckpt"])
+def test_resume_after_a_stop(how, at, saved):
+    class Stop(L.Callback):
+        def on_train_batch_end(self, trainer, *args):
+            trainer.should_stop = how == "should_stop" and trainer.global_step == at
+
+        def on_fit_end(self, trainer, module):
+            trainer.save_checkpoint("after.ckpt")
+
+    options = {"val": VAL, "model": functools.partial(Model, "epoch")}
+    saver = ModelCheckpoint("saved", save_last=True, save_on_train_epoch_end=True)
+    fit(callbacks=[Stop(), saver], max_steps=at if how == "max_steps" else -1, **options)
+    assert continues(fit(**options), fit(ckpt=saved, **options), at)
+
+
+def test_a_resume_of_a_resume_with_other_worker_counts():
+    whole = fit(val=VAL, max_epochs=3, callbacks=[SaveEverywhere("0")])
+    for number, name in enumerate(["01-batch_end", "03-batch_end", "03-validation_end", "03-epoch_end", "05-batch_end", "07-batch_end"]):
+        train, saver = loader(num_workers=number % 3), SaveEverywhere(str(number + 1))
+        resumed = fit(train, VAL, max_epochs=3, ckpt=f"{number}/{name}.ckpt", callbacks=[saver])
+        assert continues(whole, resumed, int(name[:2])), name
+
+
+def test_the_validation_and_epoch_end_that_were_due_still_run():
+    def callbacks():
+        return [EarlyStopping("val", patience=9, check_on_train_epoch_end=True)]
+
+    whole = fit(val=VAL, callbacks=[*callbacks(), SaveEverywhere()])
+    due, past = (fit(val=VAL, ckpt=f"all/03-{hook}.ckpt", callbacks=callbacks()) for hook in ("batch_end", "validation_end"))
+    assert due.steps("val") == whole.steps("val") and past.steps("val") == whole.steps("val", 1)
+    assert due.hooks == past.hooks == whole.hooks
+
+
+def test_a_monitored_training_average_is_warned_about():
+    class Averaging(Model):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            self.log("mean", loss, on_step=False, on_epoch=True, batch_size=1)
+            return loss
+
+    def run(*more, **options):
+        return fit(model=Averaging, callbacks=[EarlyStopping("mean", patience=9), *more], **options)
+
+    whole = run(SaveEverywhere())
+    with seed_warnings() as said:
+        assert continues(whole, run(ckpt="all/03-batch_end.ckpt"), 3)
+    assert "average over the training epoch" in said[0]
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (3, 1), (1, 2)])
+@pytest.mark.parametrize("sampler", [False, True])
+def test_another_world_size_gets_the_same_remaining_steps(before, after, sampler):
+    def train(ranks):
+        order = {"sampler": WeightedRandomSampler(range(1, 25), 24), "shuffle": False} if sampler else {}
+        return loader(24, 6 // ranks, **order)
+
+    whole = global_steps(ddp(before, train(before), callbacks=[SaveEverywhere()]))
+    strategy = "ddp_find_unused_parameters_true" if after > 1 else "auto"
+    assert global_steps(ddp(after, train(after), ckpt="all/02-batch_end.ckpt", strategy=strategy)) == whole[2:]
+
+
+@pytest.mark.parametrize("hook", ["batch_end", "validation_end", "epoch_end"])
+@pytest.mark.parametrize("batch_size", [2, 12])
+def test_another_batch_size_at_an_epoch_boundary(hook, batch_size):
+    whole = fit(val=VAL, callbacks=[SaveEverywhere()])
+    resumed = fit(loader(12, batch_size), VAL, ckpt=f"all/03-{hook}.ckpt")
+    assert resumed.rows() == whole.rows(epoch=1) and resumed.rows("val", 1) == whole.rows("val", 1)
+
+
+def test_no_skipped_sample_is_loaded_and_lightning_does_not_warn():
+    whole, dataset = fit(callbacks=[SaveEverywhere()]), Draws()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*resum")
+        fit(lambda: DataLoader(dataset, 4, shuffle=True), ckpt="all/02-batch_end.ckpt")
+    assert dataset.loaded == whole.indices()[8:]
+
+
+def test_a_stateful_stream_reads_one_batch_again_and_no_more():
+    whole, dataset = fit(stream(StatefulStream, 30), plugin=SHARED, max_epochs=1, callbacks=[SaveEverywhere()]), StatefulStream(30)
+    fit(lambda: DataLoader(dataset, 3), plugin=SHARED, max_epochs=1, ckpt="all/06-batch_end.ckpt")
+    assert dataset.loaded == whole.indices()[15:]
+
+
+def test_a_stream_without_state_is_replayed_with_a_progress_bar(capsys):
+    fit(stream(Stream), plugin=SHARED, callbacks=[SaveEverywhere()])
+    fit(stream(Stream), plugin=SHARED, ckpt="all/03-batch_end.ckpt")
+    assert "Replaying the train loader: 100%" in capsys.readouterr().err
+
+
+def test_the_version_1_checkpoint_still_resumes_to_the_same_batches():
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    shutil.copy(fixtures / "v1.ckpt", "v1.ckpt")
+    assert torch.load("v1.ckpt", weights_only=True)["callbacks"]["lightning_seeds.SeedCallback"]["version"] == 1
+    resumed = fit(ckpt="v1.ckpt")
+    expected = torch.load(fixtures / "v1_rest.pt", weights_only=True)
+    torch.testing.assert_close(resumed.rows(), expected["rows"], rtol=1e-12, atol=0)
+    assert resumed.draws() == expected["draws"]

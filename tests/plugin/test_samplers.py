@@ -1,0 +1,168 @@
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    Sampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from lightning_seeds import SeedError
+from tests.data import Draws, all_distinct, values_of
+from tests.kit import ddp, fit, global_steps, loader, on_ranks, seed_warnings
+
+
+class Custom(Sampler):
+    """Rotates by the epoch, and draws lazily from the global generator and from its own."""
+
+    def __init__(self):
+        self.rng, self.epoch = np.random.default_rng(), None
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 12
+
+    def __iter__(self):
+        yield self.epoch
+        for _ in range(11):
+            yield self.rng.integers(3) + random.randrange(3)
+
+
+class Buckets:
+    """A batch sampler whose batches must stay whole."""
+
+    def __init__(self, count=6):
+        self.rng, self.count = random.Random(), count
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        batches = [[2 * b, 2 * b + 1][: 1 + b % 2] for b in range(self.count)]
+        self.rng.shuffle(batches)
+        return iter(batches)
+
+
+SAMPLERS = {
+    "weighted": lambda: WeightedRandomSampler([0] * 9 + [1, 1, 8], 24),
+    "replacement": lambda: RandomSampler(range(12), replacement=True, num_samples=18),
+    "few": lambda: RandomSampler(range(12), num_samples=6, generator=torch.Generator()),
+    "subset": lambda: SubsetRandomSampler([1, 3, 5, 7, 9, 11]),
+    "custom": Custom,
+}
+
+
+@pytest.mark.parametrize("plugin", [True, False], ids=["holds", "fails-without"])
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_ranks_partition_the_draw_of_one_process(name, plugin):
+    def train(batch_size, workers):
+        sampler = SAMPLERS[name]()
+        if name == "custom":
+            sampler.set_epoch(0)
+        return lambda: DataLoader(Draws(seed=0), batch_size, sampler=sampler, num_workers=workers)
+
+    one, three = ddp(1, train(6, 0), plugin=plugin), ddp(3, train(2, 1), plugin=plugin)
+    equal = global_steps(one) == global_steps(three)
+    assert (equal and all_distinct(values_of(one[0].rows()))) == plugin
+
+
+def test_samplers_keep_their_meaning():
+    runs = {name: fit(lambda make=make: DataLoader(Draws(), 6, sampler=make()), max_epochs=3) for name, make in SAMPLERS.items()}
+    weighted = Counter(runs["weighted"].indices())
+    assert set(weighted) == {9, 10, 11} and weighted.total() == 72 and weighted[11] > 45
+    assert len(runs["replacement"].indices(epoch=0)) == 18
+    assert len(set(runs["few"].indices(epoch=0))) == 6
+    assert sorted(runs["subset"].indices(epoch=1)) == [1, 3, 5, 7, 9, 11]
+    assert [runs["custom"].indices(epoch=e)[0] for e in range(3)] == [0, 1, 2]
+    assert all(run.indices(epoch=0) != run.indices(epoch=1) for run in runs.values())
+
+
+@pytest.mark.parametrize("count", [6, 5])
+def test_a_batch_sampler_is_dealt_out_in_whole_batches(count):
+    def train():
+        return DataLoader(Draws(), batch_sampler=Buckets(count))
+
+    whole = [step.rows for step in fit(train, max_epochs=1).steps()]
+    a, b = ddp(2, train, max_epochs=1)
+    dealt = [step.rows for pair in zip(a.steps(), b.steps(), strict=True) for step in pair]
+    assert dealt[:count] == whole and len(dealt) == 6
+    assert all_distinct(values_of(a.rows() + b.rows()))
+
+
+def test_a_stock_batch_sampler_equals_batch_size():
+    def train():
+        dataset = Draws()
+        return DataLoader(dataset, batch_sampler=BatchSampler(RandomSampler(dataset), 2, False))
+
+    assert ddp(2, train) == ddp(2, loader(12, 2))
+
+
+@pytest.mark.parametrize("inject", [True, False])
+def test_a_distributed_sampler_is_not_sharded_twice(inject):
+    def train():
+        dataset = Draws()
+        return DataLoader(dataset, 2, sampler=DistributedSampler(dataset))
+
+    assert ddp(2, train, use_distributed_sampler=inject) == ddp(2, loader(12, 2))
+
+
+class Repeated(Sampler):
+    """Gives each rank the same indices on purpose, for repeated augmentation."""
+
+    def __init__(self):
+        self.rank, self.num_replicas = torch.distributed.get_rank(), torch.distributed.get_world_size()
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        return iter(range(6))
+
+
+def test_a_sampler_that_shards_is_left_alone_and_its_ranks_draw_apart():
+    a, b = ddp(2, lambda: DataLoader(Draws(), 2, sampler=Repeated()))
+    assert a.indices(epoch=0) == b.indices(epoch=0) == list(range(6))
+    assert all_distinct(values_of(a.rows() + b.rows()))
+
+
+def test_a_distributed_sampler_subclass_follows_the_seed():
+    class Mine(DistributedSampler):
+        pass
+
+    def train():
+        dataset = Draws(24)
+        return DataLoader(dataset, 4, sampler=Mine(dataset))
+
+    (a, b), (c, _) = ddp(2, train), ddp(2, train, seed=2)
+    assert sorted(a.indices(epoch=1) + b.indices(epoch=1)) == list(range(24)) and a.indices() != c.indices()
+
+
+def test_without_injection_each_rank_reads_all_of_its_own_dataset():
+    a, b = ddp(2, loader(), use_distributed_sampler=False)
+    assert sorted(a.indices(epoch=0)) == sorted(b.indices(epoch=0)) == list(range(12))
+    assert all_distinct(values_of(a.rows() + b.rows()))
+
+
+def test_an_unshuffled_training_loader_stays_in_order_with_one_warning():
+    def job():
+        with seed_warnings() as said:
+            run = fit(loader(shuffle=False), reload_dataloaders_every_n_epochs=1)
+        return run, said
+
+    (a, warned), (b, _) = on_ranks(2, job)
+    assert len(warned) == 1 and "shuffle=False" in warned[0]
+    assert a.indices(epoch=1) == [0, 2, 4, 6, 8, 10] and b.indices(epoch=1) == [1, 3, 5, 7, 9, 11]
+
+
+def test_datasets_of_different_length_are_refused_on_all_ranks():
+    errors = on_ranks(2, lambda: fit(lambda: loader(12 + torch.distributed.get_rank())()), errors=True)
+    assert all(isinstance(e, SeedError) and "use_distributed_sampler=False" in str(e) for e in errors)
