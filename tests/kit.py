@@ -139,11 +139,11 @@ class Run:
 
 def trainer(plugin=True, callbacks=(), pl=L, **options):
     """`plugin` is False, True or the arguments of SeedCallback."""
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    ranks = int(os.environ.get("TEST_RANKS", 1))  # Lightning removes WORLD_SIZE after a run
     ours = [SeedCallback(**{"verbose": False, **(plugin if isinstance(plugin, dict) else {})})] if plugin else []
     defaults = {**QUIET, "max_epochs": 2, "num_sanity_val_steps": 0, "devices": ranks}
     defaults["strategy"] = "ddp" if ranks > 1 else "auto"
-    defaults["enable_checkpointing"] = any("Checkpoint" in type(c).__name__ for c in callbacks)
+    defaults["enable_checkpointing"] = any(isinstance(c, L.callbacks.Checkpoint) for c in callbacks)
     return pl.Trainer(callbacks=[*ours, *callbacks], **{**defaults, **options})
 
 
@@ -173,7 +173,7 @@ def free_port():
 
 def _rank(job, rank, ranks, port, folder):
     os.setsid()
-    layout = {"LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_PORT": port, "MASTER_ADDR": "127.0.0.1"}
+    layout = {"LOCAL_RANK": rank, "WORLD_SIZE": ranks, "TEST_RANKS": ranks, "MASTER_PORT": port, "MASTER_ADDR": "127.0.0.1"}
     os.environ.update({name: str(value) for name, value in layout.items()})
     try:
         outcome = job()
