@@ -173,6 +173,7 @@ def free_port():
 
 def _rank(job, rank, ranks, port, folder):
     os.setsid()
+    multiprocessing.current_process().name = "MainProcess"  # as under torchrun; transformers asks
     layout = {"LOCAL_RANK": rank, "WORLD_SIZE": ranks, "TEST_RANKS": ranks, "MASTER_PORT": port, "MASTER_ADDR": "127.0.0.1"}
     os.environ.update({name: str(value) for name, value in layout.items()})
     try:

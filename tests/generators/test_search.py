@@ -189,7 +189,8 @@ def test_a_huge_container_is_sampled_and_says_so_once():
     assert len(said) == 1 and "cut short in dataset.records" in said[0] and "'dataset.records[*]'" in said[0]
     assert draws(dataset, scopes={"dataset.records": "off"})
     everything = {"dataset.records[*]": "sample"}
-    assert draws(dataset, scopes=everything) == draws(dataset, scopes=everything)
+    dataset.records[123_457].seed(0)
+    assert values_of(draws(dataset, scopes=everything))[0] != random.Random(0).random()
 
 
 def test_system_random_is_named():

@@ -171,6 +171,22 @@ def test_a_generator_made_while_iterating_is_named():
     assert a[4:] == b[4:]
 
 
+class OwnIterator(IterableDataset):
+    def __iter__(self):
+        self.left = list(range(12))
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return self.left.pop(0)
+
+
+def test_an_object_that_is_its_own_iterator_is_started_once():
+    for plain in (DataLoader(OwnIterator(), 4), DataLoader(range(12), 4, sampler=OwnIterator())):
+        assert [i for batch in itertools.islice(seed_loader(plain, 1), 9) for i in batch] == list(range(12))
+
+
 def test_an_iterable_dataset_can_be_the_loader():
     class Batches(Stream):
         def __iter__(self):

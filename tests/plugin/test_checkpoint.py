@@ -22,13 +22,12 @@ def whole():
 
 def test_the_state_is_plain_and_equal_on_all_ranks():
     class Look(SaveEverywhere):
-        def on_train_batch_end(self, trainer, module, *args):
-            module.hooks.append(trainer.callbacks[0].state_dict())
-            super().on_train_batch_end(trainer)
+        def on_save_checkpoint(self, trainer, module, checkpoint):
+            module.hooks.append(checkpoint["callbacks"][KEY])
 
     a, b = ddp(2, lambda: [loader()(), stream(StatefulStream, 24)()], plugin=SHARED, callbacks=[Look()])
     ours = [[hook for hook in run.hooks if isinstance(hook, dict)] for run in (a, b)]
-    assert ours[0] == ours[1] and torch.load(MIDDLE, weights_only=True)["callbacks"][KEY] == ours[0][1]
+    assert ours[0] == ours[1] and torch.load(MIDDLE, weights_only=True)["callbacks"][KEY] == ours[0][2]
 
 
 def test_our_checkpoint_opens_without_the_plugin(whole):

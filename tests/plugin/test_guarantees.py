@@ -168,14 +168,14 @@ def test_validation_and_sanity_check_do_not_change_training(plugin):
 @pytest.mark.parametrize("tool", ["lr_find", "scale_batch_size"])
 def test_the_tuner_does_not_change_training(plugin, tool):
     L.seed_everything(1, workers=True)
-    model, source, tuned = Model(), data(train=loader(seed=0)), trainer(plugin)
+    model, source, tuned = Model(), data(train=loader(seed=0), val=loader(seed=0)), trainer(plugin)
     source.batch_size = 4
     options = {"num_training": 5, "update_attr": False} if tool == "lr_find" else {"max_trials": 2}
     getattr(Tuner(tuned), tool)(model, datamodule=source, **options)
     assert model.seen
     model.seen, model.hooks = [], []
     tuned.fit(model, datamodule=source)
-    untuned = fit(loader(seed=0), plugin=plugin)
+    untuned = fit(loader(seed=0), loader(seed=0), plugin=plugin)
     assert ((model.seen, Run.of(model).weights) == (untuned.seen, untuned.weights)) == plugin
 
 

@@ -86,6 +86,8 @@ CASES = {
     "stream in workers": {"train": stream(Stream, num_workers=2, persistent_workers=True), "plugin": SHARED},
     "stateful stream": {"train": stream(StatefulStream), "plugin": SHARED},
     "stateful stream in workers": {"train": stream(StatefulStream, 19, num_workers=2), "plugin": SHARED, "val": None},
+    "stream that goes on across epochs": {"train": stream(StatefulStream, 90), "plugin": SHARED, "limit_train_batches": 3, "max_epochs": 3},
+    "the same in persistent workers": {"train": stream(StatefulStream, 200, num_workers=2, persistent_workers=True), "plugin": SHARED, "limit_train_batches": 5, "val": None},
     "cycling streams": {"train": lambda: [stream(Stream)(), stream(StatefulStream, 5)(), loader(6)()], "plugin": SHARED},
 }
 

@@ -162,7 +162,7 @@ def _unwrapped(member: Any) -> Any:
 
 def attribute_edges(obj: Any) -> Iterator[Edge]:
     """Attributes in name order, so that a path does not depend on how the object was built or pickled."""
-    cls = type(obj)
+    cls: type = type(obj)
     if cls is types.FunctionType:
         yield from _function_edges(obj)
     elif issubclass(cls, functools.partial):

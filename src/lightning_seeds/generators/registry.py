@@ -75,7 +75,7 @@ def register_adapter(
 
 def install(adapter: Adapter) -> None:
     _ADAPTERS[adapter.target] = adapter
-    adapter_for.cache_clear()
+    _lookup.cache_clear()
     version_doubt.cache_clear()
 
 
@@ -87,9 +87,13 @@ def package_of(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
 
 
-@functools.lru_cache(maxsize=4096)
 def adapter_for(cls: type) -> Adapter | None:
     """The adapter of the nearest base class that has one."""
+    return _lookup(cls)
+
+
+@functools.lru_cache(maxsize=4096)
+def _lookup(cls: type) -> Adapter | None:
     for base in cls.__mro__:
         if adapter := _ADAPTERS.get(base) or _ADAPTERS.get(f"{package_of(base)}.{base.__name__}"):
             return adapter

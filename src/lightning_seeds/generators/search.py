@@ -171,7 +171,7 @@ class Search:
             self.iterables.append((node.path, obj))
         if (items := edges.contents(obj)) is not None:
             self._visit_items(node, items, queue)
-        if (attributes := edges.instance_dict(obj)) and not node.in_records:
+        if (attributes := edges.instance_dict(obj)) is not None and not node.in_records:
             self.watches.append(Watch(node.path + ".", attributes, None, len(attributes)))
         self._follow(node, edges.attribute_edges(obj), queue)
 

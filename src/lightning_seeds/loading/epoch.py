@@ -23,6 +23,16 @@ class Pass(Iterator[Any]):
         return iter, ((),)
 
 
+def _prefixed(first: tuple[Any, Mark | None], rest: Batches) -> Batches:
+    yield first
+    yield from rest
+
+
+def return_to(reader: Reader, tail: dict[str, Any]) -> None:
+    """Leave the dataset as an earlier epoch left it, by reading that epoch's last batch again."""
+    next(reader.read(tail["epoch"], tail["cycle"], tail["offset"], tail["mark"]), None)
+
+
 class Epoch:
     """Each `iter` starts the next pass. `done` batches are passed over, through `saved` if that helps."""
 
@@ -38,7 +48,7 @@ class Epoch:
     ) -> None:
         self._reader, self._epoch, self._cycles, self._history = reader, epoch, cycles, history
         self.count = done
-        self._cycle, self._offset = -1, 0
+        self._cycle, self._offset, self._is_open = -1, 0, False
         self._resume = saved or {} if done else None
         self._resumed: Batches | None = None
         # After each of the last few batches: the pass, the count within it, and the reader's mark.
@@ -54,7 +64,10 @@ class Epoch:
         if self._resume is not None:
             saved, self._resume = self._resume, None
             self._resumed = self._seek(saved)
-            if self._cycle:  # whoever cycles this loader must see that it has run out before
+            if self._cycle:
+                # Whoever cycles this loader must see it run out, and then get a pass that is not empty.
+                first = next(self._resumed, None)
+                self._resumed = first and _prefixed(first, self._resumed)
                 return iter(())
         batches, self._resumed = self._resumed, None
         return Pass(self._counted(self._next_pass() if batches is None else batches))
@@ -68,7 +81,20 @@ class Epoch:
             self.count, self._offset = self.count + 1, self._offset + 1
             self._places[self.count] = self._cycle, self._offset, mark
             self._places.pop(self.count - self._history, None)
+            self._is_open = True
             yield batch
+        self._is_open = False
+
+    @property
+    def has_begun(self) -> bool:
+        return self._cycle >= 0
+
+    def tail(self) -> dict[str, Any] | None:
+        """For `return_to`, if the epoch ends within a pass and the dataset may keep its place."""
+        if not (self._is_open and self._reader.keeps_place):
+            return None
+        mark = self._places[self.count - 1][2] if self._offset > 1 else None
+        return {"epoch": self._epoch, "cycle": self._cycle, "offset": self._offset - 1, "mark": mark}
 
     def _seek(self, saved: dict[str, Any]) -> Batches:
         reader, done = self._reader, self.count

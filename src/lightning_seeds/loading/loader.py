@@ -18,10 +18,13 @@ from lightning_seeds.loading.subclasses import SubclassReader
 from lightning_seeds.loading.workers import unchanged
 
 
+# These overrides only keep a position, and ours takes its place.
+_SUPERSEDED = {("torchdata", "__iter__"), ("torchdata", "_get_iterator"), ("litdata", "_get_iterator")}
+
+
 def _overrides(loader: DataLoader[Any], name: str) -> bool:
-    """torchdata's overrides only keep a position, and ours takes its place."""
     home = next(cls for cls in type(loader).__mro__ if name in vars(cls))
-    return home is not DataLoader and package_of(home) != "torchdata"
+    return home is not DataLoader and (package_of(home), name) not in _SUPERSEDED
 
 
 def _reader(loader: Any, settings: Settings, site: Site, warn: Callable[[str], None]) -> Reader:

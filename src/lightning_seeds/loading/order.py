@@ -37,6 +37,16 @@ def length_of(obj: Any) -> int | None:
         return None
 
 
+def take(iterator: Iterator[Any], count: int) -> Iterator[Any]:
+    """Like `islice`, but it never calls `iter`, which restarts an object that is its own iterator."""
+    for _ in range(count):
+        try:
+            item = next(iterator)
+        except StopIteration:
+            return
+        yield item
+
+
 def _is_stock(obj: object, cls: type) -> bool:
     """Whether `obj` is exactly torch's class, or torchdata's copy of it."""
     return type(obj) is cls or (package_of(type(obj)), type(obj).__name__) == ("torchdata", cls.__name__)
@@ -75,10 +85,9 @@ class _Tally:
 
 def position_of(index: Any, size: int) -> int | None:
     """`index` as a position in a dataset of `size` items, or None if it is some other kind of key."""
-    if type(index) is not int:
-        if getattr(index, "ndim", None) != 0 or type(index := index.item()) is not int:
-            return None
-    return index if 0 <= index < size else None
+    if getattr(index, "ndim", None) == 0:
+        index = index.item()
+    return index if type(index) is int and 0 <= index < size else None
 
 
 class Order:
@@ -114,11 +123,14 @@ class Order:
                 self.shuffled = True if len(sampler) == len(sampler.data_source) else None
         # Each rank has a sequence of its own, in which an index may mean anything.
         self.per_rank = self.world_size < site.world_size
+        # We, and not the sampler, share the samples out between ranks.
+        self.is_dealt = self.world_size > 1 and type(sampler) is not DistributedSampler
         self.openings: dict[tuple[int, int], str] = {}  # a digest of the first step of recent passes
         self._barren: set[tuple[str, int]] = set()
 
     def _units(self) -> int:
-        return len(self.sampler.dataset if type(self.sampler) is DistributedSampler else self.sampler)
+        sized: Any = self.sampler.dataset if type(self.sampler) is DistributedSampler else self.sampler
+        return len(sized)
 
     def _share(self, units: int) -> int:
         """How many of `units` this rank takes."""
@@ -169,7 +181,7 @@ class Order:
 
     def _drawn(self, epoch: int, cycle: int, warn: Callable[[str], None]) -> Iterator[Step]:
         tally = _Tally(length_of(self._loader.dataset) or 0)
-        world, head = self.world_size, []
+        world, head = self.world_size, list[Any]()
         for units in self._global_steps(epoch, cycle, warn):
             if self._drop_last and len(units) < self.batch_size * world:
                 return
@@ -210,10 +222,9 @@ class Order:
                 if callable(set_epoch := getattr(sampler, "set_epoch", None)):
                     set_epoch(epoch)
             units: Iterator[Any] = iter(self.sampler)
-            units = map(list, units) if self._whole_batches else units
         while True:
             with swap, place:
-                drawn = list(itertools.islice(units, ahead))
+                drawn = list(map(list, take(units, ahead)) if self._whole_batches else take(units, ahead))
             yield from (drawn[first : first + width] for first in range(0, len(drawn), width))
             if len(drawn) < ahead:
                 return

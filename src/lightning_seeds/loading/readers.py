@@ -14,7 +14,7 @@ from lightning_seeds.generators.settings import Settings
 from lightning_seeds.generators.sources import Source
 from lightning_seeds.loading import map_fetcher, stream_fetcher
 from lightning_seeds.loading.fetcher import Fetcher, Parcel
-from lightning_seeds.loading.order import Order
+from lightning_seeds.loading.order import Order, Step
 from lightning_seeds.loading.site import Site
 from lightning_seeds.loading.workers import Workers, unchanged
 
@@ -26,6 +26,7 @@ Batches = Generator[tuple[Any, Mark | None], None, None]
 class Reader(ABC):
     order: Order | None = None
     makes_marks = False
+    keeps_place = False  # the dataset has a state, and outlives a pass
 
     def __init__(self, loader: Any, settings: Settings, site: Site, warn: Callable[[str], None]) -> None:
         self.loader, self.settings, self.site, self.warn = loader, settings, site, warn
@@ -103,6 +104,12 @@ class Reader(ABC):
         self._persistent = None
 
 
+def _noted(steps: Iterator[Step], sent: list[list[Any]]) -> Iterator[Step]:
+    for step in steps:
+        sent.append(step.indices)
+        yield step
+
+
 class MapReader(Reader):
     order: Order
 
@@ -125,15 +132,12 @@ class MapReader(Reader):
             per_rank=self.order.per_rank,
         )
 
-    def _tickets(self, epoch: int, cycle: int, skip: int) -> Iterator[map_fetcher.Ticket]:
-        self.sent = []
-        for number, step in enumerate(self.order.steps(epoch, cycle, skip, self.warn), skip):
-            if self.site.stage == "predict":
-                self.sent.append(step.indices)
-            yield map_fetcher.Ticket(epoch, cycle, number, step)
-
     def read(self, epoch: int, cycle: int, skip: int = 0, mark: Mark | None = None) -> Batches:
-        with self._running(self._tickets(epoch, cycle, skip), (epoch, cycle)) as parcels:
+        self.sent = []
+        steps = self.order.steps(epoch, cycle, skip, self.warn)
+        steps = _noted(steps, self.sent) if self.site.stage == "predict" else steps
+        tickets = (map_fetcher.Ticket(epoch, cycle, number, step) for number, step in enumerate(steps, skip))
+        with self._running(tickets, (epoch, cycle)) as parcels:
             for batch, notes, _ in parcels:
                 self._say(notes)
                 yield batch, None
@@ -151,6 +155,7 @@ class StreamReader(Reader):
         self.torch_loader &= not foreign
         self._foreign = foreign
         self.makes_marks = stream_fetcher.has_own_state(loader.dataset if self.torch_loader else loader)
+        self.keeps_place = self.makes_marks and (not self.num_workers or loader.persistent_workers)
 
     def __len__(self) -> int:
         if self.site.stage == "predict" and self.torch_loader and self.loader.drop_last:
@@ -172,8 +177,9 @@ class StreamReader(Reader):
     def can_skip(self, mark: Mark | None) -> bool:
         return mark is not None and "bookmarks" in mark and self.makes_marks
 
-    def _tickets(self, epoch: int, cycle: int, mark: Mark) -> Iterator[stream_fetcher.Ticket]:
-        ticket = stream_fetcher.Ticket(next(self._serials), epoch, cycle)
+    @classmethod
+    def _tickets(cls, epoch: int, cycle: int, mark: Mark) -> Iterator[stream_fetcher.Ticket]:
+        ticket = stream_fetcher.Ticket(next(cls._serials), epoch, cycle)
         bookmarks, turn = mark["bookmarks"], mark["turn"]
         yield from itertools.repeat(ticket._replace(idle=True), turn)
         yield from (ticket._replace(bookmark=bookmark) for bookmark in bookmarks[turn:] + bookmarks[:turn])

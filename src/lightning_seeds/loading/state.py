@@ -25,7 +25,7 @@ _LOADER = {
     "per_rank": bool,
     "workers": (int, _NONE),
     "place": dict,
-    "marks": dict,
+    "own_places": dict,
 }
 
 
@@ -62,8 +62,10 @@ def check_format(state: Any) -> None:
     check_fields(state, _HEADER)
     for loader in state["loaders"].values():
         check_fields(loader, _LOADER)
-        if loader["place"]:
-            check_fields(loader["place"], {"cycle": int, "offset": int})
+        check_fields(loader["own_places"], dict.fromkeys(loader["own_places"], dict))
+        for place in (loader["place"], *loader["own_places"].values()):
+            if set(place) - {"tail"}:
+                check_fields(place, {"cycle": int, "offset": int, "mark": (dict, _NONE)})
 
 
 def describe(reader: Reader) -> dict[str, Any]:
@@ -71,6 +73,7 @@ def describe(reader: Reader) -> dict[str, Any]:
     loader, order = reader.loader, reader.order
     dataset = loader.dataset if isinstance(loader, DataLoader) else loader
     per_rank = order is None or order.per_rank
+    batch_size: Any
     if order is not None:
         batch_size = order.batch_size * (reader.site.world_size if per_rank else order.world_size)
     elif isinstance(batch_size := getattr(loader, "batch_size", None), int):
@@ -98,25 +101,23 @@ def is_plain(value: Any) -> bool:
 
 
 def record(reader: Reader, place: dict[str, Any]) -> dict[str, Any]:
-    """A loader's entry in the state. Only `marks`, which is keyed by rank, differs between ranks."""
-    place = dict(place)
-    mark = place.pop("mark", None)
-    if not is_plain(mark):
+    """A loader's entry in the state. Only `own_places`, which is keyed by rank, differs between ranks."""
+    entry = describe(reader)
+    if not is_plain(place):
         reader.warn(
             "The dataset's state_dict holds more than tensors, numbers, text, lists and dicts. It is left "
             "out so that the checkpoint loads with weights_only=True, and a resume reads the epoch again."
         )
-        mark = None
-    marks = {} if mark is None else {str(reader.site.rank): mark}
-    return {**describe(reader), "place": place, "marks": marks}
+        place = {}
+    if not entry["per_rank"]:
+        return {**entry, "place": place, "own_places": {}}
+    return {**entry, "place": {}, "own_places": {str(reader.site.rank): place} if reader.makes_marks else {}}
 
 
 def place_in(entry: Mapping[str, Any], reader: Reader) -> dict[str, Any]:
-    """The inverse of `record`. A rank without a mark of its own replays."""
-    rank = str(reader.site.rank)
-    if not entry["per_rank"] and len(entry["marks"]) == entry["world_size"]:
-        rank = "0"  # all ranks were at one step of one sequence
-    return {**entry["place"], "mark": entry["marks"].get(rank)}
+    """The inverse of `record`. A rank whose place is missing replays."""
+    place: dict[str, Any] = entry["own_places"].get(str(reader.site.rank), entry["place"])
+    return place
 
 
 def seed_changes(state: Mapping[str, Any], settings: Settings) -> Iterator[str]:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import inspect
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from lightning_seeds.generators.sources import Reseeder, Saved, Source, Swap
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading.fetcher import Fetcher, Parcel
+from lightning_seeds.loading.order import take
 from lightning_seeds.loading.site import Site
 from lightning_seeds.loading.workers import renew_worker_seed
 
@@ -67,7 +67,7 @@ class StreamFetcher(Fetcher):
         super().__init__(dataset, collate_fn, survey, site)
         self._batch_size, self._drop_last, self._foreign = batch_size, drop_last, foreign
         self._reseeded: dict[str, bytes | None] = {}
-        self._serial = -1
+        self._root, self._serial = "loader" if foreign else "dataset", -1
         self.search()
 
     def _rule(self, found: Found) -> Rule:
@@ -78,7 +78,7 @@ class StreamFetcher(Fetcher):
         return Rule("order", "shared", _SCOPES, guessed=True)
 
     def search(self) -> None:
-        roots = {"loader" if self._foreign else "dataset": self.dataset, "collate_fn": self.collate_fn}
+        roots = {self._root: self.dataset, "collate_fn": self.collate_fn}
         self.banks = [Bank(self.survey, roots, self._rule, globals_as="global")]
         self.stateful = has_own_state(self.dataset) and not self.banks[0].search.needs_replay
 
@@ -103,13 +103,12 @@ class StreamFetcher(Fetcher):
     def set_epoch(self, epoch: int) -> None:
         """Tell the outermost datasets that ask. What they draw for it is equal on all ranks and workers."""
         sources, told = self.banks[0].sources, list[str]()
-        iterables = dict([("loader" if self._foreign else "dataset", self.dataset)])
-        for path, dataset in {**iterables, **dict(self.banks[0].search.iterables)}.items():
+        key = ("set_epoch", *self.site.key("shared", epoch, 0))
+        for path, dataset in {self._root: self.dataset, **dict(self.banks[0].search.iterables)}.items():
             if callable(getattr(dataset, "set_epoch", None)) and not path.startswith(tuple(told)):
                 told.append(path + ".")
-                key = ("set_epoch", *self.site.key("shared", epoch, 0))
                 with Saved(sources), self._place(epoch, 0):
-                    Reseeder(sources, lambda source, key=key: key).apply()  # type: ignore[misc]
+                    Reseeder(sources, lambda source: key).apply()
                     dataset.set_epoch(epoch)
         if told:
             self.search()
@@ -220,7 +219,7 @@ class StreamFetcher(Fetcher):
         assert self._live_rows is not None
         self._live_by_batch.apply(self._count)
         wanted = self._batch_size or 1
-        rows = list(itertools.islice(self._live_rows, wanted))
+        rows = list(take(self._live_rows, wanted))
         if len(rows) < wanted:
             close = getattr(self._live_rows, "close", None) if self._foreign else None
             self._live_rows = iter(())

@@ -90,7 +90,7 @@ class SubclassReader(Reader):
 
     def _bypassed(self) -> None:
         message = f"{type(self.loader).__name__}.__iter__ never calls DataLoader.__iter__, so its samples "
-        if self.order is not None and self.order.world_size > 1 and not hasattr(self.order.sampler, "rank"):
+        if self.order is not None and self.order.is_dealt:
             raise SeedError(
                 message + "cannot be dealt out to the ranks. Use a plain DataLoader, with "
                 "persistent_workers=True if you need it, or give this one a DistributedSampler."

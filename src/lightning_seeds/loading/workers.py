@@ -80,8 +80,8 @@ def renew_worker_seed(settings: Settings, site: Site, epoch: int, cycle: int) ->
 
 def _enter_worker(worker: int) -> None:
     info = get_worker_info()
-    assert info and isinstance(carrier := info.dataset, _Carrier)
-    fetcher = carrier.fetcher
+    assert info and isinstance(info.dataset, _Carrier)
+    carrier, fetcher = info.dataset, info.dataset.fetcher
     object.__setattr__(info, "dataset", fetcher.dataset)
     seed = renew_worker_seed(fetcher.survey.settings, fetcher.site, *carrier.first)
     random.seed(seed)

@@ -11,10 +11,10 @@ from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.loading.state import check_format, seed_changes
 from lightning_seeds.plugin.options import Options
 from lightning_seeds.plugin.resume import STATE_KEY
-from lightning_seeds.plugin.session import LOGGED_AS, Session, open_session
+from lightning_seeds.plugin.session import LOGGED_AS, open_session, session_of
 
 
-class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """Seeds every loader of the Trainer and the model's own draws, and resumes exactly.
 
     Weight initialisation stays with `seed_everything`, so call that too. Never add the rank to the seed.
@@ -46,25 +46,26 @@ class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
         self._options = Options(
             root, check_streams(streams), check_scopes(scopes), vary_eval, strict_resume, verbose
         )
-        self._session: Session | None = None
 
     @property
     def state_key(self) -> str:
         return STATE_KEY
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._session = open_session(trainer)
+        session = open_session(trainer)
         for logger in trainer.loggers:
             # TensorBoardLogger writes hparams.yaml once, before the run starts.
             if isinstance(hparams := getattr(logger, "hparams", None), dict):
-                hparams[LOGGED_AS] = self._session.settings.seed
+                hparams[LOGGED_AS] = session.settings.seed
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._session and trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._session.progress.tracker.validated()
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            open_session(trainer).progress.tracker.validated()
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._session.progress.state() if self._session else {}
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # Not `state_dict`: the position belongs to the Trainer, and one callback may serve several.
+        if session := session_of(trainer):
+            checkpoint["callbacks"][STATE_KEY] = session.progress.state()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         session = open_session(trainer)

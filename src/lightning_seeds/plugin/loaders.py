@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import DataLoader
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.loader import SeededLoader, unwrap, wrap
-from lightning_seeds.loading.order import length_of
+from lightning_seeds.loading.order import Order, length_of
 from lightning_seeds.loading.readers import Reader
 from lightning_seeds.loading.site import Site
 from lightning_seeds.plugin import ranks
@@ -65,25 +65,24 @@ class Loaders:
         seeded = loader if isinstance(loader, SeededLoader) else self._wrap(stage, loader, name, settings)
         seeded._paused = stage == "train"
         self.by_stage[stage].append(seeded)
-        order, site = seeded._reader.order, seeded._site
-        dealt = order is not None and order.world_size > 1 and not hasattr(order.sampler, "rank")
-        sizes = ranks.gather(
-            self._trainer,
-            (length_of(loader.dataset), length_of(order.sampler)) if order is not None and dealt else None,
-        )
+        if (order := seeded._reader.order) is not None and order.is_dealt:
+            self._check_dealing(seeded, order)
+        return seeded
+
+    def _check_dealing(self, loader: SeededLoader, order: Order) -> None:
+        site = loader._site
+        sizes = ranks.gather(self._trainer, (length_of(loader.dataset), length_of(order.sampler)))
         if len(set(sizes)) > 1:
             raise SeedError(
-                f"The {site} has another dataset or sampler length on each rank ({sizes}), so dealing it out "
-                "would lose samples. If each rank already holds its own share, pass "
+                f"The {site} has another dataset or sampler length on each rank ({sizes[:8]}), so dealing it "
+                "out would lose samples. If each rank already holds its own share, pass "
                 "Trainer(use_distributed_sampler=False)."
             )
-        if order is not None and dealt and stage == "train" and type(order.sampler) is SequentialSampler:
-            if not self._trainer.overfit_batches:
-                self._warn(
-                    f"The {site} has shuffle=False, and is read in order. Without lightning-seeds, Lightning "
-                    "would shuffle it under DDP. Pass shuffle=True if you relied on that."
-                )
-        return seeded
+        if site.stage == "train" and order.shuffled is False and not self._trainer.overfit_batches:
+            self._warn(
+                f"The {site} has shuffle=False, and is read in order. Without lightning-seeds, Lightning "
+                "would shuffle it under DDP. Pass shuffle=True if you relied on that."
+            )
 
     @property
     def is_complete(self) -> bool:

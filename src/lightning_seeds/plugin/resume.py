@@ -9,7 +9,7 @@ import torch
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading import state as stored
-from lightning_seeds.loading.epoch import Epoch
+from lightning_seeds.loading.epoch import Epoch, return_to
 from lightning_seeds.loading.readers import Reader
 from lightning_seeds.plugin import ranks
 from lightning_seeds.plugin.hooks import reload_epoch
@@ -29,9 +29,10 @@ class Progress:
         self.tracker = Tracker(host)
         self._loaded: dict[str, Any] | None = None  # until its epoch has been entered
         self._entering: Position | None = None
-        self._strict, self._reseeded = True, False
+        self._strict, self._reseeded, self._rebuilt = True, False, False
         self._readers: list[Reader] = []
         self._lanes: list[Epoch] = []
+        self._earlier_tails: dict[str, dict[str, Any]] = {}
         self._schedule: Schedule | None = None
 
     def state(self) -> dict[str, Any]:
@@ -39,18 +40,27 @@ class Progress:
             return self._loaded
         position = self.tracker.position()
         within = position.batches if not position.is_last else 0
-        loaders = {
-            reader.site.name: stored.record(reader, lane.place(within) if within else {})
-            for reader, lane in zip(self._readers, self._lanes, strict=True)
-        }
-        # After an exception the other ranks may never arrive. Those without a mark replay.
+        tails = self._tails() if position.is_last or position.epoch != self.tracker.epoch else self._earlier_tails
+        loaders = {}
+        for reader, lane in zip(self._readers, self._lanes, strict=True):
+            name = reader.site.name
+            place = lane.place(within) if within else {}
+            loaders[name] = stored.record(reader, {**place, "tail": tails[name]} if name in tails else place)
+        # After an exception the other ranks may never arrive. Those without a place of their own replay.
         if any(reader.makes_marks for reader in self._readers) and not self._trainer.interrupted:
-            for marks in ranks.gather(self._trainer, {name: dict(e["marks"]) for name, e in loaders.items()}):
-                for name, entry in loaders.items():
-                    entry["marks"] = dict(sorted({**entry["marks"], **marks[name]}.items()))
+            everyone = ranks.gather(self._trainer, {name: e["own_places"] for name, e in loaders.items()})
+            for name, entry in loaders.items():
+                entry["own_places"] = {rank: p for places in everyone for rank, p in places[name].items()}
         schedule = self._schedule and dataclasses.asdict(self._schedule)
         extras = {"loaders": loaders, "schedule": schedule}
         return {**stored.header(self._settings), **dataclasses.asdict(position), **extras}
+
+    def _tails(self) -> dict[str, dict[str, Any]]:
+        """Where this epoch leaves each dataset that will go on from there in the next."""
+        if not any(lane.has_begun for lane in self._lanes):
+            return self._earlier_tails
+        tails = {r.site.name: lane.tail() for r, lane in zip(self._readers, self._lanes, strict=True)}
+        return {name: tail for name, tail in tails.items() if tail}
 
     def load(self, state: Mapping[str, Any], *, strict: bool) -> None:
         Position.from_state(state)
@@ -102,7 +112,7 @@ class Progress:
         every = trainer.reload_dataloaders_every_n_epochs
         host.set_up_training_data(again=bool(every))
         host.set_reload_epoch(reload_epoch(trainer))
-        rebuilt = bool(every) and not position.batches and position.epoch % every == 0
+        self._rebuilt = bool(every) and not position.batches and position.epoch % every == 0
 
         def changes() -> Iterator[str]:
             now = {reader.site.name: reader for reader in readers()}
@@ -110,7 +120,7 @@ class Progress:
             if within and set(saved) != set(now):
                 yield f"it was saved within an epoch of the loaders {list(saved)}. Use the same loaders."
             for name in (name for name in now if name in saved):
-                yield from () if rebuilt else stored.data_changes(saved[name], now[name])
+                yield from () if self._rebuilt else stored.data_changes(saved[name], now[name])
                 yield from stored.layout_changes(saved[name], now[name]) if within else ()
 
         found = [change for found in ranks.gather(trainer, list(changes())) for change in found]
@@ -174,10 +184,18 @@ class Progress:
                 "batch size and world size are those of the checkpoint. Add SeedCallback for an exact resume."
             )
         cycles = len(readers) > 1 and mode_of(host.training_data) == "max_size_cycle"
+        self._earlier_tails = self._tails() if readers == self._readers else {}
         self._readers, self._lanes = readers, []
         for reader in readers:
             entry = saved.get(reader.site.name) if resumed else None
-            place = stored.place_in(entry, reader) if entry else None
+            place = dict(stored.place_in(entry, reader)) if entry else {}
+            tail = place.pop("tail", None)
+            if entry and tail and (self._reseeded or any(stored.layout_changes(entry, reader))):
+                reader.warn("It went on from epoch to epoch, but at this seed or layout it starts afresh.")
+            elif tail and not self._rebuilt:
+                if not (place.get("cycle") and reader.can_skip(place["mark"])):  # or that pass is long over
+                    return_to(reader, tail)
+                self._earlier_tails[reader.site.name] = tail
             history = trainer.accumulate_grad_batches + 3
             self._lanes.append(
                 Epoch(reader, trainer.current_epoch, done, place, cycles=cycles, history=history)

@@ -40,13 +40,8 @@ class Schedule:
             trainer.current_epoch,
             now.batches,
         )
-        if (
-            earlier
-            and schedule.epoch_batches
-            and dataclasses.astuple(earlier)[:5] == dataclasses.astuple(schedule)[:5]
-        ):
-            if earlier._step_of(schedule.first_epoch, schedule.first_batch) == schedule.first_step:
-                schedule = earlier
+        if earlier and earlier._predicts(schedule):
+            schedule = earlier
         ends = [trainer.max_steps] if trainer.max_steps >= 0 else []
         if schedule.epoch_batches and (trainer.max_epochs or -1) >= 0:
             ends.append(schedule._step_of(trainer.max_epochs, 0))
@@ -71,6 +66,12 @@ class Schedule:
     def _step_of(self, epoch: int, batch: int) -> int:
         within = batch // self.accumulate - self.first_batch // self.accumulate
         return self.first_step + (epoch - self.first_epoch) * self._epoch_steps + within
+
+    def _predicts(self, later: "Schedule") -> bool:
+        same_layout = dataclasses.astuple(self)[:5] == dataclasses.astuple(later)[:5]
+        if not (same_layout and self.epoch_batches):
+            return False
+        return self._step_of(later.first_epoch, later.first_batch) == later.first_step
 
     def batches_of(self, step: int) -> tuple[int, range]:
         """The epoch of `step`, and the numbers of its batches within that epoch."""

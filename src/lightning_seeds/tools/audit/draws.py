@@ -27,14 +27,16 @@ def _axis(a: Lane, b: Lane) -> str:
     return "epochs" if a.epoch != b.epoch else "ranks" if a.rank != b.rank else "workers"
 
 
-def _repeats(draws: Draws, is_training: bool) -> Iterator[tuple[Lane, Lane]]:
+def _repeats(draws: Draws, is_training: bool, lengths: dict[Lane, int]) -> Iterator[tuple[Lane, Lane]]:
     """Pairs of lanes that started from one state, or came to one."""
     tokens, runs_on = {}, {}
     for lane, seen in draws.items():
         first = seen[0][1]
-        runs_on[lane] = first.runs_on
+        runs_on[lane] = seen[-1][1].runs_on
+        if not is_training and len(seen) == 1 and lengths[lane] > 1:
+            runs_on[lane] = False  # each later fetch came back to the same state
         tokens[lane] = {("after", draw.after) for _, draw in seen}
-        if first.runs_on and first.before:
+        if runs_on[lane] and first.before:
             tokens[lane].add(("before", first.before))
     constant = len(set().union(*tokens.values())) == 1
     for a, b in itertools.combinations(draws, 2):
@@ -54,7 +56,7 @@ def _stream_numbers(lanes: list[Lane], pairs: list[tuple[Lane, Lane]]) -> list[l
 
 
 def _fix(path: str, log: LoaderLog, draws: Draws, across: tuple[str, ...]) -> str:
-    first = [seen[0][1] for seen in draws.values()]
+    first = [seen[-1][1] for seen in draws.values()]
     if not all(draw.runs_on for draw in first):
         return "Remove the fixed seed that the code sets at each call, and add SeedCallback()."
     if first[0].may_order and not path.startswith("global") and across != ("epochs",) and not first[0].scope:
@@ -64,8 +66,9 @@ def _fix(path: str, log: LoaderLog, draws: Draws, across: tuple[str, ...]) -> st
 
 def judge_repeats(report: Report, run: Run, reference: Run, loader: str, rows_overlap: bool) -> None:
     log = run.ranks[0].loaders[loader]
+    lengths = {lane: len(fetches) for lane, fetches in run.lanes(loader).items()}
     for path, draws in _by_path(run, loader).items():
-        pairs = list(_repeats(draws, loader.startswith("train")))
+        pairs = list(_repeats(draws, loader.startswith("train"), lengths))
         report.streams.setdefault(loader, {})[path] = _stream_numbers(list(draws), pairs)
         first = next(iter(draws.values()))[0][1]
         scope = log.scopes.get(path) or first.scope

@@ -25,6 +25,7 @@ from lightning_seeds.loading.members import Members
 from lightning_seeds.tools.audit.records import Draw, Fetch, Lane
 
 _SPLIT_UP_TO = 16  # elements: a small array may hold a row's number beside its noise
+_VERDICTS = 3  # a seed set in the call may by chance be the one that the generator was built with
 _active: "Probe | None" = None
 
 
@@ -105,7 +106,7 @@ class Probe:
         info = get_worker_info()
         lane = Lane(self._rank, info.id if info else 0, int(self.epoch))
         if lane != self._lane:
-            self._lane, self._number, self._verdicts = lane, 0, dict[str, bool]()
+            self._lane, self._number, self._verdicts = lane, 0, dict[str, list[bool]]()
             survey, rule = Survey(Settings(0), prepare=False), Rule("augment", "sample")
             self._members = Members(self.dataset)
             self._banks = [Bank(survey, {p: leaf}, lambda _: rule) for p, leaf in self._members.leaves.items()]
@@ -137,10 +138,11 @@ class Probe:
         for path, (found, state, after) in states().items():
             _, earlier, was = before.get(path, (None, None, None))
             if was != after:
-                if was and path not in self._verdicts:
-                    self._verdicts[path] = _runs_on(found, earlier, state)
+                verdicts = self._verdicts.setdefault(path, [])
+                if was and len(verdicts) < _VERDICTS and all(verdicts):
+                    verdicts.append(_runs_on(found, earlier, state))
                 may_order = is_row and (found.is_global or not found.in_transform)
-                draws[path] = Draw(was, after, self._verdicts.get(path, True), may_order, found.scope)
+                draws[path] = Draw(was, after, all(verdicts), may_order, found.scope)
         self._write(Fetch(self._label, lane, self._number, key, draws, dict(_leaves(result)) if is_row else None))
         self._number += 1
         return result

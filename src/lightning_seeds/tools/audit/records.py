@@ -34,7 +34,7 @@ class Draw(NamedTuple):
 
     before: bytes | None
     after: bytes
-    runs_on: bool  # the fetch drew from the state that it met, and did not seed for itself
+    runs_on: bool  # so far, fetches have drawn from the state that they met, and not seeded for themselves
     may_order: bool  # an iterable dataset could be shuffling with it
     scope: str | None  # what an adapter declared
 

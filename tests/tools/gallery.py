@@ -1,0 +1,384 @@
+"""Small pipelines. `FAULTY` gives for each the finding that the audit must make; `SOUND` ones must be clean."""
+
+import collections
+import dataclasses
+import itertools
+import os
+import random
+import time
+
+import lightning.pytorch as L
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler, get_worker_info, random_split
+
+from lightning_seeds import SeededDataMixin, current_seeds, seed_loader
+from tests.data import shard
+from tests.kit import data
+
+FAULTY, SOUND = {}, {}
+SIZE = 32
+
+
+def faulty(kind, path=None, across=None, **options):
+    def register(target):
+        FAULTY[target.__name__] = target, (kind, path, across), options
+        return target
+
+    return register
+
+
+def sound(target=None, **options):
+    if target is None:
+        return lambda target: sound(target, **options)
+    SOUND[target.__name__] = target, options
+    return target
+
+
+class Rows(Dataset):
+    def __init__(self, transform=lambda index: 0.0, size=SIZE):
+        self.transform, self.size = transform, size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return index, self.transform(index)
+
+
+class Mask:
+    """Draws more for later samples, so that no two workers ever come to the same state."""
+
+    def __init__(self, rng):
+        self.rng = rng
+
+    def __call__(self, index):
+        return index + sum(self.rng.random() for _ in range(1 + 3 * index))
+
+
+def shuffled(dataset, **options):
+    return DataLoader(dataset, 4, shuffle=True, **options)
+
+
+class Streamed(IterableDataset):
+    def __init__(self, indices, transform=lambda index: np.random.random(), rng=None):
+        self.indices, self.transform, self.rng = indices, transform, rng
+
+    def __iter__(self):
+        return ((int(index), self.transform(index)) for index in self.indices(self))
+
+
+def my_share(items):
+    mine, count = shard()
+    return items[mine::count]
+
+
+class Split(L.LightningDataModule):
+    def setup(self, stage):
+        self.train, self.val = self.split()
+
+    def split(self):
+        return random_split(Rows(), [24, 8])
+
+    def train_dataloader(self):
+        return shuffled(self.train)
+
+    def val_dataloader(self):
+        return DataLoader(self.val, 2)
+
+
+@faulty("repeated", "dataset.transform.rng", ("workers", "ranks", "epochs"))
+def mask_function():
+    return shuffled(Rows(Mask(np.random.RandomState(0))))
+
+
+@faulty("repeated", "dataset.transform.rng", ("workers", "ranks"))
+def mask_function_in_persistent_workers():
+    return shuffled(Rows(Mask(random.Random(0))), num_workers=1, persistent_workers=True)
+
+
+@faulty("unrepeatable", "dataset.transform.rng")
+def generator_from_entropy():
+    return shuffled(Rows(Mask(np.random.default_rng())))
+
+
+@faulty("unrepeatable")
+def generator_inside_getitem():
+    return shuffled(Rows(lambda index: np.random.default_rng().random()))
+
+
+@faulty("repeated", "global.numpy", ("ranks", "epochs"))
+def seeded_by_worker_id():
+    return shuffled(Rows(lambda index: np.random.random()), worker_init_fn=np.random.seed)
+
+
+@faulty("repeated", "global.python", ("epochs",))
+def seeded_by_index():
+    return shuffled(Rows(lambda index: random.seed(index) or random.random()))
+
+
+@faulty("repeated", "global.torch", ("ranks",), workers=0)
+def ranks_without_workers():
+    return shuffled(Rows(lambda index: torch.rand(())))
+
+
+@faulty("repeated", "collate_fn.rng", ("workers", "ranks", "epochs"))
+def collate_function():
+    return shuffled(Rows(), collate_fn=CollateMask(np.random.default_rng(0)))
+
+
+class CollateMask(Mask):
+    def __call__(self, rows):
+        return [index + self.rng.random() for index, _ in rows]
+
+
+@faulty("unsharded", across=("workers", "ranks"))
+def stream_that_nothing_shards():
+    return DataLoader(Streamed(lambda self: range(SIZE)), 4)
+
+
+@faulty("unsharded", across=("ranks",))
+def stream_sharded_by_worker_only():
+    def indices(self):
+        info = get_worker_info()
+        return range(SIZE)[info.id :: info.num_workers] if info else range(SIZE)
+
+    return DataLoader(Streamed(indices), 4)
+
+
+@faulty("unsharded")
+def endless_stream_that_nothing_shards():
+    return DataLoader(Streamed(lambda self: itertools.count()), 1)
+
+
+@faulty("lost")
+def stream_shuffled_differently_before_sharding():
+    return DataLoader(Streamed(lambda self: my_share(np.random.permutation(SIZE))), 4)
+
+
+@faulty("lost")
+def stream_that_drops_the_remainder():
+    def indices(self):
+        mine, count = shard()
+        return range(mine * (35 // count), (mine + 1) * (35 // count))
+
+    return DataLoader(Streamed(indices), 4)
+
+
+@faulty("overlap")
+def stream_whose_shards_overlap():
+    def indices(self):
+        mine, count = shard()
+        return range(SIZE)[mine * SIZE // count : (mine + 1) * SIZE // count + 1]
+
+    return DataLoader(Streamed(indices), 4)
+
+
+@faulty("repeated", "dataset.rng", ("workers", "ranks", "epochs"))
+def stream_that_augments_with_its_own_generator():
+    class Noisy(Streamed):
+        def __iter__(self):
+            return ((index, self.rng.random()) for index in my_share(range(SIZE)))
+
+    return DataLoader(Noisy(None, rng=np.random.default_rng(0)), 4)
+
+
+@faulty("lost")
+def sampler_sharded_twice():
+    return DataLoader(Rows(), 2, sampler=list(range(SIZE))[torch.distributed.get_rank() :: torch.distributed.get_world_size()])
+
+
+@faulty("unsharded", use_distributed_sampler=False)
+def no_distributed_sampler():
+    return shuffled(Rows())
+
+
+@faulty("split", across=("stages",))
+class SplitInEachStage(Split):
+    pass
+
+
+@faulty("split", across=("ranks",))
+class SplitOnEachRank(Split):
+    def split(self):
+        return random_split(Rows(), [24, 8], torch.Generator().manual_seed(self.trainer.global_rank))
+
+
+@faulty("split", across=("ranks",))
+class FileListShuffledByEntropy(Split):
+    def split(self):
+        files = random.Random(os.getpid()).sample([f"{n}.png" for n in range(SIZE)], SIZE)
+        return files[:24], files[24:]
+
+
+@faulty("repeated", "dataset.datasets[0].transform.mask_func.rng", ("workers", "epochs"))
+def fastmri():
+    """Where a project leaves its `worker_init_fn` out."""
+    from tests.integrations.test_fastmri import knee
+
+    loader = knee().train_dataloader()
+    loader.worker_init_fn = None
+    return loader
+
+
+@faulty("repeated", "dataset.transform.jitter.g", ("workers", "ranks", "epochs"), batches=6)
+def lisbet():
+    from tests.integrations.test_lisbet import task_loader, worker_init_fn
+
+    return task_loader("cons", 1, 2, worker_init_fn=worker_init_fn)
+
+
+@faulty("repeated", "global.numpy", ("ranks",))
+def bayesian_flow_networks():
+    from tests.integrations.test_bfn import bfn_loader
+
+    return bfn_loader()
+
+
+@faulty("unrepeatable", "global.numba")
+def jitted_transform():
+    import numba
+
+    jitter = numba.njit(lambda index: np.random.random())
+    return shuffled(Rows(jitter))
+
+
+@sound
+def no_augmentation():
+    return shuffled(Rows())
+
+
+@sound
+def duplicate_rows():
+    return shuffled([("same", 1.0)] * (SIZE - 1))
+
+
+@sound
+def duplicate_rows_in_a_stream():
+    return DataLoader(Streamed(lambda self: my_share([n // 4 for n in range(SIZE)])), 4)
+
+
+@sound
+def coin_flip():
+    return shuffled(Rows(lambda index: random.random() < 0.5))
+
+
+@sound
+def global_generators():
+    return shuffled(Rows(lambda index: torch.rand(()) + np.random.random() + random.random()))
+
+
+@sound
+def persistent_workers():
+    return shuffled(Rows(lambda index: torch.rand(())), num_workers=1, persistent_workers=True)
+
+
+@sound
+def deliberate_twins():
+    image, label = Mask(random.Random(0)), Mask(random.Random(0))
+
+    def reseed(worker):
+        for mask in (image, label):
+            mask.rng.seed(f"{get_worker_info().seed}/{torch.distributed.get_rank()}")
+
+    return shuffled(Rows(lambda index: (image(index), label(index))), worker_init_fn=reseed)
+
+
+@sound
+def fixed_validation_mask():
+    rng = np.random.RandomState(0)
+    fixed = Rows(lambda index: rng.seed(index // 16) or rng.random())
+    return data(train=no_augmentation, val=lambda: DataLoader(fixed, 2))
+
+
+@sound
+def shared_shuffle():
+    dataset = Streamed(lambda self: my_share(self.rng.permutation(SIZE)), rng=np.random.default_rng(0))
+    return DataLoader(dataset, 4, num_workers=1, persistent_workers=True)
+
+
+@sound
+def sharded_stream_of_uneven_length():
+    return DataLoader(Streamed(lambda self: my_share(range(35))), 4)
+
+
+@sound
+def weighted_sampler():
+    return DataLoader(Rows(), 4, sampler=WeightedRandomSampler(range(1, SIZE + 1), SIZE))
+
+
+@sound
+def uneven_tail():
+    return shuffled(Rows(size=29))
+
+
+@sound
+def drop_last():
+    return shuffled(Rows(size=29), drop_last=True)
+
+
+@sound
+def own_distributed_sampler():
+    return DataLoader(Rows(), 4, sampler=torch.utils.data.DistributedSampler(Rows()))
+
+
+Pair = collections.namedtuple("Pair", "name array")
+
+
+@dataclasses.dataclass
+class Record:
+    pair: Pair
+    extras: dict
+
+
+@sound
+def every_kind_of_batch():
+    def collate(rows):
+        return Record(Pair(str(rows), np.random.random(3)), {"tensor": torch.rand(2, dtype=torch.bfloat16), "set": {"a", "b"}})
+
+    return shuffled(Rows(), collate_fn=collate)
+
+
+@sound
+class FixedSplit(Split):
+    def split(self):
+        return random_split(Rows(), [24, 8], torch.Generator().manual_seed(0))
+
+
+@sound
+class SeededSplit(SeededDataMixin, Split):
+    pass
+
+
+@sound
+def explicit_keys():
+    return seed_loader(shuffled(Rows(lambda index: current_seeds().numpy().random())), 5)
+
+
+for _name in ("mask_function", "generator_from_entropy", "seeded_by_worker_id", "collate_function", "SplitInEachStage", "bayesian_flow_networks", "jitted_transform"):
+    SOUND[f"{_name} with the plugin"] = FAULTY[_name][0], {"with_plugin": True}
+
+
+def crashes():
+    return shuffled(Rows(lambda index: 1 // (index - 5)))
+
+
+def dies():
+    os._exit(9)
+
+
+def hangs():
+    def wait(index):
+        with open(f"{os.getpid()}.pid", "w"):
+            time.sleep(600)
+
+    return shuffled(Rows(wait))
+
+
+def prints():
+    print("\x1b[2J noise")
+    return no_augmentation()
+
+
+def split_by_set_order():
+    return DataLoader(list({f"{n}.png" for n in range(SIZE)})[:24], 4, shuffle=True)
