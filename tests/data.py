@@ -16,7 +16,9 @@ class Noise:
         self.legacy = np.random.RandomState(seed)
         self.rng = np.random.default_rng(seed)
         self.python = random.Random(seed)
-        self.torch = torch.Generator().manual_seed(random.SystemRandom().getrandbits(32) if seed is None else seed)
+        self.torch = torch.Generator().manual_seed(
+            random.SystemRandom().getrandbits(32) if seed is None else seed
+        )
 
     def __call__(self):
         return [
@@ -54,7 +56,9 @@ def shard():
     info = get_worker_info()
     worker, workers = (info.id, info.num_workers) if info else (0, 1)
     distributed = torch.distributed.is_initialized()
-    rank, ranks = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
+    rank, ranks = (
+        (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
+    )
     return rank * workers + worker, ranks * workers
 
 

@@ -22,7 +22,13 @@ from lightning_seeds import SeedCallback, SeededDataMixin, SeedWarning
 from tests.data import Draws
 
 ROOT = Path(__file__).parents[1]
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+QUIET = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "accelerator": "cpu",
+}
 
 
 def leaves(batch):
@@ -89,7 +95,9 @@ class Recording:
         if self.schedule is None:
             return optimizer
         if self.schedule == "plateau":  # with this threshold, each step of it lowers the rate
-            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.99)
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
+                optimizer, factor=0.5, patience=0, threshold=0.99
+            )
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val"}}
         assert self.trainer.estimated_stepping_batches  # builds the loaders before the loops are restored
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
@@ -140,7 +148,9 @@ class Run:
 def trainer(plugin=True, callbacks=(), pl=L, **options):
     """`plugin` is False, True or the arguments of SeedCallback."""
     ranks = int(os.environ.get("TEST_RANKS", 1))  # Lightning removes WORLD_SIZE after a run
-    ours = [SeedCallback(**{"verbose": False, **(plugin if isinstance(plugin, dict) else {})})] if plugin else []
+    ours = (
+        [SeedCallback(**{"verbose": False, **(plugin if isinstance(plugin, dict) else {})})] if plugin else []
+    )
     defaults = {**QUIET, "max_epochs": 2, "num_sanity_val_steps": 0, "devices": ranks}
     defaults["strategy"] = "ddp" if ranks > 1 else "auto"
     defaults["enable_checkpointing"] = any(isinstance(c, L.callbacks.Checkpoint) for c in callbacks)
@@ -174,7 +184,13 @@ def free_port():
 def _rank(job, rank, ranks, port, folder):
     os.setsid()
     multiprocessing.current_process().name = "MainProcess"  # as under torchrun; transformers asks
-    layout = {"LOCAL_RANK": rank, "WORLD_SIZE": ranks, "TEST_RANKS": ranks, "MASTER_PORT": port, "MASTER_ADDR": "127.0.0.1"}
+    layout = {
+        "LOCAL_RANK": rank,
+        "WORLD_SIZE": ranks,
+        "TEST_RANKS": ranks,
+        "MASTER_PORT": port,
+        "MASTER_ADDR": "127.0.0.1",
+    }
     os.environ.update({name: str(value) for name, value in layout.items()})
     try:
         outcome = job()

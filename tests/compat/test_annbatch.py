@@ -1,7 +1,7 @@
 """annbatch, in its own environment: it needs Python 3.12."""
 
-import anndata
 import annbatch
+import anndata
 import numpy as np
 import pytest
 import torch
@@ -19,7 +19,9 @@ def cells():
     if torch.distributed.is_initialized():
         sampler = DistributedSampler(sampler, dist_info="torch")
     matrix = np.arange(ROWS, dtype=np.float32)[:, None].repeat(2, axis=1)
-    return annbatch.Loader(batch_sampler=sampler, preload_to_gpu=False, to=None).add_adata(anndata.AnnData(matrix))
+    return annbatch.Loader(batch_sampler=sampler, preload_to_gpu=False, to=None).add_adata(
+        anndata.AnnData(matrix)
+    )
 
 
 def values(batch):

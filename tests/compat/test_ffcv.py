@@ -9,11 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from ffcv.fields import IntField, RGBImageField
-from ffcv.fields.decoders import IntDecoder, SimpleRGBImageDecoder
-from ffcv.loader import Loader, OrderOption
-from ffcv.transforms import Cutout, ToTensor
-from ffcv.writer import DatasetWriter
 
 from tests.data import all_distinct
 from tests.kit import ROOT, Model, fit, on_ranks, seed_warnings
@@ -22,7 +17,15 @@ SIZE, SIDE = 32, 64
 
 
 def loader(workers):
-    pipelines = {"image": [SimpleRGBImageDecoder(), Cutout(2), ToTensor()], "index": [IntDecoder(), ToTensor()]}
+    # Importing FFCV starts numba's threads, so it must wait until the ranks have forked.
+    from ffcv.fields.decoders import IntDecoder, SimpleRGBImageDecoder
+    from ffcv.loader import Loader, OrderOption
+    from ffcv.transforms import Cutout, ToTensor
+
+    pipelines = {
+        "image": [SimpleRGBImageDecoder(), Cutout(2), ToTensor()],
+        "index": [IntDecoder(), ToTensor()],
+    }
     return Loader("white.beton", 8, workers, order=OrderOption.RANDOM, distributed=True, pipelines=pipelines)
 
 
@@ -34,13 +37,27 @@ class Holes(Model):
 
 
 def in_new_interpreter(layer, workers, plugin):
+    from ffcv.fields import IntField, RGBImageField
+    from ffcv.writer import DatasetWriter
+
     white = np.full((SIDE, SIDE, 3), 255, dtype=np.uint8)
     if not Path("white.beton").exists():
         fields = {"image": RGBImageField(), "index": IntField()}
-        DatasetWriter("white.beton", fields, num_workers=1).from_indexed_dataset([(white, i) for i in range(SIZE)])
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "NUMBA_THREADING_LAYER": layer, "NUMBA_NUM_THREADS": "2"}
-    environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [f"{sys.prefix}/lib", os.environ.get("LD_LIBRARY_PATH")]))
-    subprocess.run([sys.executable, "-m", __name__, str(workers), str(int(plugin))], env=environment, check=True)
+        DatasetWriter("white.beton", fields, num_workers=1).from_indexed_dataset(
+            [(white, i) for i in range(SIZE)]
+        )
+    environment = {
+        **os.environ,
+        "PYTHONPATH": str(ROOT),
+        "NUMBA_THREADING_LAYER": layer,
+        "NUMBA_NUM_THREADS": "2",
+    }
+    environment["LD_LIBRARY_PATH"] = os.pathsep.join(
+        filter(None, [f"{sys.prefix}/lib", os.environ.get("LD_LIBRARY_PATH")])
+    )
+    subprocess.run(
+        [sys.executable, "-m", __name__, str(workers), str(int(plugin))], env=environment, check=True
+    )
     return pickle.loads(Path("ranks.pickle").read_bytes())
 
 

@@ -40,16 +40,31 @@ def test_an_unknown_version_warns():
         assert draws(Holder(cls())) == draws(Holder(cls()))
 
 
-@pytest.mark.parametrize("options", [{}, {"seed": print, "bits": 8}, {"seed": print, "get_state": print}, {"scope": "wrker"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"seed": print, "bits": 8}, {"seed": print, "get_state": print}, {"scope": "wrker"}]
+)
 def test_a_bad_adapter(options):
     with pytest.raises(SeedError):
         register_adapter("nothing.Here", **options)
 
 
 def test_importing_the_package_imports_no_other_library():
-    libraries = {"lightning", "numba", "cv2", "monai", "albumentations", "datasets", "ffcv", "webdataset", "litdata"}
+    libraries = {
+        "lightning",
+        "numba",
+        "cv2",
+        "monai",
+        "albumentations",
+        "datasets",
+        "ffcv",
+        "webdataset",
+        "litdata",
+    }
     code = f"import sys, lightning_seeds; print(sorted({libraries} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+        == "[]\n"
+    )
 
 
 @pytest.mark.parametrize("gaussians", range(4))

@@ -103,7 +103,10 @@ def inside(container, get):
 
 
 HIDING_PLACES = {
-    **{f.__name__: f for f in (closure, default, keyword_default, slots, class_attribute, module_global, submodule)},
+    **{
+        f.__name__: f
+        for f in (closure, default, keyword_default, slots, class_attribute, module_global, submodule)
+    },
     "bound method": lambda rng: rng.random,
     "partial keyword": lambda rng: functools.partial(lambda rng: rng.random(), rng=rng),
     "dataclass": inside(Frozen, lambda held: held.rng),
@@ -112,13 +115,19 @@ HIDING_PLACES = {
     "named tuple": inside(collections.namedtuple("T", "rng"), lambda held: held.rng),
     "deque": inside(lambda rng: collections.deque([rng]), lambda held: held[0]),
     "object array": inside(lambda rng: np.array([None, rng]), lambda held: held[1]),
-    "one of many records": inside(lambda rng: [*({"x": i} for i in range(5000)), {"x": rng}, {}], lambda held: held[-2]["x"]),
-    "each of very many records": inside(lambda rng: [{"x": rng} for _ in range(30_000)], lambda held: held[7]["x"]),
+    "one of many records": inside(
+        lambda rng: [*({"x": i} for i in range(5000)), {"x": rng}, {}], lambda held: held[-2]["x"]
+    ),
+    "each of very many records": inside(
+        lambda rng: [{"x": rng} for _ in range(30_000)], lambda held: held[7]["x"]
+    ),
 }
 
 
 def draws(dataset, seed=1, **options):
-    return rows_of(seed_loader(DataLoader(dataset, 2, num_workers=options.pop("workers", 0)), seed, **options))
+    return rows_of(
+        seed_loader(DataLoader(dataset, 2, num_workers=options.pop("workers", 0)), seed, **options)
+    )
 
 
 @pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
@@ -245,4 +254,6 @@ def test_a_generator_rebuilt_for_each_sample_keeps_the_users_seed():
 
 
 def test_adding_a_generator_moves_no_other():
-    assert draws(Holder(closure(random.Random()), a=random.Random())) == draws(Holder(closure(random.Random())))
+    assert draws(Holder(closure(random.Random()), a=random.Random())) == draws(
+        Holder(closure(random.Random()))
+    )

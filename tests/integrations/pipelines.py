@@ -38,7 +38,9 @@ def mapped(transform, cls=DataLoader):
 def albumentations(seed=None):
     import albumentations as A
 
-    pipeline = A.Compose([A.HorizontalFlip(), A.OneOf([A.GaussNoise(p=1), A.MultiplicativeNoise(p=1)], p=1)], seed=seed)
+    pipeline = A.Compose(
+        [A.HorizontalFlip(), A.OneOf([A.GaussNoise(p=1), A.MultiplicativeNoise(p=1)], p=1)], seed=seed
+    )
     return mapped(lambda image: pipeline(image=image)["image"])
 
 
@@ -65,7 +67,9 @@ def monai(compose=False, own_loader=False):
 def torchvision():
     from torchvision.transforms import v2
 
-    return mapped(v2.Compose([v2.ToImage(), v2.RandomResizedCrop(16), v2.ColorJitter(0.4, 0.4), v2.GaussianNoise()]))
+    return mapped(
+        v2.Compose([v2.ToImage(), v2.RandomResizedCrop(16), v2.ColorJitter(0.4, 0.4), v2.GaussianNoise()])
+    )
 
 
 def opencv():
@@ -124,7 +128,9 @@ def huggingface_streaming():
         dataset = dataset.shuffle(seed=0, buffer_size=4, max_buffer_input_shards=1)
         dataset = dataset.map(lambda sample: {"row": noise(sample["index"])})
         if torch.distributed.is_initialized():
-            dataset = split_dataset_by_node(dataset, torch.distributed.get_rank(), torch.distributed.get_world_size())
+            dataset = split_dataset_by_node(
+                dataset, torch.distributed.get_rank(), torch.distributed.get_world_size()
+            )
         return DataLoader(dataset, collate_fn=stack, **options)
 
     return build
@@ -136,7 +142,9 @@ def mlm_collator(seed=None):
 
     vocabulary = {word: number for number, word in enumerate(["[PAD]", "[MASK]", *map(str, range(500))])}
     model = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[PAD]"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=model, pad_token="[PAD]", mask_token="[MASK]")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=model, pad_token="[PAD]", mask_token="[MASK]"
+    )
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=seed)
 
     def collate(indices):
@@ -162,7 +170,9 @@ def webdataset(shuffle_first=False):
     urls, noise = write_shards(), AddNoise()
     if shuffle_first:
         stages = [wds.SimpleShardList(urls), wds.shuffle(8), wds.split_by_node, wds.split_by_worker]
-        dataset = wds.DataPipeline(*stages, wds.tarfile_to_samples(), wds.detshuffle(6), wds.map(lambda s: noise(s["cls"])))
+        dataset = wds.DataPipeline(
+            *stages, wds.tarfile_to_samples(), wds.detshuffle(6), wds.map(lambda s: noise(s["cls"]))
+        )
     else:
         dataset = wds.WebDataset(urls, shardshuffle=4, nodesplitter=wds.split_by_node)
         dataset = dataset.shuffle(6).map(lambda sample: noise(sample["cls"]))
@@ -199,4 +209,6 @@ def timm_mixup():
     from timm.data import Mixup
 
     mixup = Mixup(mixup_alpha=1, mode="elem", num_classes=SIZE)
-    return lambda images: mixup(images * torch.arange(1, len(images) + 1)[:, None, None, None], torch.arange(len(images)))[0]
+    return lambda images: mixup(
+        images * torch.arange(1, len(images) + 1)[:, None, None, None], torch.arange(len(images))
+    )[0]

@@ -20,7 +20,9 @@ def seed_worker(worker_id):
 
 def bfn_loader():
     generator = torch.Generator().manual_seed(1)
-    return DataLoader(Draws(16), 2, shuffle=True, num_workers=2, worker_init_fn=seed_worker, generator=generator)
+    return DataLoader(
+        Draws(16), 2, shuffle=True, num_workers=2, worker_init_fn=seed_worker, generator=generator
+    )
 
 
 @pytest.mark.parametrize("plugin", [True, False], ids=["holds", "fails-without"])

@@ -61,7 +61,13 @@ def broken_promises(library, plugin):
     def run(ranks=2, workers=2, **options):
         build = library.make()
         model = functools.partial(OnDevice, library.on_device) if library.on_device else Model
-        return ddp(ranks, lambda: build(batch_size=8 // ranks, num_workers=workers), model=model, plugin=plugin, **options)
+        return ddp(
+            ranks,
+            lambda: build(batch_size=8 // ranks, num_workers=workers),
+            model=model,
+            plugin=plugin,
+            **options,
+        )
 
     a, b = runs = run()
     if not all_distinct(values_of(a.rows() + b.rows())):
@@ -101,7 +107,9 @@ def test_albumentations_children_are_uncorrelated_and_twin_pipelines_in_step():
 
         def __getitem__(self, index):
             corners = np.arange(4, dtype=np.float32).reshape(2, 2, 1)
-            return row(index, [pipeline(image=corners)["image"][0, 0, 0] for pipeline in (self.image, self.label)])
+            return row(
+                index, [pipeline(image=corners)["image"][0, 0, 0] for pipeline in (self.image, self.label)]
+            )
 
     rows = fit(lambda: DataLoader(Pairs(), 8, num_workers=2)).rows()
     assert all(image == label for _, image, label in rows) and {r[1] for r in rows} == {0, 1, 2, 3}
@@ -128,7 +136,9 @@ def test_resampled_webdataset_shards_differ_by_worker_and_repeat_by_run():
     urls = P.write_shards()
 
     def run():
-        dataset = wds.WebDataset(urls, resampled=True, shardshuffle=False, nodesplitter=None).map(lambda s: row(int(s["cls"]), [0]))
+        dataset = wds.WebDataset(urls, resampled=True, shardshuffle=False, nodesplitter=None).map(
+            lambda s: row(int(s["cls"]), [0])
+        )
         return ddp(2, lambda: DataLoader(dataset, 24, num_workers=2), limit_train_batches=2)
 
     a, b = runs = run()

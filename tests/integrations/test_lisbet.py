@@ -23,7 +23,9 @@ def records():
     names = {"time": range(FRAMES), "individuals": ["a", "b"], "keypoints": ["nose"], "space": ["x", "y"]}
     ramp = np.linspace(0.3, 0.4, FRAMES)[:, None, None, None] * np.ones((1, 2, 1, 2))
     tracks = (xarray.Dataset({"position": (list(names), ramp + offset)}, names) for offset in (0, 0.2))
-    return [types.SimpleNamespace(id=str(n), posetracks=track, annotations=None) for n, track in enumerate(tracks)]
+    return [
+        types.SimpleNamespace(id=str(n), posetracks=track, annotations=None) for n, track in enumerate(tracks)
+    ]
 
 
 class Measured:
@@ -42,7 +44,9 @@ def windows(samples):
 
 
 def task_loader(task, dataset_seed, transform_seed, **options):
-    dataset = TASKS[task](records(), 8, transform=Measured(transform_seed), base_seed=dataset_seed, engine="numpy")
+    dataset = TASKS[task](
+        records(), 8, transform=Measured(transform_seed), base_seed=dataset_seed, engine="numpy"
+    )
     return DataLoader(dataset, 4, collate_fn=windows, **options)
 
 
@@ -68,10 +72,15 @@ class Tasks(SeededDataModule):
 
     def train_dataloader(self):
         workers = suggest_num_workers(loaders=len(self.tasks), batch_size=4, ranks_per_node=1024)
-        seeds = {task: [self.seeds.child(use, task).seed() for use in ("dataset", "transform")] for task in self.tasks}
+        seeds = {
+            task: [self.seeds.child(use, task).seed() for use in ("dataset", "transform")]
+            for task in self.tasks
+        }
         return {task: task_loader(task, *seeds[task], num_workers=workers) for task in self.tasks}
 
 
 def test_adding_a_task_does_not_move_the_others():
-    [one], [two] = (ddp(1, datamodule=lambda t=t: Tasks(t), limit_train_batches=3) for t in (["shift"], ["cons", "shift"]))
+    [one], [two] = (
+        ddp(1, datamodule=lambda t=t: Tasks(t), limit_train_batches=3) for t in (["shift"], ["cons", "shift"])
+    )
     assert [step.rows for step in one.steps()] == [step.rows[4:] for step in two.steps()]

@@ -40,7 +40,9 @@ def test_jitted_transforms_of_an_iterable_dataset():
             return (row(sample[0], jitter()) for sample in super().__iter__())
 
     def run(workers):
-        return rows_of(seed_loader(DataLoader(Jitted(), 4, num_workers=workers), 1, scopes={"dataset.rng": "shared"}))
+        return rows_of(
+            seed_loader(DataLoader(Jitted(), 4, num_workers=workers), 1, scopes={"dataset.rng": "shared"})
+        )
 
     assert run(0) == run(1) and all_distinct(values_of(run(2)))
 

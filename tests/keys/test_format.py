@@ -26,20 +26,27 @@ def test_golden_keys(path, expected):
 
 @pytest.mark.parametrize(("counter", "repeat", "narrow", "wide"), GOLDEN["spread"])
 def test_golden_counters(counter, repeat, narrow, wide):
-    assert spread(counter, repeat) == (reference.narrow(counter, repeat), reference.wide(counter, repeat)) == (narrow, wide)
+    assert (
+        spread(counter, repeat)
+        == (reference.narrow(counter, repeat), reference.wide(counter, repeat))
+        == (narrow, wide)
+    )
 
 
 @pytest.mark.parametrize(("seed", "epoch", "size", "expected"), GOLDEN["order"])
 def test_golden_orders(seed, epoch, size, expected):
     batches = seed_loader(DataLoader(range(size), 8, shuffle=True), seed)
     batches.set_epoch(epoch)
-    assert next(iter(batches)).tolist() == reference.order(seed, epoch, size, range(len(expected))) == expected
+    assert (
+        next(iter(batches)).tolist() == reference.order(seed, epoch, size, range(len(expected))) == expected
+    )
 
 
 def test_each_generator_of_a_sample_gets_the_specified_seed():
     batches = seed_loader(DataLoader(Draws(12), sampler=[5, 5]), 42)
     batches.set_epoch(3)
     for repeat, drawn in enumerate(rows_of(batches)):
+
         def seed(path, bits, repeat=repeat):
             return reference.sample_seed(42, path, bits, 3, 12, 5, repeat)
 
@@ -62,12 +69,27 @@ def test_each_generator_of_a_sample_gets_the_specified_seed():
 
 def test_each_step_gets_the_specified_seed():
     for step in fit(seed=42).steps():
-        generator = torch.Generator().manual_seed(reference.step_seed(42, "model.generator", 32, step.epoch, 0, step.batch))
+        generator = torch.Generator().manual_seed(
+            reference.step_seed(42, "model.generator", 32, step.epoch, 0, step.batch)
+        )
         assert step.draws[1] == torch.rand((), dtype=torch.float64, generator=generator).item()
 
 
 def test_paths_that_look_alike_differ():
-    paths = [(), (0,), (5,), (5, 0), ("5",), ("",), ("", ""), ("a", "b"), ("ab",), ("a", "", "b"), (-5,), (2**70,)]
+    paths = [
+        (),
+        (0,),
+        (5,),
+        (5, 0),
+        ("5",),
+        ("",),
+        ("", ""),
+        ("a", "b"),
+        ("ab",),
+        ("a", "", "b"),
+        (-5,),
+        (2**70,),
+    ]
     assert all_distinct(SeedTree(seed).child(*path).seed(64) for seed in (0, 5) for path in paths)
 
 
@@ -77,7 +99,11 @@ def test_a_tree_is_an_immutable_value():
     assert repr(SeedTree(42).child("a", 1)) == "SeedTree(42).child('a', 1)" and len({tree, tree.child()}) == 1
     with pytest.raises(AttributeError):
         tree._path = ()
-    for draw in (lambda t: t.numpy().random(), lambda t: t.python().random(), lambda t: torch.rand((), generator=t.torch())):
+    for draw in (
+        lambda t: t.numpy().random(),
+        lambda t: t.python().random(),
+        lambda t: torch.rand((), generator=t.torch()),
+    ):
         assert draw(tree) == draw(tree) != draw(tree.child(0))
 
 

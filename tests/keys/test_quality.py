@@ -120,7 +120,13 @@ class Openings(Dataset):
         return self.size
 
     def __getitem__(self, index):
-        return random.random(), np.random.random(), self.legacy.random(), self.rng.random(), torch.initial_seed()
+        return (
+            random.random(),
+            np.random.random(),
+            self.legacy.random(),
+            self.rng.random(),
+            torch.initial_seed(),
+        )
 
 
 def test_a_million_samples_give_a_million_streams_in_each_generator():

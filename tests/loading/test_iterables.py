@@ -6,7 +6,17 @@ import pytest
 from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
 
 from lightning_seeds import SeedError, SeedWarning, current_seeds, seed_loader
-from tests.data import Noise, SizedStream, StatefulStream, Stream, all_distinct, row, rows_of, shard, values_of
+from tests.data import (
+    Noise,
+    SizedStream,
+    StatefulStream,
+    Stream,
+    all_distinct,
+    row,
+    rows_of,
+    shard,
+    values_of,
+)
 from tests.kit import ddp, fit, seed_warnings
 
 SHARED = {"scopes": {"dataset.rng": "shared"}}
@@ -37,7 +47,9 @@ def test_persistent_and_spawned_workers_give_the_same(cls):
         return [rows_of(batches) for _ in range(3)]
 
     assert run(num_workers=2) == run(num_workers=2, persistent_workers=True)
-    assert run() == run(num_workers=1, persistent_workers=True, multiprocessing_context="spawn" if cls is Stream else "fork")
+    assert run() == run(
+        num_workers=1, persistent_workers=True, multiprocessing_context="spawn" if cls is Stream else "fork"
+    )
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -70,7 +82,9 @@ def test_order_and_augment_streams_stay_apart():
         return [r[0] for r in rows], values_of(rows)
 
     base, order, augment = run({}), run({"order": 2}), run({"augment": 2})
-    assert (order[0] != base[0], order[1] == base[1], augment[0] == base[0], augment[1] != base[1]) == (True,) * 4
+    assert (order[0] != base[0], order[1] == base[1], augment[0] == base[0], augment[1] != base[1]) == (
+        True,
+    ) * 4
 
 
 class Shuffler:
@@ -104,7 +118,9 @@ class SeedsItself(IterableDataset):
 @pytest.mark.parametrize("cls", [Helped, SeedsItself])
 def test_no_guess_loses_a_row(cls):
     with seed_warnings():
-        assert sorted(r[0] for r in rows_of(seed_loader(DataLoader(cls(), 2, num_workers=3), 1))) == list(range(24))
+        assert sorted(r[0] for r in rows_of(seed_loader(DataLoader(cls(), 2, num_workers=3), 1))) == list(
+            range(24)
+        )
 
 
 class Endless(IterableDataset):
@@ -137,7 +153,11 @@ def reseed_alike(worker):
 
 
 def test_what_worker_init_fn_reseeds_is_per_worker():
-    a, b = ddp(2, lambda: DataLoader(Endless(), 2, num_workers=2, worker_init_fn=reseed_by_worker), limit_train_batches=4)
+    a, b = ddp(
+        2,
+        lambda: DataLoader(Endless(), 2, num_workers=2, worker_init_fn=reseed_by_worker),
+        limit_train_batches=4,
+    )
     assert all_distinct(values_of(a.rows() + b.rows()))
 
 
@@ -150,12 +170,24 @@ def test_a_worker_init_fn_that_seeds_all_workers_alike_must_be_declared():
 
 def test_chained_members_are_no_twins():
     chained = ChainDataset([Stream(6, seed=0), Stream(6, seed=0)])
-    assert all_distinct(values_of(rows_of(seed_loader(DataLoader(chained, 4), 1, scopes={"dataset.datasets[0].rng": "shared", "dataset.datasets[1].rng": "shared"}))))
+    assert all_distinct(
+        values_of(
+            rows_of(
+                seed_loader(
+                    DataLoader(chained, 4),
+                    1,
+                    scopes={"dataset.datasets[0].rng": "shared", "dataset.datasets[1].rng": "shared"},
+                )
+            )
+        )
+    )
 
 
 def test_validation_on_the_same_dataset_does_not_move_training():
     shared = Stream()
-    both = fit(lambda: DataLoader(shared, 4), lambda: DataLoader(shared, 4), plugin=SHARED, val_check_interval=2)
+    both = fit(
+        lambda: DataLoader(shared, 4), lambda: DataLoader(shared, 4), plugin=SHARED, val_check_interval=2
+    )
     assert both.steps() == fit(lambda: DataLoader(Stream(), 4), plugin=SHARED).steps()
     assert both.rows("val", 0) == both.rows("val", 1)
 

@@ -90,7 +90,11 @@ def test_a_state_that_does_not_fit_is_refused():
             other.load_state_dict(first.state_dict())
 
 
-@pytest.mark.parametrize("options", [{"stage": "fit"}, {"rank": 1}, {"rank": 2, "world_size": 2}, {"scopes": {"dataset.x": "off"}}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"stage": "fit"}, {"rank": 1}, {"rank": 2, "world_size": 2}, {"scopes": {"dataset.x": "off"}}],
+    ids=str,
+)
 def test_bad_arguments(options):
     with pytest.raises(SeedError):
         seed_loader(loader()(), 1, **options)
@@ -115,7 +119,16 @@ class Keyed(Dataset):
         return row(0, self.noise())
 
 
-@pytest.mark.parametrize("keys", [["a", "b", "a"], [(1, 2), (2, 1), (1, 2)], [-1, 0, -1], [[0, 1], [0, 1], [2]], [object(), object(), object()]])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["a", "b", "a"],
+        [(1, 2), (2, 1), (1, 2)],
+        [-1, 0, -1],
+        [[0, 1], [0, 1], [2]],
+        [object(), object(), object()],
+    ],
+)
 def test_indices_of_any_kind(keys):
     def run(workers):
         return rows_of(seed_loader(DataLoader(Keyed(), None, sampler=keys, num_workers=workers), 1))
@@ -140,7 +153,11 @@ def test_a_batch_sampler_passed_as_sampler_fetches_whole_batches():
             return torch.stack([row(index, self.noise()) for index in indices])
 
     def run():
-        return rows_of(seed_loader(DataLoader(Sliced(), None, sampler=BatchSampler(RandomSampler(range(12)), 4, False)), 1))
+        return rows_of(
+            seed_loader(
+                DataLoader(Sliced(), None, sampler=BatchSampler(RandomSampler(range(12)), 4, False)), 1
+            )
+        )
 
     assert run() == run() and sorted(r[0] for r in run()) == list(range(12))
 

@@ -18,7 +18,9 @@ def test_no_seed(mixin):
         trainer(not mixin).fit(Model(), datamodule=data(mixin, train=loader()))
 
 
-@pytest.mark.parametrize("seed", [True, np.True_, 1.5, -1, 2**32, "4 2", "", float("nan"), [1], "-1"], ids=repr)
+@pytest.mark.parametrize(
+    "seed", [True, np.True_, 1.5, -1, 2**32, "4 2", "", float("nan"), [1], "-1"], ids=repr
+)
 def test_a_bad_seed(seed):
     for make in (lambda: SeedCallback(seed), lambda: SeedCallback(streams={"order": seed})):
         with pytest.raises(SeedError, match="whole number from 0 to 4294967295"):
@@ -50,7 +52,10 @@ def test_a_seed_on_one_rank_only_raises_on_all():
         ({"streams": [1]}, "Pass a mapping"),
         ({"scopes": {"*": "workers"}}, "Unknown scope 'workers'. Did you mean 'worker'"),
         ({"scopes": {"datset.rng": "off"}}, "Did you mean 'dataset'"),
-        ({"scopes": {"dataset.transform.rgn": "off"}}, "matches no generator.*Did you mean 'dataset.transform.rng'"),
+        (
+            {"scopes": {"dataset.transform.rgn": "off"}},
+            "matches no generator.*Did you mean 'dataset.transform.rng'",
+        ),
         ({"streams": {"*.nothing": 3}}, "matches no generator"),
         ({"scopes": {"model.generator": "worker"}}, "use one of rank, shared, off"),
     ],
@@ -73,7 +78,9 @@ def test_a_pattern_may_match_in_validation_alone_and_passes_in_other_stages():
 
 def test_a_sampler_that_is_dealt_out_cannot_differ_by_rank():
     def train():
-        return DataLoader(Draws(), 2, sampler=WeightedRandomSampler([1] * 12, 12, generator=torch.Generator()))
+        return DataLoader(
+            Draws(), 2, sampler=WeightedRandomSampler([1] * 12, 12, generator=torch.Generator())
+        )
 
     errors = on_ranks(2, lambda: fit(train, plugin={"scopes": {"sampler.generator": "rank"}}), errors=True)
     assert all("use one of shared, off" in str(error) for error in errors)

@@ -110,9 +110,13 @@ def test_a_stream_is_refused_at_another_layout_within_an_epoch_only():
     fit(stream(Stream, 12, num_workers=2), plugin=SHARED, callbacks=[SaveEverywhere()])
     with pytest.raises(SeedError, match="worker count of the train loader was 2"):
         fit(stream(Stream, 12), plugin=SHARED, ckpt=MIDDLE)
-    errors = on_ranks(2, lambda: fit(stream(Stream, 12, num_workers=2), plugin=SHARED, ckpt=MIDDLE), errors=True)
+    errors = on_ranks(
+        2, lambda: fit(stream(Stream, 12, num_workers=2), plugin=SHARED, ckpt=MIDDLE), errors=True
+    )
     assert all("world size" in str(error) for error in errors)
-    assert sorted(fit(stream(Stream, 12), plugin=SHARED, ckpt="all/04-epoch_end.ckpt").indices()) == list(range(12))
+    assert sorted(fit(stream(Stream, 12), plugin=SHARED, ckpt="all/04-epoch_end.ckpt").indices()) == list(
+        range(12)
+    )
 
 
 class ArrayState(StatefulStream):

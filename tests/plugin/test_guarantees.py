@@ -41,7 +41,9 @@ def test_nearby_seeds_share_no_epoch(plugin):
 def test_no_stream_repeats(plugin, workers, scopes):
     def loaders():
         members = ConcatDataset([Draws(8, seed=0), Draws(8, seed=0)])
-        return [DataLoader(d, batch_size=2, shuffle=True, num_workers=workers) for d in (members, Draws(16, 0))]
+        return [
+            DataLoader(d, batch_size=2, shuffle=True, num_workers=workers) for d in (members, Draws(16, 0))
+        ]
 
     runs = ddp(2, loaders, plugin=plugin and {"scopes": scopes})
     assert all_distinct(value for run in runs for value in values_of(run.rows())) == plugin
@@ -64,14 +66,21 @@ def note_worker_seed(worker):
 @both
 def test_the_seed_that_worker_init_fn_sees_is_distinct(plugin):
     def loaders():
-        return [DataLoader(SeedOfWorker(), 2, shuffle=True, num_workers=2, worker_init_fn=note_worker_seed) for _ in "ab"]
+        return [
+            DataLoader(SeedOfWorker(), 2, shuffle=True, num_workers=2, worker_init_fn=note_worker_seed)
+            for _ in "ab"
+        ]
 
     drawn = {value for run in ddp(2, loaders, plugin=plugin) for value in values_of(run.rows())}
     assert (len(drawn) == 2 * 2 * 2 * 2) == plugin  # ranks, workers, epochs, loaders
 
 
 @both
-@pytest.mark.parametrize("workers", [{"num_workers": 1}, {"num_workers": 3}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+@pytest.mark.parametrize(
+    "workers",
+    [{"num_workers": 1}, {"num_workers": 3}, {"num_workers": 2, "persistent_workers": True}],
+    ids=str,
+)
 def test_any_worker_count_gives_the_same_batches_and_weights(plugin, workers):
     assert (fit(loader(seed=0, **workers), plugin=plugin) == fit(loader(seed=0), plugin=plugin)) == plugin
 
@@ -118,7 +127,9 @@ def test_an_uneven_tail_is_padded_with_the_first_samples_drawn_anew():
 
 
 def test_drop_last_drops_the_same_tail_on_any_number_of_ranks():
-    assert global_steps(ddp(3, loader(17, 2, drop_last=True))) == global_steps(ddp(1, loader(17, 6, drop_last=True)))
+    assert global_steps(ddp(3, loader(17, 2, drop_last=True))) == global_steps(
+        ddp(1, loader(17, 6, drop_last=True))
+    )
 
 
 class StartingWeights(Model):
@@ -148,11 +159,15 @@ def test_tensor_parallel_peers_see_and_draw_the_same():
             pass
 
     def job():
-        return fit(model=Parallel, strategy=ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=2))
+        return fit(
+            model=Parallel, strategy=ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=2)
+        )
 
     a, a_peer, b, b_peer = on_ranks(4, job)
     assert a.seen == a_peer.seen and b.seen == b_peer.seen
-    assert all_distinct(a.draws() + b.draws()) and sorted(a.indices(epoch=0) + b.indices(epoch=0)) == list(range(12))
+    assert all_distinct(a.draws() + b.draws()) and sorted(a.indices(epoch=0) + b.indices(epoch=0)) == list(
+        range(12)
+    )
 
 
 @both
@@ -161,7 +176,10 @@ def test_validation_and_sanity_check_do_not_change_training(plugin):
     train, val = (lambda: DataLoader(shared, 4, shuffle=True)), (lambda: DataLoader(shared, 4))
     with_val = fit(train, val, plugin=plugin, val_check_interval=1, num_sanity_val_steps=2)
     without = fit(loader(seed=0), plugin=plugin)
-    assert ((with_val.steps(), with_val.weights, with_val.hooks) == (without.steps(), without.weights, without.hooks)) == plugin
+    assert (
+        (with_val.steps(), with_val.weights, with_val.hooks)
+        == (without.steps(), without.weights, without.hooks)
+    ) == plugin
 
 
 @both
@@ -272,7 +290,9 @@ class Pair(Dataset):
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
-@pytest.mark.parametrize("options", [{}, {"scopes": {"*": "worker"}}, {"streams": {"dataset.label": 9}}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"scopes": {"*": "worker"}}, {"streams": {"dataset.label": 9}}], ids=str
+)
 def test_twins_stay_in_step(make, options):
     def run(plugin):
         return fit(lambda: DataLoader(Pair(make), 2, num_workers=2), plugin=plugin).rows()
@@ -313,7 +333,9 @@ def test_off_leaves_a_generator_untouched():
 
 def test_a_shared_model_generator_is_equal_on_all_ranks():
     a, b = ddp(2, plugin={"scopes": {"model.generator": "shared"}})
-    assert a.draws()[1::4] == b.draws()[1::4] and all_distinct(a.draws()[1::4] + a.draws()[::4] + b.draws()[::4])
+    assert a.draws()[1::4] == b.draws()[1::4] and all_distinct(
+        a.draws()[1::4] + a.draws()[::4] + b.draws()[::4]
+    )
 
 
 def test_current_seeds_in_a_step():

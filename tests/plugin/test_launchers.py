@@ -16,7 +16,11 @@ from tests.plugin.test_resume import continues
 
 @contextlib.contextmanager
 def started(*arguments):
-    process = subprocess.Popen([sys.executable, "-m", *arguments], env={**os.environ, "PYTHONPATH": str(ROOT)}, start_new_session=True)
+    process = subprocess.Popen(
+        [sys.executable, "-m", *arguments],
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        start_new_session=True,
+    )
     try:
         yield process
     finally:

@@ -49,7 +49,12 @@ class SaveEverywhere(L.callbacks.Checkpoint):
 def continues(whole, resumed, done):
     """Whether `resumed` is the rest of `whole`, after `done` training batches."""
     rest = resumed.steps() == whole.steps()[done:] and resumed.weights == whole.weights
-    return rest and resumed.counters == whole.counters and all(step in whole.seen for step in resumed.seen) and all(hook in whole.hooks for hook in resumed.hooks)
+    return (
+        rest
+        and resumed.counters == whole.counters
+        and all(step in whole.seen for step in resumed.seen)
+        and all(hook in whole.hooks for hook in resumed.hooks)
+    )
 
 
 def weighted():
@@ -57,7 +62,11 @@ def weighted():
 
 
 def cycling():
-    return {"long": loader(20)(), "short": loader(7)(), "drawn": DataLoader(Draws(), 4, sampler=WeightedRandomSampler([1] * 12, 8))}
+    return {
+        "long": loader(20)(),
+        "short": loader(7)(),
+        "drawn": DataLoader(Draws(), 4, sampler=WeightedRandomSampler([1] * 12, 8)),
+    }
 
 
 def stream(cls, size=14, **options):
@@ -79,16 +88,37 @@ CASES = {
     "cycling": {"train": cycling},
     "max_size": {"train": lambda: CombinedLoader(cycling(), "max_size")},
     "min_size": {"train": lambda: CombinedLoader(cycling(), "min_size")},
-    "reloading": {"train": lambda: loader(8 + int(torch.randint(8, ())))(), "reload_dataloaders_every_n_epochs": 2, "max_epochs": 4},
+    "reloading": {
+        "train": lambda: loader(8 + int(torch.randint(8, ())))(),
+        "reload_dataloaders_every_n_epochs": 2,
+        "max_epochs": 4,
+    },
     "worker scope": {"train": loader(num_workers=2), "plugin": {"scopes": {"*": "worker"}}},
     "stream": {"train": stream(Stream), "plugin": SHARED},
     "sized stream": {"train": stream(SizedStream), "plugin": SHARED},
     "stream in workers": {"train": stream(Stream, num_workers=2, persistent_workers=True), "plugin": SHARED},
     "stateful stream": {"train": stream(StatefulStream), "plugin": SHARED},
-    "stateful stream in workers": {"train": stream(StatefulStream, 19, num_workers=2), "plugin": SHARED, "val": None},
-    "stream that goes on across epochs": {"train": stream(StatefulStream, 90), "plugin": SHARED, "limit_train_batches": 3, "max_epochs": 3},
-    "the same in persistent workers": {"train": stream(StatefulStream, 200, num_workers=2, persistent_workers=True), "plugin": SHARED, "limit_train_batches": 5, "val": None},
-    "cycling streams": {"train": lambda: [stream(Stream)(), stream(StatefulStream, 5)(), loader(6)()], "plugin": SHARED},
+    "stateful stream in workers": {
+        "train": stream(StatefulStream, 19, num_workers=2),
+        "plugin": SHARED,
+        "val": None,
+    },
+    "stream that goes on across epochs": {
+        "train": stream(StatefulStream, 90),
+        "plugin": SHARED,
+        "limit_train_batches": 3,
+        "max_epochs": 3,
+    },
+    "the same in persistent workers": {
+        "train": stream(StatefulStream, 200, num_workers=2, persistent_workers=True),
+        "plugin": SHARED,
+        "limit_train_batches": 5,
+        "val": None,
+    },
+    "cycling streams": {
+        "train": lambda: [stream(Stream)(), stream(StatefulStream, 5)(), loader(6)()],
+        "plugin": SHARED,
+    },
 }
 
 
@@ -99,7 +129,9 @@ def failures_from_every_checkpoint(ranks=1, pattern="*", **options):
         assert len(paths) > 3
         last = len(whole.steps())
         paths = [path for path in paths if int(path.name[:2]) < last]
-        return [path.name for path in paths if not continues(whole, fit(ckpt=path, **options), int(path.name[:2]))]
+        return [
+            path.name for path in paths if not continues(whole, fit(ckpt=path, **options), int(path.name[:2]))
+        ]
 
     return on_ranks(ranks, job)
 
@@ -114,9 +146,16 @@ def test_stock_lightning_fails_that():
     assert len(failures) > 5
 
 
-@pytest.mark.parametrize(("ranks", "case"), [(2, "plain"), (2, "weighted"), (2, "stateful stream"), (3, "cycling")])
+@pytest.mark.parametrize(
+    ("ranks", "case"), [(2, "plain"), (2, "weighted"), (2, "stateful stream"), (3, "cycling")]
+)
 def test_resume_from_every_step_on_several_ranks(ranks, case):
-    options = {"train": loader(12, 2), "val": VAL, **CASES[case], "strategy": "ddp_find_unused_parameters_true"}
+    options = {
+        "train": loader(12, 2),
+        "val": VAL,
+        **CASES[case],
+        "strategy": "ddp_find_unused_parameters_true",
+    }
     if case == "stateful stream":
         options["train"] = stream(StatefulStream, 24)
     assert failures_from_every_checkpoint(ranks, "*_end.ckpt", **options) == [[]] * ranks
@@ -152,7 +191,12 @@ def test_what_an_epoch_start_hook_sets_is_set_again():
 
 @pytest.mark.parametrize(
     ("options", "done"),
-    [({"every_n_train_steps": 4}, 4), ({"every_n_train_steps": 3}, 3), ({"save_on_train_epoch_end": False}, 3), ({"save_on_train_epoch_end": True}, 3)],
+    [
+        ({"every_n_train_steps": 4}, 4),
+        ({"every_n_train_steps": 3}, 3),
+        ({"save_on_train_epoch_end": False}, 3),
+        ({"save_on_train_epoch_end": True}, 3),
+    ],
     ids=str,
 )
 def test_resume_from_model_checkpoint_and_save_last(options, done):
@@ -200,7 +244,9 @@ def test_resume_after_a_stop(how, at, saved):
 
 def test_a_resume_of_a_resume_with_other_worker_counts():
     whole = fit(val=VAL, max_epochs=3, callbacks=[SaveEverywhere("0")])
-    for number, name in enumerate(["01-batch_end", "03-batch_end", "03-validation_end", "03-epoch_end", "05-batch_end", "07-batch_end"]):
+    for number, name in enumerate(
+        ["01-batch_end", "03-batch_end", "03-validation_end", "03-epoch_end", "05-batch_end", "07-batch_end"]
+    ):
         train, saver = loader(num_workers=number % 3), SaveEverywhere(str(number + 1))
         resumed = fit(train, VAL, max_epochs=3, ckpt=f"{number}/{name}.ckpt", callbacks=[saver])
         assert continues(whole, resumed, int(name[:2])), name
@@ -211,7 +257,10 @@ def test_the_validation_and_epoch_end_that_were_due_still_run():
         return [EarlyStopping("val", patience=9, check_on_train_epoch_end=True)]
 
     whole = fit(val=VAL, callbacks=[*callbacks(), SaveEverywhere()])
-    due, past = (fit(val=VAL, ckpt=f"all/03-{hook}.ckpt", callbacks=callbacks()) for hook in ("batch_end", "validation_end"))
+    due, past = (
+        fit(val=VAL, ckpt=f"all/03-{hook}.ckpt", callbacks=callbacks())
+        for hook in ("batch_end", "validation_end")
+    )
     assert due.steps("val") == whole.steps("val") and past.steps("val") == whole.steps("val", 1)
     assert due.hooks == past.hooks == whole.hooks
 
@@ -241,7 +290,9 @@ def test_another_world_size_gets_the_same_remaining_steps(before, after, sampler
 
     whole = global_steps(ddp(before, train(before), callbacks=[SaveEverywhere()]))
     strategy = "ddp_find_unused_parameters_true" if after > 1 else "auto"
-    assert global_steps(ddp(after, train(after), ckpt="all/02-batch_end.ckpt", strategy=strategy)) == whole[2:]
+    assert (
+        global_steps(ddp(after, train(after), ckpt="all/02-batch_end.ckpt", strategy=strategy)) == whole[2:]
+    )
 
 
 @pytest.mark.parametrize("hook", ["batch_end", "validation_end", "epoch_end"])
@@ -261,7 +312,10 @@ def test_no_skipped_sample_is_loaded_and_lightning_does_not_warn():
 
 
 def test_a_stateful_stream_reads_one_batch_again_and_no_more():
-    whole, dataset = fit(stream(StatefulStream, 30), plugin=SHARED, max_epochs=1, callbacks=[SaveEverywhere()]), StatefulStream(30)
+    whole, dataset = (
+        fit(stream(StatefulStream, 30), plugin=SHARED, max_epochs=1, callbacks=[SaveEverywhere()]),
+        StatefulStream(30),
+    )
     fit(lambda: DataLoader(dataset, 3), plugin=SHARED, max_epochs=1, ckpt="all/06-batch_end.ckpt")
     assert dataset.loaded == whole.indices()[15:]
 
@@ -275,7 +329,9 @@ def test_a_stream_without_state_is_replayed_with_a_progress_bar(capsys):
 def test_the_version_1_checkpoint_still_resumes_to_the_same_batches():
     fixtures = Path(__file__).parents[1] / "fixtures"
     shutil.copy(fixtures / "v1.ckpt", "v1.ckpt")
-    assert torch.load("v1.ckpt", weights_only=True)["callbacks"]["lightning_seeds.SeedCallback"]["version"] == 1
+    assert (
+        torch.load("v1.ckpt", weights_only=True)["callbacks"]["lightning_seeds.SeedCallback"]["version"] == 1
+    )
     resumed = fit(ckpt="v1.ckpt")
     expected = torch.load(fixtures / "v1_rest.pt", weights_only=True)
     torch.testing.assert_close(resumed.rows(), expected["rows"], rtol=1e-12, atol=0)

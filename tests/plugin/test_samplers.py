@@ -76,7 +76,10 @@ def test_ranks_partition_the_draw_of_one_process(name, plugin):
 
 
 def test_samplers_keep_their_meaning():
-    runs = {name: fit(lambda make=make: DataLoader(Draws(), 6, sampler=make()), max_epochs=3) for name, make in SAMPLERS.items()}
+    runs = {
+        name: fit(lambda make=make: DataLoader(Draws(), 6, sampler=make()), max_epochs=3)
+        for name, make in SAMPLERS.items()
+    }
     weighted = Counter(runs["weighted"].indices())
     assert set(weighted) == {9, 10, 11} and weighted.total() == 72 and weighted[11] > 45
     assert len(runs["replacement"].indices(epoch=0)) == 18

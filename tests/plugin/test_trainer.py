@@ -85,7 +85,9 @@ def test_prediction_writers_get_plain_indices_and_each_row_once(ranks, mixin):
 def test_a_loader_keyed_by_name_does_not_move_when_another_is_added():
     alone = fit(lambda: {"b": loader()()}).rows()
     both = fit(lambda: {"a": loader()(), "b": loader()()})
-    assert [row for step in both.steps() for row in step.rows[4:]] == alone and all_distinct(values_of(both.rows()))
+    assert [row for step in both.steps() for row in step.rows[4:]] == alone and all_distinct(
+        values_of(both.rows())
+    )
 
 
 def test_a_cycled_loader_gets_a_new_order_and_new_draws():
@@ -125,7 +127,11 @@ def test_the_trainer_shows_the_users_own_loader():
     class Look(L.Callback):
         def on_train_batch_end(self, trainer, module, *args):
             shown = trainer.train_dataloader
-            assert shown.dataset is own.dataset and shown.sampler is own.sampler and type(shown.sampler) is RandomSampler
+            assert (
+                shown.dataset is own.dataset
+                and shown.sampler is own.sampler
+                and type(shown.sampler) is RandomSampler
+            )
             assert (shown.batch_size, len(shown), isinstance(shown, DataLoader)) == (4, 3, True)
             module.peeked = rows_of(shown)  # a second pass, in the middle of the first
 
@@ -255,6 +261,8 @@ def test_fabric_with_seed_loader():
     def job():
         fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
         fabric.launch()
-        return rows_of(fabric.setup_dataloaders(seed_loader(loader(12, 2)(), 1), use_distributed_sampler=False))
+        return rows_of(
+            fabric.setup_dataloaders(seed_loader(loader(12, 2)(), 1), use_distributed_sampler=False)
+        )
 
     assert on_ranks(2, job) == [run.rows(epoch=0) for run in ddp(2, loader(12, 2))]

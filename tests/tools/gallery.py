@@ -10,7 +10,14 @@ import time
 import lightning.pytorch as L
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler, get_worker_info, random_split
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    WeightedRandomSampler,
+    get_worker_info,
+    random_split,
+)
 
 from lightning_seeds import SeededDataMixin, current_seeds, seed_loader
 from tests.data import shard
@@ -185,7 +192,11 @@ def stream_that_augments_with_its_own_generator():
 
 @faulty("lost")
 def sampler_sharded_twice():
-    return DataLoader(Rows(), 2, sampler=list(range(SIZE))[torch.distributed.get_rank() :: torch.distributed.get_world_size()])
+    return DataLoader(
+        Rows(),
+        2,
+        sampler=list(range(SIZE))[torch.distributed.get_rank() :: torch.distributed.get_world_size()],
+    )
 
 
 @faulty("unsharded", use_distributed_sampler=False)
@@ -334,7 +345,10 @@ class Record:
 @sound
 def every_kind_of_batch():
     def collate(rows):
-        return Record(Pair(str(rows), np.random.random(3)), {"tensor": torch.rand(2, dtype=torch.bfloat16), "set": {"a", "b"}})
+        return Record(
+            Pair(str(rows), np.random.random(3)),
+            {"tensor": torch.rand(2, dtype=torch.bfloat16), "set": {"a", "b"}},
+        )
 
     return shuffled(Rows(), collate_fn=collate)
 
@@ -355,7 +369,15 @@ def explicit_keys():
     return seed_loader(shuffled(Rows(lambda index: current_seeds().numpy().random())), 5)
 
 
-for _name in ("mask_function", "generator_from_entropy", "seeded_by_worker_id", "collate_function", "SplitInEachStage", "bayesian_flow_networks", "jitted_transform"):
+for _name in (
+    "mask_function",
+    "generator_from_entropy",
+    "seeded_by_worker_id",
+    "collate_function",
+    "SplitInEachStage",
+    "bayesian_flow_networks",
+    "jitted_transform",
+):
     SOUND[f"{_name} with the plugin"] = FAULTY[_name][0], {"with_plugin": True}
 
 

@@ -37,7 +37,9 @@ def test_a_sound_pipeline_is_clean(name):
 
 
 def test_dependence_on_the_worker_count_is_a_note():
-    assert audit(gallery.global_generators, progress=False).notes == ["train loader: its batches depend on the worker count."]
+    assert audit(gallery.global_generators, progress=False).notes == [
+        "train loader: its batches depend on the worker count."
+    ]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +53,9 @@ def test_dependence_on_the_worker_count_is_a_note():
 )
 def test_what_could_not_be_checked_is_not_called_clean(target, options, reason):
     report = audit(target, progress=False, **options)
-    assert report.status == "incomplete" and reason in " ".join(report.unchecked) and "Clean" not in str(report)
+    assert (
+        report.status == "incomplete" and reason in " ".join(report.unchecked) and "Clean" not in str(report)
+    )
 
 
 def test_an_instance_is_audited_and_its_limit_is_named():
@@ -59,7 +63,9 @@ def test_an_instance_is_audited_and_its_limit_is_named():
     assert has(report, "repeated", "dataset.transform.rng") and "Pass its class" in report.unchecked[0]
 
 
-@pytest.mark.parametrize(("target", "evidence"), [(gallery.crashes, "ZeroDivisionError"), (gallery.dies, "exit code 9")])
+@pytest.mark.parametrize(
+    ("target", "evidence"), [(gallery.crashes, "ZeroDivisionError"), (gallery.dies, "exit code 9")]
+)
 def test_a_crash(target, evidence):
     [finding] = audit(target, progress=False).findings
     assert finding.kind == "crash" and evidence in finding.evidence and not multiprocessing.active_children()
@@ -78,7 +84,9 @@ def test_a_hang_is_ended_with_all_its_processes():
     assert len(workers) == 4 and not any(map(is_running, workers))
 
 
-@pytest.mark.parametrize("options", [{"ranks": 0}, {"workers": -1}, {"epochs": 1.5}, {"timeout": 0}, {"seed": -1}])
+@pytest.mark.parametrize(
+    "options", [{"ranks": 0}, {"workers": -1}, {"epochs": 1.5}, {"timeout": 0}, {"seed": -1}]
+)
 def test_bad_arguments(options):
     with pytest.raises(SeedError):
         audit(gallery.no_augmentation, **options)
@@ -86,7 +94,9 @@ def test_bad_arguments(options):
 
 def test_the_command_finds_a_split_by_set_order_in_fresh_interpreters(capfd):
     os.environ.pop("PYTHONHASHSEED", None)
-    status = main(["audit", f"{ROOT}/tests/tools/gallery.py:split_by_set_order", "--json", "--plot", "plot.png"])
+    status = main(
+        ["audit", f"{ROOT}/tests/tools/gallery.py:split_by_set_order", "--json", "--plot", "plot.png"]
+    )
     report = json.loads(capfd.readouterr().out)
     assert status == 1 and {f["kind"] for f in report["findings"]} == {"split", "unrepeatable"}
     assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
@@ -98,7 +108,9 @@ def test_the_command_reads_a_config(capfd):
     Path("config.yaml").write_text(yaml.safe_dump(config))
     assert main(["audit", "--config", "config.yaml", "--batches", "4", "--plot", "plot.svg"]) == 0
     output = capfd.readouterr()
-    assert "seed=42" in output.out and "dataset.dataset.mask_func.rng" in output.out and "Auditing" in output.err
+    assert (
+        "seed=42" in output.out and "dataset.dataset.mask_func.rng" in output.out and "Auditing" in output.err
+    )
     assert output.out.endswith("Clean.\n")
 
 

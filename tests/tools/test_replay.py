@@ -49,15 +49,32 @@ def rows(batches):
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_every_logged_step_of_a_two_rank_run(accumulate):
     options = {"plugin": {"streams": {"split": 4, "augment": 5}}, "accumulate_grad_batches": accumulate}
-    runs = ddp(2, datamodule=Data, model=Logs, callbacks=[SaveEverywhere()], logger=StepLogger(), log_every_n_steps=1, **options)
+    runs = ddp(
+        2,
+        datamodule=Data,
+        model=Logs,
+        callbacks=[SaveEverywhere()],
+        logger=StepLogger(),
+        log_every_n_steps=1,
+        **options,
+    )
     logged = [tuple(map(int, line.split())) for line in Path("steps.txt").read_text().splitlines()]
     assert len(logged) == {1: 10, 2: 6}[accumulate]
-    given = {"seed": 1, "world_size": 2, "accumulate_grad_batches": accumulate, "streams": {"split": 4, "augment": 5}}
+    given = {
+        "seed": 1,
+        "world_size": 2,
+        "accumulate_grad_batches": accumulate,
+        "streams": {"split": 4, "augment": 5},
+    }
     for rank, run in enumerate(runs):
         first = 0
         for step, last in logged:
             expected = run.steps()[first : last + 1]
-            for source in ({"checkpoint": "all/02-batch_end.ckpt"}, {"checkpoint": "all/10-epoch_end.ckpt"}, given):
+            for source in (
+                {"checkpoint": "all/02-batch_end.ckpt"},
+                {"checkpoint": "all/10-epoch_end.ckpt"},
+                given,
+            ):
                 datamodule = Data()
                 batches = replay(datamodule, step=step, rank=rank, **source)
                 assert rows(batches) == [row for seen in expected for row in seen.rows]
@@ -67,11 +84,18 @@ def test_every_logged_step_of_a_two_rank_run(accumulate):
             first = last + 1
 
 
-@pytest.mark.parametrize("options", [{"train": cycling}, {"train": loader(20), "limit_train_batches": 3}], ids=["cycling", "limited"])
+@pytest.mark.parametrize(
+    "options",
+    [{"train": cycling}, {"train": loader(20), "limit_train_batches": 3}],
+    ids=["cycling", "limited"],
+)
 def test_a_plain_datamodule(options):
     run = fit(callbacks=[SaveEverywhere()], **options)
     for step, seen in enumerate(run.steps()):
-        assert rows(replay(data(train=options["train"]), step=step, checkpoint="all/01-batch_end.ckpt")) == seen.rows
+        assert (
+            rows(replay(data(train=options["train"]), step=step, checkpoint="all/01-batch_end.ckpt"))
+            == seen.rows
+        )
 
 
 def test_one_sample_and_its_repeats():
@@ -90,9 +114,13 @@ def test_it_leaves_this_process_as_it_was():
 
 def test_steps_before_a_change_of_layout_are_refused_and_later_ones_right():
     fit(callbacks=[SaveEverywhere()])
-    later = fit(loader(12, 2), max_epochs=3, ckpt="all/03-epoch_end.ckpt", callbacks=[SaveEverywhere("later")])
+    later = fit(
+        loader(12, 2), max_epochs=3, ckpt="all/03-epoch_end.ckpt", callbacks=[SaveEverywhere("later")]
+    )
     source = {"datamodule": loader(12, 2), "checkpoint": "later/12-batch_end.ckpt"}
-    assert [rows(replay(step=step, **source)) for step in range(3, 15)] == [seen.rows for seen in later.steps()]
+    assert [rows(replay(step=step, **source)) for step in range(3, 15)] == [
+        seen.rows for seen in later.steps()
+    ]
     with pytest.raises(SeedError, match="knows the run from step 3"):
         replay(step=2, **source)
 
@@ -138,5 +166,7 @@ def test_the_command_saves_and_draws(capsys):
 
 
 def test_the_command_refuses_to_draw_what_is_no_image(capsys):
-    assert main(["replay", "tests.tools.test_replay:Data", "--seed", "1", "--step", "0", "--plot", "x.png"]) == 2
+    assert (
+        main(["replay", "tests.tools.test_replay:Data", "--seed", "1", "--step", "0", "--plot", "x.png"]) == 2
+    )
     assert "nothing to draw" in capsys.readouterr().err

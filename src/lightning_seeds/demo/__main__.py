@@ -19,10 +19,16 @@ from lightning_seeds.demo.runs import Result, run
 
 _HERE = Path(__file__).parent
 # A wheel carries a copy of the config; an editable install reads the checkout's.
-_CONFIG = _HERE / "demo.yaml" if (_HERE / "demo.yaml").exists() else _HERE.parents[2] / "configs" / "demo.yaml"
+_CONFIG = (
+    _HERE / "demo.yaml" if (_HERE / "demo.yaml").exists() else _HERE.parents[2] / "configs" / "demo.yaml"
+)
 _TWO_RANKS = ("--trainer.devices=2", "--trainer.strategy=ddp_fork", "--data.num_workers=2")
 _NO_CALLBACK = "--trainer.callbacks=[]"
-_QUIET = (_NO_CALLBACK, "--trainer.callbacks+=lightning_seeds.SeedCallback", "--trainer.callbacks.verbose=false")
+_QUIET = (
+    _NO_CALLBACK,
+    "--trainer.callbacks+=lightning_seeds.SeedCallback",
+    "--trainer.callbacks.verbose=false",
+)
 
 
 def _row(title: str, result: Result) -> None:
@@ -43,7 +49,9 @@ def main() -> int:
         two = run(config, scratch, *_TWO_RANKS)
         print(f"\n{'run':<43}{'data':<14}{'repeated masks':<17}weights")
         _row("plugin, 2 ranks, 2 workers", two)
-        stock = run(config, scratch, *_TWO_RANKS, _NO_CALLBACK, "--data=lightning_seeds.demo.data.StockDigits")
+        stock = run(
+            config, scratch, *_TWO_RANKS, _NO_CALLBACK, "--data=lightning_seeds.demo.data.StockDigits"
+        )
         _row("no plugin, 2 ranks, 2 workers", stock)
         one = run(config, scratch, *_QUIET)
         _row("plugin, 1 rank, 0 workers", one)
@@ -54,10 +62,13 @@ def main() -> int:
         _row(f"  stopped at step {stop}, resumed, 2 workers", resumed)
     checks = {
         "Same data on 1 rank with 0 workers and on 2 ranks with 2 workers": one.data == two.data,
-        "Same data and weights after a stop and resume": (one.data, one.weights) == (resumed.data, resumed.weights),
+        "Same data and weights after a stop and resume": (one.data, one.weights)
+        == (resumed.data, resumed.weights),
     }
     print("", *(f"{claim}: {'yes' if holds else 'NO'}" for claim, holds in checks.items()), sep="\n")
-    print(f"Validation error: {one.metrics['val_input_error']:.3f} at the input, {one.metrics['val_error']:.3f} after the model")
+    print(
+        f"Validation error: {one.metrics['val_input_error']:.3f} at the input, {one.metrics['val_error']:.3f} after the model"
+    )
     if arguments.plot:
         draw({"Stock Lightning": stock, "With lightning-seeds": two}, arguments.plot)
     return 0 if all(checks.values()) else 1

@@ -71,7 +71,9 @@ class StockDigits(lightning.pytorch.LightningDataModule):
 
     def _loader(self, dataset: Dataset[dict[str, Any]], shuffle: bool) -> DataLoader[dict[str, Any]]:
         ranks = self.trainer.world_size if self.trainer else 1
-        return DataLoader(dataset, self.global_batch_size // ranks, shuffle=shuffle, num_workers=self.num_workers)
+        return DataLoader(
+            dataset, self.global_batch_size // ranks, shuffle=shuffle, num_workers=self.num_workers
+        )
 
     def train_dataloader(self) -> DataLoader[dict[str, Any]]:
         return self._loader(self.train, shuffle=True)

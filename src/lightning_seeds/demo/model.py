@@ -31,7 +31,9 @@ class Reconstructor(lightning.pytorch.LightningModule):
 
     def validation_step(self, batch: dict[str, Any]) -> None:
         for name, image in (("val_error", self(batch["image"])), ("val_input_error", batch["image"])):
-            self.log(name, nn.functional.l1_loss(image, batch["target"]), batch_size=len(image), sync_dist=True)
+            self.log(
+                name, nn.functional.l1_loss(image, batch["target"]), batch_size=len(image), sync_dist=True
+            )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), self.learning_rate)

@@ -17,7 +17,11 @@ def draw(results: Mapping[str, Result], path: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for (title, result), row in zip(results.items(), figure.subfigures(len(results), 1), strict=True):
         counts = Counter(tuple(sample[4]) for sample in result.samples)
-        row.suptitle(f"{title}: {result.repeated_masks:,} of {len(result.samples):,} masks are repeats", x=0.01, ha="left")
+        row.suptitle(
+            f"{title}: {result.repeated_masks:,} of {len(result.samples):,} masks are repeats",
+            x=0.01,
+            ha="left",
+        )
         for axes, (rank, worker) in zip(row.subplots(1, 4), np.ndindex(2, 2), strict=True):
             # Workers take the steps in turn, so step w is the first batch of worker w.
             masks = [sample[4] for sample in result.samples if sample[:2] == (worker, rank)][:_SHOWN]

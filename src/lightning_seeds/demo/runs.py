@@ -29,7 +29,9 @@ class Recorder(lightning.pytorch.Callback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         for index, image, mask in zip(batch["index"], batch["image"], batch["mask"], strict=True):
             content = fingerprint([image.cpu().numpy().tobytes()])
-            self.samples.append((trainer.global_step, trainer.global_rank, int(index), content, mask.tolist()))
+            self.samples.append(
+                (trainer.global_step, trainer.global_rank, int(index), content, mask.tolist())
+            )
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         torch.save(self.samples, self.folder / f"{trainer.global_rank}.samples")
@@ -65,7 +67,9 @@ def run(config: Path, scratch: str, *changes: str, resume: Path | None = None) -
         cli = LightningCLI(args=arguments, run=False, save_config_callback=None)
         sys.stdout.flush()  # or each forked rank would print it again
         cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=resume)
-    samples = [sample for path in sorted(folder.glob("*.samples")) for sample in torch.load(path, weights_only=True)]
+    samples = [
+        sample for path in sorted(folder.glob("*.samples")) for sample in torch.load(path, weights_only=True)
+    ]
     weights = fingerprint(tensor.numpy().tobytes() for tensor in cli.model.state_dict().values())
     metrics = {name: float(value) for name, value in cli.trainer.callback_metrics.items()}
     return Result(samples, weights, metrics, folder / "end.ckpt")

@@ -189,7 +189,12 @@ class Search:
         obj = node.edge.value
         self.needs_replay |= adapter.replay
         node = node._replace(declared=(*node.declared, (node.path, adapter.scopes)))
-        if self.prepare and adapter.prepare and (note := adapter.prepare(obj)) and not self._is_off(node.path):
+        if (
+            self.prepare
+            and adapter.prepare
+            and (note := adapter.prepare(obj))
+            and not self._is_off(node.path)
+        ):
             self.notes.append(f"{node.path}: {note}")
         if adapter.seed:
             declared = (

@@ -49,7 +49,10 @@ class Reseeder:
         return both
 
     def apply(self, counter: int = 0, repeat: int = 0) -> None:
-        narrow, wide = spread(counter, repeat)
+        self.apply_spread(spread(counter, repeat))
+
+    def apply_spread(self, values: tuple[int, int]) -> None:
+        narrow, wide = values
         for reseed, key in self._narrow:
             reseed(narrow ^ key)
         for reseed, key in self._wide:

@@ -17,7 +17,6 @@ from lightning_seeds.loading.site import STAGES, Site
 from lightning_seeds.loading.subclasses import SubclassReader
 from lightning_seeds.loading.workers import unchanged
 
-
 # These overrides only keep a position, and ours takes its place.
 _SUPERSEDED = {("torchdata", "__iter__"), ("torchdata", "_get_iterator"), ("litdata", "_get_iterator")}
 

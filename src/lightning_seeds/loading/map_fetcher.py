@@ -9,6 +9,7 @@ from lightning_seeds.generators.bank import Bank, Rule, Survey
 from lightning_seeds.generators.naming import state_digest
 from lightning_seeds.generators.place import Place
 from lightning_seeds.generators.sources import Reseeder, Saved, Source
+from lightning_seeds.keys.counter import spread
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading.fetcher import Fetcher, Parcel
@@ -135,8 +136,9 @@ class MapFetcher(Fetcher):
         indices, repeats = ticket.step
         epoch, size, dataset = ticket.epoch, self._size, self.dataset
         plans = {member: self._plan(member, ticket) for member in set(members)}
+        this_batch = spread(ticket.number)
         for plan in plans.values():
-            plan.batch.apply(ticket.number)
+            plan.batch.apply_spread(this_batch)
         index, repeat, use, asked = None, 0, "fetch", False
 
         def tree(scope: str) -> SeedTree:
@@ -166,14 +168,16 @@ class MapFetcher(Fetcher):
             if rows is None:
                 rows = []
                 base, getitems = epoch * size, self._getitems
-                steps = {
-                    member: (plan.sample and plan.sample.apply, plan.fixed) for member, plan in plans.items()
-                }
-                for index, repeat, member in zip(indices, repeats, members, strict=True):
-                    reseed, fixed = steps[member]
-                    if reseed:
-                        plain = type(index) is int and 0 <= index < size
-                        reseed(base + index if plain else self._counter(index, epoch), repeat)
+                # Between two samples the caches are cold, so whatever can be is worked out beforehand.
+                counters = (
+                    base + i if type(i) is int and 0 <= i < size else self._counter(i, epoch) for i in indices
+                )
+                needed = any(plan.sample for plan in plans.values())
+                spreads = list(map(spread, counters, repeats)) if needed else [this_batch] * len(indices)
+                work = zip(indices, repeats, spreads, members, strict=True)
+                for index, repeat, values, member in work:  # noqa: B007 - `tree` reads them
+                    sample, _, fixed = plans[member]
+                    sample.apply_spread(values)
                     if fixed:
                         fixed.apply()
                     rows.append(dataset.__getitems__([index])[0] if getitems else dataset[index])

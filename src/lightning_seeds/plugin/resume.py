@@ -40,7 +40,9 @@ class Progress:
             return self._loaded
         position = self.tracker.position()
         within = position.batches if not position.is_last else 0
-        tails = self._tails() if position.is_last or position.epoch != self.tracker.epoch else self._earlier_tails
+        tails = (
+            self._tails() if position.is_last or position.epoch != self.tracker.epoch else self._earlier_tails
+        )
         loaders = {}
         for reader, lane in zip(self._readers, self._lanes, strict=True):
             name = reader.site.name

@@ -21,29 +21,50 @@ _EXIT_CODES = {"clean": 0, "faulty": 1, "incomplete": 3}
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="lightning-seeds", description="Find seeding faults, and rebuild batches.")
+    parser = argparse.ArgumentParser(
+        prog="lightning-seeds", description="Find seeding faults, and rebuild batches."
+    )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("lightning-seeds"))
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, epilog: str) -> Any:
-        sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, argument_default=argparse.SUPPRESS)
-        sub.add_argument("target", nargs="?", metavar="TARGET", default=None, help="file.py:name or module:name, for a DataModule class, instance or factory, or a function that returns a loader")
+        sub = commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, argument_default=argparse.SUPPRESS
+        )
+        sub.add_argument(
+            "target",
+            nargs="?",
+            metavar="TARGET",
+            default=None,
+            help="file.py:name or module:name, for a DataModule class, instance or factory, or a function that returns a loader",
+        )
         sub.add_argument("--config", metavar="FILE", help="a LightningCLI file")
         sub.add_argument("--seed", help="by default, the config's")
         return sub.add_argument
 
-    add = command("audit", "run a data pipeline briefly, and report its seeding faults", "Exit status: 0 clean, 1 findings, 2 a wrong call, 3 no findings but some checks could not run.")
+    add = command(
+        "audit",
+        "run a data pipeline briefly, and report its seeding faults",
+        "Exit status: 0 clean, 1 findings, 2 a wrong call, 3 no findings but some checks could not run.",
+    )
     add("--ranks", type=int, metavar="N", help="default: 2")
     add("--workers", type=int, metavar="N", help="for each rank; default: 2")
     add("--epochs", type=int, metavar="N", help="default: 2")
     add("--batches", type=int, metavar="N", help="the most for each rank and epoch; default: 100")
     add("--with-plugin", action="store_true", help="judge it as it would run with the plugin")
-    add("--no-distributed-sampler", dest="use_distributed_sampler", action="store_false", help="as Trainer(use_distributed_sampler=False)")
+    add(
+        "--no-distributed-sampler",
+        dest="use_distributed_sampler",
+        action="store_false",
+        help="as Trainer(use_distributed_sampler=False)",
+    )
     add("--timeout", type=float, metavar="SECONDS", help="without progress; default: 60")
     add("--json", action="store_true", help="print the report as JSON")
     add("--plot", type=Path, metavar="FILE", help="draw which ranks, workers and epochs share a stream")
 
-    add = command("replay", "rebuild the batch of one step, or one sample", "Exit status: 0, or 2 if it is refused.")
+    add = command(
+        "replay", "rebuild the batch of one step, or one sample", "Exit status: 0, or 2 if it is refused."
+    )
     add("--checkpoint", metavar="FILE", help="any checkpoint of the run; it gives the seed and the layout")
     add("--step", type=int, metavar="N", help="as the logger shows it")
     add("--rank", type=int, metavar="N", help="default: 0")

@@ -33,7 +33,9 @@ def check_picture(path: Path) -> None:
 def draw_streams(report: Report, path: Path) -> None:
     """A panel a generator. Cells with one number share a stream, and those that share are coloured."""
     faulty = {(finding.loader, finding.path) for finding in report.findings}
-    panels = [(loader, name, lanes) for loader, found in report.streams.items() for name, lanes in found.items()]
+    panels = [
+        (loader, name, lanes) for loader, found in report.streams.items() for name, lanes in found.items()
+    ]
     panels = sorted(panels, key=lambda panel: panel[:2] not in faulty)[:_MOST_PANELS]
     columns = min(3, len(panels)) or 1
     rows = math.ceil(len(panels) / columns) or 1
@@ -64,13 +66,20 @@ def _image_batches(value: Any) -> Iterator[Any]:
         for _, member in members:
             yield from _image_batches(member)
     elif is_tensor(value) or isinstance(value, np.ndarray):
-        array = value.detach().cpu().abs().float().numpy() if is_tensor(value) and value.is_complex() else value
+        array = (
+            value.detach().cpu().abs().float().numpy() if is_tensor(value) and value.is_complex() else value
+        )
         array = array.detach().cpu().float().numpy() if is_tensor(array) else array
         if array.ndim == 3:
             array = array[..., None]
         elif array.ndim == 4 and array.shape[1] in (1, 3):
             array = np.moveaxis(array, 1, -1)
-        if array.ndim == 4 and array.shape[-1] in (1, 3) and min(array.shape[1:3]) > 3 and array.dtype.kind in "buif":
+        if (
+            array.ndim == 4
+            and array.shape[-1] in (1, 3)
+            and min(array.shape[1:3]) > 3
+            and array.dtype.kind in "buif"
+        ):
             yield array.astype(np.float32)
 
 
@@ -88,7 +97,9 @@ def draw_batches(batches: list[Replayed], path: Path) -> None:
         named = isinstance(batch.indices, list) and len(batch.indices) == len(images)
         cells += [(batch.indices[i] if named else "", image) for i, image in enumerate(images)]
     if not cells:
-        raise SeedError("The batch holds no array shaped like images, so there is nothing to draw. Use --save.")
+        raise SeedError(
+            "The batch holds no array shaped like images, so there is nothing to draw. Use --save."
+        )
     cells = cells[:_MOST_IMAGES]
     columns = min(8, len(cells))
     rows = math.ceil(len(cells) / columns)

@@ -10,10 +10,11 @@ from numpy.random import MT19937, PCG64, PCG64DXSM, BitGenerator, Generator, Ran
 from lightning_seeds.generators.registry import register_adapter
 
 _INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
-_MT_BYTES = 625 * 4  # 624 words and a position
+_Twister = ctypes.c_char * (625 * 4)  # 624 words and a position
 
 
-def _seed_bits(bits: Any, value: int) -> None:
+def _seed_bits(rng: Any, value: int) -> None:
+    bits = getattr(rng, "bit_generator", rng)
     kind = type(bits)
     if kind is PCG64 or kind is PCG64DXSM:
         bits.state = {
@@ -38,7 +39,7 @@ def _memory_is_readable() -> bool:
     bits = MT19937(1)
     state = bits.state["state"]
     expected = np.array([*state["key"], state["pos"]], dtype=np.uint32).tobytes()
-    return ctypes.string_at(bits.ctypes.state_address, _MT_BYTES) == expected
+    return _Twister.from_address(bits.ctypes.state_address).raw == expected
 
 
 def _get_legacy(rng: Any) -> Any:
@@ -46,14 +47,14 @@ def _get_legacy(rng: Any) -> Any:
     bits = rng._bit_generator
     if type(bits) is not MT19937 or not _memory_is_readable():
         return rng.get_state(legacy=False)
-    address = bits.ctypes.state_address
-    words = ctypes.string_at(address, _MT_BYTES)
+    memory = _Twister.from_address(bits.ctypes.state_address)
+    words = memory.raw
     gauss = rng.standard_normal()
-    if ctypes.string_at(address, _MT_BYTES) == words:  # that draw came from the cache
+    if memory.raw == words:  # that draw came from the cache
         _set_legacy(rng, (words, gauss))
         return words, gauss
     rng.standard_normal()  # empties the cache again
-    ctypes.memmove(address, words, _MT_BYTES)
+    memory.raw = words
     return words, None
 
 
@@ -64,7 +65,7 @@ def _set_legacy(rng: Any, state: Any) -> None:
     words, gauss = state
     if gauss is None:
         rng.seed(0)  # empties the cache
-        ctypes.memmove(rng._bit_generator.ctypes.state_address, words, _MT_BYTES)
+        _Twister.from_address(rng._bit_generator.ctypes.state_address).raw = words
     else:
         *key, position = np.frombuffer(words, dtype=np.uint32).tolist()
         rng.set_state(("MT19937", key, position, 1, gauss))
@@ -73,7 +74,7 @@ def _set_legacy(rng: Any, state: Any) -> None:
 register_adapter(RandomState, seed=_seed_legacy, get_state=_get_legacy, set_state=_set_legacy)
 register_adapter(
     Generator,
-    seed=lambda rng, value: _seed_bits(rng.bit_generator, value),
+    seed=_seed_bits,
     bits=128,
     get_state=lambda rng: rng.bit_generator.state,
     set_state=lambda rng, state: setattr(rng.bit_generator, "state", state),

@@ -92,7 +92,9 @@ def judge_repeats(report: Report, run: Run, reference: Run, loader: str, rows_ov
                 f"Its draws repeat across {', '.join(across)}: {a} and {b} draw the same numbers. "
                 f"{len(draws)} (rank, worker, epoch) lanes hold {streams} distinct stream{'s' * (streams > 1)}."
             )
-            report.findings.append(Finding("repeated", loader, path, evidence, _fix(path, log, draws, across), across))
+            report.findings.append(
+                Finding("repeated", loader, path, evidence, _fix(path, log, draws, across), across)
+            )
 
 
 def first_difference(a: Run, b: Run, loader: str) -> str | None:
@@ -114,7 +116,9 @@ def judge_rerun(report: Report, run: Run, rerun: Run, loader: str) -> None:
     for path, draws in _by_path(run, loader).items():
         lane, seen = next(iter(draws.items()))
         ours, theirs = seen[0][1], again.get(path, {}).get(lane, seen)[0][1]
-        if ours.before != theirs.before or (not (ours.runs_on and ours.before) and ours.after != theirs.after):
+        if ours.before != theirs.before or (
+            not (ours.runs_on and ours.before) and ours.after != theirs.after
+        ):
             culprits.append((path, ours.runs_on))
     for path, runs_on in culprits:
         fix = ADD_PLUGIN if runs_on else "Remove the code that seeds it at each call, and add SeedCallback()."

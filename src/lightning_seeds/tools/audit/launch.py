@@ -93,7 +93,8 @@ def _wait(processes: list[Any], folder: Path, timeout: float, show: Callable[[st
                 raise Failure("crash", f"Rank {rank} crashed in {doing[rank] or 'its start'}:\n{last}")
             elif process.exitcode is not None:
                 raise Failure(
-                    "crash", f"Rank {rank} died with exit code {process.exitcode} in {doing[rank] or 'its start'}."
+                    "crash",
+                    f"Rank {rank} died with exit code {process.exitcode} in {doing[rank] or 'its start'}.",
                 )
         if len(logs) == len(processes):
             return [logs[rank] for rank in sorted(logs)]
@@ -104,7 +105,9 @@ def _wait(processes: list[Any], folder: Path, timeout: float, show: Callable[[st
             show(doing[0] or "starting")
         elif time.monotonic() > deadline:
             rank = min(set(range(len(processes))) - set(logs))
-            raise Failure("hang", f"Rank {rank} made no progress for {timeout:g} s in {doing[rank] or 'its start'}.")
+            raise Failure(
+                "hang", f"Rank {rank} made no progress for {timeout:g} s in {doing[rank] or 'its start'}."
+            )
         wait([process.sentinel for process in processes], 0.03)
 
 

@@ -29,7 +29,9 @@ def rows_of(dataset: Any) -> Rows:
     size = length_of(dataset)
     if size is None:
         return Rows(positions)
-    held = dataset.tensors if isinstance(dataset, TensorDataset) else getattr(dataset, "__dict__", {}).values()
+    held = (
+        dataset.tensors if isinstance(dataset, TensorDataset) else getattr(dataset, "__dict__", {}).values()
+    )
     columns = [value for value in (dataset, *held) if _is_column(value, size)]
     unread: set[str] = set()
     chosen = (range(size) if positions is None else positions)[: _MOST_ROWS if columns else 0]

@@ -59,6 +59,18 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, bytes]]:
             yield from _leaves(member, f"{path}/{key}")
 
 
+def _arrays(value: Any) -> list[Any]:
+    if (members := parts(value)) is not None:
+        return [array for _, member in members for array in _arrays(member)]
+    return [value] if (is_tensor(value) or isinstance(value, np.ndarray)) and value.ndim else []
+
+
+def _unbatched(item: Any) -> list[Any]:
+    """The rows of what may be a batch: a dataset that makes its own groups them anew in each epoch."""
+    arrays = _arrays(item)
+    return list(zip(*arrays, strict=True)) if len({len(array) for array in arrays}) == 1 else [item]
+
+
 class _Spy(staticmethod):  # type: ignore[type-arg]
     """Stands in for a method. As a staticmethod, it still shows the search the user's own function."""
 
@@ -81,7 +93,7 @@ class Probe:
 
     def __init__(self, folder: Path, label: str, rank: int, loader: Any, init: Any) -> None:
         self._folder, self._label, self._rank, self._init = folder, label, rank, init
-        self._collate_fn = loader.collate_fn
+        self._collate_fn, self._yields_batches = loader.collate_fn, loader.batch_size is None
         self.epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
         self.dataset: Any = None
         self.is_watching = False
@@ -109,7 +121,9 @@ class Probe:
             self._lane, self._number, self._verdicts = lane, 0, dict[str, list[bool]]()
             survey, rule = Survey(Settings(0), prepare=False), Rule("augment", "sample")
             self._members = Members(self.dataset)
-            self._banks = [Bank(survey, {p: leaf}, lambda _: rule) for p, leaf in self._members.leaves.items()]
+            self._banks = [
+                Bank(survey, {p: leaf}, lambda _: rule) for p, leaf in self._members.leaves.items()
+            ]
             self._globals = Bank(survey, {}, lambda _: rule, globals_as="global")
             self._collates = Bank(survey, {"collate_fn": self._collate_fn}, lambda _: rule, skip_data=True)
             self._write(survey.take_notes())
@@ -121,7 +135,9 @@ class Probe:
 
     def _watch(self, banks: list[Bank], call: Callable[[], Any], key: bytes | None, is_row: bool) -> Any:
         def states() -> dict[str, tuple[Found, Any, bytes]]:
-            readable = (s for bank in (*banks, self._globals) for s in bank.sources if s.found.adapter.get_state)
+            readable = (
+                s for bank in (*banks, self._globals) for s in bank.sources if s.found.adapter.get_state
+            )
             read = ((s, s.found.adapter.get_state(s.found.obj)) for s in readable)  # type: ignore[misc]
             return {source.path: (source.found, state, digest(state)) for source, state in read}
 
@@ -143,7 +159,9 @@ class Probe:
                     verdicts.append(_runs_on(found, earlier, state))
                 may_order = is_row and (found.is_global or not found.in_transform)
                 draws[path] = Draw(was, after, all(verdicts), may_order, found.scope)
-        self._write(Fetch(self._label, lane, self._number, key, draws, dict(_leaves(result)) if is_row else None))
+        items = [] if not is_row else _unbatched(result) if self._yields_batches else [result]
+        rows = [dict(_leaves(item)) for item in items]
+        self._write(Fetch(self._label, lane, self._number, key, draws, rows))
         self._number += 1
         return result
 

@@ -121,7 +121,9 @@ class Rank:
             else:
                 kind = "iterable" if isinstance(original.dataset, IterableDataset) else "map"
                 log = LoaderLog(kind, length_of(original.dataset))
-                log.drop_last = bool(original.drop_last or getattr(original.batch_sampler, "drop_last", False))
+                log.drop_last = bool(
+                    original.drop_last or getattr(original.batch_sampler, "drop_last", False)
+                )
                 if kind == "map":
                     self._log.rows[label] = rows_of(original.dataset)
                 probe = self._instrument(label, original, isinstance(loader, SeededLoader))
@@ -188,7 +190,10 @@ def _set_epoch(loader: Any, epoch: int) -> None:
     if isinstance(loader, SeededLoader):
         loader._clock = lambda: epoch
         return
-    for sampler in (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
+    for sampler in (
+        getattr(loader, "sampler", None),
+        getattr(getattr(loader, "batch_sampler", None), "sampler", None),
+    ):
         if callable(set_epoch := getattr(sampler, "set_epoch", None)):
             set_epoch(epoch)
 

@@ -45,7 +45,7 @@ class Fetch(NamedTuple):
     number: int  # within the lane
     key: bytes | None  # of the index
     draws: dict[str, Draw]
-    leaves: dict[str, bytes] | None  # of an iterable's row
+    rows: list[dict[str, bytes]]  # what an iterable yielded, as a digest for each part of each row
 
 
 class Rows(NamedTuple):

@@ -52,7 +52,9 @@ class Report:
             for path, lanes in generators.items():
                 mine = (f for f in self.findings if (f.kind, f.loader, f.path) == ("repeated", loader, path))
                 across = ", ".join(axis for finding in mine for axis in finding.across)
-                rows.append((loader, path, f"{len({lane[3] for lane in lanes})} of {len(lanes)}", across or "-"))
+                rows.append(
+                    (loader, path, f"{len({lane[3] for lane in lanes})} of {len(lanes)}", across or "-")
+                )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         more = [f"and {len(lines) - 21} more, which --json lists"] if len(lines) > 21 else []
@@ -61,16 +63,30 @@ class Report:
     def __str__(self) -> str:
         def wrapped(text: str, first: str) -> list[str]:
             head, *rest = text.splitlines()
-            lines = textwrap.wrap(head, _WIDTH, initial_indent=first, subsequent_indent=" " * len(first), break_long_words=False, break_on_hyphens=False)
+            lines = textwrap.wrap(
+                head,
+                _WIDTH,
+                initial_indent=first,
+                subsequent_indent=" " * len(first),
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
             return [*lines, *(" " * len(first) + line for line in rest)]
 
         lines = ["Audit: " + ", ".join(f"{name}={value}" for name, value in self.settings.items()), ""]
         lines += self._table()
         for number, finding in enumerate(self.findings[:20], 1):
-            lines += ["", f"{number}. {finding.kind}: " + ", ".join(filter(None, (finding.loader, finding.path)))]
+            lines += [
+                "",
+                f"{number}. {finding.kind}: " + ", ".join(filter(None, (finding.loader, finding.path))),
+            ]
             lines += [*wrapped(finding.evidence, "   "), *wrapped(finding.fix, "   Fix: ")]
         for title, entries in (("Not checked:", self.unchecked), ("Notes:", self.notes)):
-            lines += ["", title, *(line for entry in entries for line in wrapped(entry, "  - "))] if entries else []
+            lines += (
+                ["", title, *(line for entry in entries for line in wrapped(entry, "  - "))]
+                if entries
+                else []
+            )
         count = len(self.findings)
         verdicts = {
             "faulty": f"{count} finding{'s' * (count > 1)}.",

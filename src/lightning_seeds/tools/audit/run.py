@@ -32,7 +32,9 @@ def _judge(report: Report, job: Job, run: Run, rerun: Run, inline: Run | None, r
         elif log.kind == "iterable":
             overlap = shards.judge_stream(report, run, reference, loader)
         else:
-            report.unchecked.append(f"{loader}: its draws and shards, as it is no DataLoader. Only a rerun was compared.")
+            report.unchecked.append(
+                f"{loader}: its draws and shards, as it is no DataLoader. Only a rerun was compared."
+            )
         draws.judge_repeats(report, run, reference, loader, overlap)
         draws.judge_rerun(report, run, rerun, loader)
         repeatable = draws.first_difference(run, rerun, loader) is None
@@ -120,11 +122,15 @@ def audit(
                     report.notes.append(f"It does not run without workers. {failure}")
                     continue
                 evidence = f"In the audit's {name}{'' if 'run' in name else ' run'}: {failure}"
-                report.findings.append(Finding(failure.kind, "pipeline", None, evidence, _FAILURE_FIXES[failure.kind]))
+                report.findings.append(
+                    Finding(failure.kind, "pipeline", None, evidence, _FAILURE_FIXES[failure.kind])
+                )
                 report.unchecked.append("Everything else, as the pipeline did not run to its end.")
                 return report
     _judge(report, job, runs["first run"], runs["second run"], runs.get("no workers"), runs["one process"])
-    if _was_built_with_generators(target) and not all(log.seeded for log in runs["first run"].ranks[0].loaders.values()):
+    if _was_built_with_generators(target) and not all(
+        log.seeded for log in runs["first run"].ranks[0].loaders.values()
+    ):
         report.unchecked.append(
             "Whether the generators that the target already holds follow the seed, as every run got a copy "
             "of them. Pass its class, or a function that builds it."

@@ -15,7 +15,7 @@ _SAMPLER = "Remove the sampler's own sharding and pass shuffle=True, or correct 
 
 def _rows(run: Run, loader: str, epoch: int) -> dict[Lane, list[Row]]:
     lanes = {lane: fetches for lane, fetches in run.lanes(loader).items() if lane.epoch == epoch}
-    return {lane: [f.leaves for f in fetches if f.leaves is not None] for lane, fetches in lanes.items()}
+    return {lane: [row for fetch in fetches for row in fetch.rows] for lane, fetches in lanes.items()}
 
 
 def _joined(lanes: dict[Lane, list[Row]]) -> list[Row]:
@@ -31,7 +31,11 @@ def _fixed_leaves(reference: Run, loader: str) -> list[str]:
     first, second = (_joined(_rows(reference, loader, epoch)) for epoch in (0, 1))
     count = min(len(first), len(second))
     columns = {leaf: _column(first[:count], leaf) for leaf in (first[0] if count else ())}
-    return [leaf for leaf, c in columns.items() if len(set(c)) > count // 2 + 1 and c == _column(second[:count], leaf)]
+    return [
+        leaf
+        for leaf, c in columns.items()
+        if len(set(c)) > count // 2 + 1 and c == _column(second[:count], leaf)
+    ]
 
 
 def has_fixed_order(reference: Run, loader: str) -> bool:
@@ -96,7 +100,9 @@ def judge_stream(report: Report, run: Run, reference: Run, loader: str) -> bool:
         if not lost and len(seen) % len(whole) == 0:
             finding = Finding("unsharded", loader, None, evidence, _SHARD, _across(same))
         else:
-            finding = Finding("lost" if lost else "overlap", loader, None, evidence, _SHARE if lost else _SHARD)
+            finding = Finding(
+                "lost" if lost else "overlap", loader, None, evidence, _SHARE if lost else _SHARD
+            )
         report.findings.append(finding)
         return bool(extra)
     return False
@@ -105,10 +111,14 @@ def judge_stream(report: Report, run: Run, reference: Run, loader: str) -> bool:
 def judge_indices(report: Report, run: Run, reference: Run, loader: str) -> None:
     logs, single = [rank.loaders[loader] for rank in run.ranks], reference.ranks[0].loaders[loader]
     if single.indices is None or any(log.indices is None for log in logs):
-        report.unchecked.append(f"{loader}: whether its shards overlap or lose rows, as its sampler is too long.")
+        report.unchecked.append(
+            f"{loader}: whether its shards overlap or lose rows, as its sampler is too long."
+        )
         return
     if any(log.length != single.length for log in logs):
-        report.unchecked.append(f"{loader}: whether its shards overlap, as each rank has a dataset of its own.")
+        report.unchecked.append(
+            f"{loader}: whether its shards overlap, as each rank has a dataset of its own."
+        )
         return
     shares = [[index for batch in log.indices or () for index in batch] for log in logs]
     whole = [index for batch in single.indices for index in batch]
@@ -117,7 +127,11 @@ def judge_indices(report: Report, run: Run, reference: Run, loader: str) -> None
     # Evening the ranks out may repeat a few rows, and drop_last may leave out one step's.
     padding = (len(logs) - 1) * widest
     dropped = len(logs) * widest if single.drop_last else 0
-    if len(logs) > 1 and len(set(whole)) > len(logs) and all(sorted(share) == sorted(shares[0]) for share in shares):
+    if (
+        len(logs) > 1
+        and len(set(whole)) > len(logs)
+        and all(sorted(share) == sorted(shares[0]) for share in shares)
+    ):
         evidence = f"Every rank gets the same {len(shares[0])} indices."
         fix = "Leave use_distributed_sampler on, or pass a DistributedSampler."
         report.findings.append(Finding("unsharded", loader, None, evidence, fix, ("ranks",)))
@@ -131,4 +145,6 @@ def judge_indices(report: Report, run: Run, reference: Run, loader: str) -> None
         f"of which {len(got)} are distinct."
     )
     if lost > dropped or extra > padding:
-        report.findings.append(Finding("lost" if lost > dropped else "overlap", loader, None, evidence, _SAMPLER, ("ranks",)))
+        report.findings.append(
+            Finding("lost" if lost > dropped else "overlap", loader, None, evidence, _SAMPLER, ("ranks",))
+        )

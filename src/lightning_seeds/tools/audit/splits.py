@@ -12,11 +12,15 @@ def judge_ranks(report: Report, runs: list[Run], is_dealt: bool) -> None:
         for run in runs:
             others = [n for n, rank in enumerate(run.ranks) if rank.rows[loader] != run.ranks[0].rows[loader]]
             if others:
-                evidence = f"Ranks 0 and {others[0]} hold other rows in this dataset, or hold them in another order."
+                evidence = (
+                    f"Ranks 0 and {others[0]} hold other rows in this dataset, or hold them in another order."
+                )
                 report.findings.append(Finding("split", loader, None, evidence, _FIX, ("ranks",)))
                 break
         if rows == Rows() and any(other != loader for other in runs[0].ranks[0].rows):
-            report.notes.append(f"{loader}: its dataset is no Subset and holds no list of rows, so no split was seen.")
+            report.notes.append(
+                f"{loader}: its dataset is no Subset and holds no list of rows, so no split was seen."
+            )
 
 
 def _shared(a: Rows, b: Rows, by_position: bool) -> int:

@@ -1,0 +1,57 @@
+# Each target builds the virtual environment that it needs.
+PYTHON ?= python3
+PYTHON_OLDEST ?= python3.10
+PYTHON_ANNBATCH ?= python3.12
+BIN := .venv/bin
+PYTEST := pytest pytest-timeout pytest-xdist
+
+.PHONY: test lint demo bench test-compat test-oldest test-annbatch test-ffcv
+
+.venv/.%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+test: .venv/.test
+	$(BIN)/pytest -n 2
+
+lint: .venv/.lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: .venv/.demo
+	$(BIN)/python -m lightning_seeds.demo --config configs/demo.yaml
+
+bench: .venv/.bench
+	$(BIN)/python -m tests.benchmarks --plot docs/speed.png
+
+test-compat: test-oldest test-annbatch test-ffcv
+
+# $(1): the interpreter; $(2): what to install. PYENV_VERSION lets a pyenv shim find that version.
+define environment
+	PYENV_VERSION=$(patsubst python%,%,$(filter python3.%,$(1))) $(1) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable . $(PYTEST) $(2)
+	touch $@
+endef
+
+.venvs/oldest/.ready: pyproject.toml
+	$(call environment,$(PYTHON_OLDEST),'lightning==2.4.0' 'pytorch-lightning==2.4.0' 'torch==2.4.0' 'numpy==1.26.0')
+
+.venvs/annbatch/.ready: pyproject.toml
+	$(call environment,$(PYTHON_ANNBATCH),'annbatch==0.3.1')
+
+.venvs/ffcv/.ready: pyproject.toml
+	@pkg-config --exists opencv4 libturbojpeg || \
+		{ echo 'FFCV builds against OpenCV and libjpeg-turbo. On Debian: apt-get install pkg-config libopencv-dev libturbojpeg0-dev'; exit 1; }
+	$(call environment,$(PYTHON),'ffcv==1.0.2' 'numba==0.68.*' opencv-python-headless pillow tbb)
+
+test-oldest: .venvs/oldest/.ready
+	.venvs/oldest/bin/pytest -n 2 tests/keys tests/generators tests/loading tests/plugin
+
+test-annbatch: .venvs/annbatch/.ready
+	.venvs/annbatch/bin/pytest tests/compat/test_annbatch.py
+
+test-ffcv: .venvs/ffcv/.ready
+	.venvs/ffcv/bin/pytest tests/compat/test_ffcv.py

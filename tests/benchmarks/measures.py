@@ -1,0 +1,273 @@
+"""Each measure yields figures. Rivals take turns within one run, and each counts with its best time."""
+
+import gc
+import itertools
+import multiprocessing
+import pickle
+import random
+import resource
+import statistics
+import time
+from typing import NamedTuple
+
+import lightning.pytorch as L
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lightning_seeds import SeedCallback, seed_loader
+from tests.benchmarks import pipelines as P
+from tests.kit import QUIET
+
+
+class Figure(NamedTuple):
+    work: str
+    ours: float
+    baseline: float
+    unit: str
+    against: str
+    goal: float | None = None  # the most for ours / baseline; for a rate, the least
+    peer: bool = False
+
+    @property
+    def ratio(self):
+        return self.ours / self.baseline
+
+    @property
+    def met(self):
+        return self.ratio >= self.goal if self.unit.endswith("/s") else self.ratio <= self.goal
+
+
+def best(rounds, **rivals):
+    times = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, run in rivals.items():
+            start = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - start)
+    return {name: min(values) for name, values in times.items()}
+
+
+def drain(batches, count=None):
+    def run():
+        for _ in itertools.islice(batches, count):
+            pass
+
+    return run
+
+
+def stock(dataset, batch_size=256, **options):
+    return DataLoader(dataset, batch_size, shuffle=True, **options)
+
+
+def ours(dataset, batch_size=256, scopes=None, **options):
+    return seed_loader(stock(dataset, batch_size, **options), 1, scopes=scopes)
+
+
+def per_sample():
+    size = 20_480
+    times = best(
+        15,
+        stock=drain(stock(P.Trivial(size))),
+        ours=drain(ours(P.Trivial(size))),
+        floor=drain(stock(P.Floor(size))),
+        torchdata=drain(StatefulDataLoader(P.Trivial(size), 256, shuffle=True)),
+    )
+    times |= best(
+        3,
+        recipe=drain(stock(P.UsualRecipe(size))),
+        grain=drain(P.grain(size, True)),
+        plain=drain(P.grain(size, False)),
+    )
+    added = {
+        name: (value - times["plain" if name == "grain" else "stock"]) / size * 1e6
+        for name, value in times.items()
+    }
+    yield Figure("Time added a sample", added["ours"], added["floor"], "µs", "the floor", 1.5)
+    for name, title in (
+        ("recipe", "the usual three calls"),
+        ("grain", "Grain, one generator"),
+        ("torchdata", "torchdata, no seeding"),
+    ):
+        yield Figure(f"Peer: {title}", added[name], added["floor"], "µs", "the floor", peer=True)
+
+
+def set_pcg(rng, value):
+    rng.bit_generator.state = {
+        "bit_generator": "PCG64",
+        "state": {"state": value, "inc": 1},
+        "has_uint32": 0,
+        "uinteger": 0,
+    }
+
+
+def further_generators():
+    size, count = 5120, 16
+    kinds = {
+        "RandomState": (np.random.RandomState, np.random.RandomState.seed),
+        "NumPy Generator": (np.random.default_rng, set_pcg),
+        "random.Random": (random.Random, random.Random.seed),
+        "torch.Generator": (torch.Generator, torch.Generator.manual_seed),
+    }
+    for name, (make, reseed) in kinds.items():
+        held = [make() for _ in range(count)]
+
+        def cheapest(held=held, reseed=reseed):
+            for value in range(size):
+                for rng in held:
+                    reseed(rng, value)
+
+        times = best(
+            9, none=drain(ours(P.Trivial(size))), many=drain(ours(P.Trivial(size, held))), cheapest=cheapest
+        )
+        each = [
+            seconds / size / count * 1e6 for seconds in (times["many"] - times["none"], times["cheapest"])
+        ]
+        yield Figure(f"Each further {name}", *each, "µs", "its cheapest reseed", 1.5)
+
+
+def throughput():
+    cases = [("CIFAR-style", P.Cifar(2048), 128, None, 0.95), ("JPEG to 224", P.Jpegs(192), 16, None, 0.98)]
+    cases.append(("CIFAR-style, worker scope", cases[0][1], 128, {"*": "worker"}, 0.99))
+    for (name, dataset, batch_size, scopes, goal), workers in itertools.product(cases, (0, 2)):
+        options = {"num_workers": workers, "persistent_workers": workers > 0}
+        rivals = {
+            "ours": drain(ours(dataset, batch_size, scopes, **options)),
+            "stock": drain(stock(dataset, batch_size, **options)),
+        }
+        if name == "CIFAR-style" and not workers:
+            rivals["floor"] = drain(stock(P.CifarWithFloor(len(dataset)), batch_size))
+        # These ratios are close to 1, so take the median of many pairs, in alternating order.
+        pairs = [best(1, **dict(sorted(rivals.items(), reverse=n % 2 == 0))) for n in range(21)]
+        rate = len(dataset) / statistics.median(pair["stock"] for pair in pairs)
+        ratio = statistics.median(pair["stock"] / pair["ours"] for pair in pairs)
+        yield Figure(f"{name}, {workers} workers", rate * ratio, rate, "samples/s", "stock", goal)
+        if "floor" in rivals:
+            ratio = statistics.median(pair["stock"] / pair["floor"] for pair in pairs)
+            yield Figure(
+                "Peer: the floor's three calls in it", rate * ratio, rate, "samples/s", "stock", peer=True
+            )
+
+
+class Tiny(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
+        self.times = []
+
+    def training_step(self, batch):
+        self.times.append(time.perf_counter())
+        return self.net(batch[0]).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+def step_time(callbacks, batch_size, workers):
+    model = Tiny()
+    batches = stock(TensorDataset(torch.rand(400 * batch_size, 32)), batch_size, num_workers=workers)
+    L.Trainer(callbacks=callbacks, max_epochs=1, **QUIET).fit(model, batches)
+    return (model.times[-1] - model.times[20]) / (len(model.times) - 21) * 1e6
+
+
+def trainer_step():
+    pairs = [[step_time(callbacks, 1, 0) for callbacks in ([L.Callback()], [])] for _ in range(7)]
+    yield Figure("Peer: a callback that does nothing", *np.min(pairs, axis=0), "µs", "stock", peer=True)
+    for batch_size, workers, scopes in ((1, 0, None), (32, 0, None), (32, 1, None), (32, 0, {"*": "worker"})):
+        callback = SeedCallback(1, scopes=scopes, verbose=False)
+        pairs = [
+            [step_time(callbacks, batch_size, workers) for callbacks in ([callback], [])] for _ in range(7)
+        ]
+        name = f"Trainer step, batch {batch_size}, {workers} worker{'s' * (workers != 1)}" + (
+            ", worker scope" if scopes else ""
+        )
+        yield Figure(name, *np.min(pairs, axis=0), "µs", "stock", 1.05)
+
+
+def first_batch(make):
+    """Seconds and MiB for one batch, in a fork, whose peak memory is its own."""
+
+    def child():
+        next(iter(ours(P.Trivial(8))))
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        seconds = best(1, run=lambda: next(iter(make())))["run"]
+        queue.put((seconds * 1e3, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024))
+
+    context = multiprocessing.get_context("fork")
+    queue = context.Queue()
+    process = context.Process(target=child)
+    process.start()
+    result = queue.get()
+    process.join()
+    return result
+
+
+def billion():
+    def resumed():
+        batches = ours(P.Trivial(10**9))
+        batches.load_state_dict({**batches.state_dict(), "batches": int(0.9 * len(batches))})
+        return batches
+
+    def fresh():
+        return ours(P.Trivial(10**9))
+
+    (mine, memory), (theirs, their_memory) = first_batch(fresh), first_batch(lambda: stock(P.Trivial(10**7)))
+    yield Figure("First batch of 10⁹", mine, theirs, "ms", "stock at 10⁷", 0.1)
+    yield Figure("Memory for it", memory, 50, "MiB", "the limit", 1)
+    yield Figure("Peer: stock's memory at 10⁷", their_memory, 50, "MiB", "the limit", peer=True)
+    torchdata = first_batch(lambda: StatefulDataLoader(P.Trivial(10**7), 256, shuffle=True))[0]
+    yield Figure("Peer: torchdata's first batch at 10⁷", torchdata, theirs, "ms", "stock at 10⁷", peer=True)
+    grain = best(2, run=lambda: next(iter(P.grain(10**9, True))))["run"] * 1e3
+    yield Figure("Peer: Grain's first batch at 10⁹", grain, theirs, "ms", "stock at 10⁷", peer=True)
+    times = best(15, resumed=lambda: next(iter(resumed())), fresh=lambda: next(iter(fresh())))
+    yield Figure(
+        "Resume at 90% of 10⁹", times["resumed"] * 1e3, times["fresh"] * 1e3, "ms", "the first batch", 2
+    )
+
+
+def many_members():
+    size = 200_000
+    many, one = ConcatDataset([P.Masked(size // 1000) for _ in range(1000)]), ConcatDataset([P.Masked(size)])
+    times = best(3, many=drain(ours(many)), one=drain(ours(one)))
+    yield Figure(
+        "A sample of 1,000 members",
+        times["many"] / size * 1e6,
+        times["one"] / size * 1e6,
+        "µs",
+        "one member",
+        2,
+    )
+
+
+def search():
+    dataset = P.Masked(1)
+    dataset.records = [{"path": f"images/{n}.jpg", "label": n % 1000} for n in range(10**6)]
+    gc.collect()
+    times = best(3, search=lambda: next(iter(ours(dataset))), pickle=lambda: pickle.dumps(dataset))
+    yield Figure(
+        "Search among 10⁶ records", times["search"] * 1e3, times["pickle"] * 1e3, "ms", "pickling them", 0.1
+    )
+
+
+def many_ranks():
+    def rank_of(world_size):
+        return drain(seed_loader(stock(P.Trivial(10**8)), 1, rank=world_size // 2, world_size=world_size), 64)
+
+    times = {
+        name: seconds / 64 / 256 * 1e6
+        for name, seconds in best(7, many=rank_of(1024), one=rank_of(1)).items()
+    }
+    yield Figure("A sample at 1,024 ranks", times["many"], times["one"], "µs", "1 rank", 2)
+
+
+MEASURES = [
+    per_sample,
+    further_generators,
+    throughput,
+    trainer_step,
+    billion,
+    many_members,
+    search,
+    many_ranks,
+]

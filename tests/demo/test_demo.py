@@ -1,0 +1,90 @@
+"""The demo, the configs and the README's example, as a user would run them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.kit import ROOT, free_port
+from tests.plugin.test_launchers import started
+
+TRAIN = [
+    "lightning_seeds.demo.train",
+    "fit",
+    "--trainer.limit_train_batches=3",
+    "--trainer.limit_val_batches=1",
+]
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "pasted"), [("ddp", ""), ("study", " and SeedCallback(streams={'augment': 1})")]
+)
+def test_a_config(name, pasted):
+    output = run(sys.executable, "-m", *TRAIN, f"--config={ROOT}/configs/{name}.yaml")
+    assert output.count(f"repeat this run with seed_everything(42){pasted}\n") == 1
+
+
+def test_the_multi_node_config():
+    torchrun = [
+        "torch.distributed.run",
+        "--nnodes=2",
+        f"--master-port={free_port()}",
+        "--master-addr=127.0.0.1",
+        "--local-addr=127.0.0.1",
+    ]
+    script = ["-m", *TRAIN, f"--config={ROOT}/configs/multi_node.yaml", "--trainer.limit_train_batches=7"]
+    with started(*torchrun, "--node-rank=0", *script) as a, started(*torchrun, "--node-rank=1", *script) as b:
+        assert (a.wait(240), b.wait(240)) == (0, 0)
+    assert Path("checkpoints/last.ckpt").exists()
+
+
+def test_the_demo_from_a_wheel_that_pip_builds_from_a_git_url():
+    for name in ("src", "configs"):
+        shutil.copytree(ROOT / name, f"repo/{name}", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, "repo")
+    git = ["git", "-C", "repo", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "Copy"]):
+        run(*git, *command)
+    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+    run(*pip, "wheel", "--no-deps", "--no-build-isolation", f"git+{Path('repo').resolve().as_uri()}")
+    run(*pip, "install", "--no-deps", "--no-index", "--target=installed", *Path().glob("*.whl"))
+    shutil.rmtree("repo")
+    # With -S, no .pth file brings the checkout back.
+    paths = os.pathsep.join(["installed", sysconfig.get_path("purelib")])
+    output = run(
+        sys.executable,
+        "-S",
+        "-m",
+        "lightning_seeds.demo",
+        "--plot=masks.png",
+        env={**os.environ, "PYTHONPATH": paths},
+    )
+    assert (
+        output.count(": yes") == 2
+        and Path("masks.png").exists()
+        and Path("installed/lightning_seeds/py.typed").exists()
+    )
+    repeats = [int(count.replace(",", "")) for count in re.findall(r"([\d,]+) of 4,800", output)]
+    assert repeats[1] > 4000 and max(repeats[0], *repeats[2:]) < 5
+    before, after = map(float, re.findall(r"\b0\.\d{3}\b", output.splitlines()[-1]))
+    assert after < 0.8 * before
+
+
+def test_the_readme_example():
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    preamble = "from lightning_seeds.demo.data import StockDigits as MyData\n"
+    preamble += "from lightning_seeds.demo.model import Reconstructor\nmodel = Reconstructor()\n"
+    Path("example.py").write_text(preamble + example.replace("Trainer(", "Trainer(max_steps=3, "))
+    assert "dataset.dataset.mask_func.rng" in run(sys.executable, "example.py")
