@@ -1,5 +1,6 @@
 """Seeded statistical tests. Each runs on the real scheme, and on a weak one that it must reject."""
 
+import itertools
 import math
 import random
 from collections import Counter
@@ -77,7 +78,7 @@ def separates_neighbours(shuffle):
 
 def separates_epochs(shuffle):
     first, second = shuffle(LARGE, 3, 0), shuffle(LARGE, 3, 1)
-    kept = set(zip(first[:-1], first[1:], strict=True)) & set(zip(second[:-1], second[1:], strict=True))
+    kept = set(itertools.pairwise(first)) & set(itertools.pairwise(second))
     return are_independent(first, second, LARGE) and len(kept) < 10
 
 

@@ -1,4 +1,4 @@
-"""A training script for the tests that start real launchers: python -m tests.plugin.job NAME NODES DEVICES."""
+"""A training script for real launchers: python -m tests.plugin.job NAME NODES DEVICES."""
 
 import os
 import pickle

@@ -1,4 +1,4 @@
-"""Small pipelines. `FAULTY` gives for each the finding that the audit must make; `SOUND` ones must be clean."""
+"""Small pipelines. Each `FAULTY` one names the finding that it must get; `SOUND` ones must be clean."""
 
 import collections
 import dataclasses

@@ -67,7 +67,8 @@ def main() -> int:
     }
     print("", *(f"{claim}: {'yes' if holds else 'NO'}" for claim, holds in checks.items()), sep="\n")
     print(
-        f"Validation error: {one.metrics['val_input_error']:.3f} at the input, {one.metrics['val_error']:.3f} after the model"
+        f"Validation error: {one.metrics['val_input_error']:.3f} at the input, "
+        f"{one.metrics['val_error']:.3f} after the model"
     )
     if arguments.plot:
         draw({"Stock Lightning": stock, "With lightning-seeds": two}, arguments.plot)

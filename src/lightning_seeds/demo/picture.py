@@ -15,7 +15,8 @@ _KEPT, _REPEATED = (0.15, 0.25, 0.4), (0.8, 0.2, 0.15)
 
 def draw(results: Mapping[str, Result], path: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
-    for (title, result), row in zip(results.items(), figure.subfigures(len(results), 1), strict=True):
+    rows = np.ravel(np.array(figure.subfigures(len(results), 1)))
+    for (title, result), row in zip(results.items(), rows, strict=True):
         counts = Counter(tuple(sample[4]) for sample in result.samples)
         row.suptitle(
             f"{title}: {result.repeated_masks:,} of {len(result.samples):,} masks are repeats",

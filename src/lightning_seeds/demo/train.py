@@ -1,4 +1,4 @@
-"""A plain LightningCLI, for the files in configs/: `python -m lightning_seeds.demo.train fit --config FILE`."""
+"""A plain LightningCLI for configs/: `python -m lightning_seeds.demo.train fit --config FILE`."""
 
 from lightning.pytorch.cli import LightningCLI
 

@@ -144,7 +144,8 @@ class StreamFetcher(Fetcher):
         self.survey.notes += [
             f"{source.path} belongs to an iterable dataset, which may shuffle with it before sharding, so "
             "all ranks and workers share its draws. If that is right, declare "
-            f"scopes={{{source.path!r}: 'shared'}}; if each needs its own, scopes={{{source.path!r}: 'worker'}}."
+            f"scopes={{{source.path!r}: 'shared'}}; if each needs its own, "
+            f"scopes={{{source.path!r}: 'worker'}}."
             for source in self.banks[0].sources
             if source.guessed
         ]

@@ -73,9 +73,9 @@ class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         if state is None:
             if trainer.state.fn == "fit":
                 session.warn(
-                    "The checkpoint was made without SeedCallback. Training goes on with seeded data, but in "
-                    "another order: an epoch that was under way repeats some samples and misses others, and a "
-                    "random split may differ from the one that the weights were trained on."
+                    "The checkpoint was made without SeedCallback. Training goes on with seeded data, but "
+                    "in another order: an epoch that was under way repeats some samples and misses others, "
+                    "and a random split may differ from the one that the weights were trained on."
                 )
             return
         check_format(state)

@@ -49,8 +49,9 @@ class Loaders:
         theirs = leaf._settings
         if leaf._explicit and (theirs.seed != ours.seed or theirs.streams not in ({}, ours.streams)):
             raise SeedError(
-                f"A loader comes from seed_loader with seed {theirs.seed} and streams {dict(theirs.streams)}, "
-                f"but the Trainer's are {ours.seed} and {dict(ours.streams)}. Pass the plain DataLoader."
+                f"A loader comes from seed_loader with seed {theirs.seed} and streams "
+                f"{dict(theirs.streams)}, but the Trainer's are {ours.seed} and {dict(ours.streams)}. Pass "
+                "the plain DataLoader."
             )
         return dataclasses.replace(ours, scopes={**theirs.scopes, **ours.scopes})
 

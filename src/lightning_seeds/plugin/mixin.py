@@ -94,7 +94,7 @@ class SeededDataMixin:
 
     @property
     def seeds(self) -> SeedTree:
-        """The tree of the run's seed, for named seeds of your own: `self.seeds.child("task", name).seed()`."""
+        """The run's tree, for named seeds of your own: `self.seeds.child("task", name).seed()`."""
         return SeedTree(_settings(self).seed)
 
     def __getattribute__(self, name: str) -> Any:

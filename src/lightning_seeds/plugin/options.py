@@ -42,7 +42,8 @@ def options_of(trainer: Any) -> Options | None:
     found = [o for callback in callbacks if isinstance(o := getattr(callback, "_options", None), Options)]
     if len(found) > 1:
         raise SeedError(
-            f"The Trainer has {len(found)} SeedCallbacks. Keep one: look in the config and in callbacks=[...]."
+            f"The Trainer has {len(found)} SeedCallbacks. Keep one: look in the config and in "
+            "callbacks=[...]."
         )
     return found[0] if found else None
 

@@ -83,7 +83,8 @@ class Progress:
             raise SeedError(f"Cannot resume from this checkpoint: {changes[0]}{_WAY_OUT}")
         if changes:
             self._warn(
-                f"This is a new run from the checkpoint's weights, and from the start of its epoch: {changes[0]}"
+                "This is a new run from the checkpoint's weights, and from the start of its epoch: "
+                f"{changes[0]}"
             )
 
     @property
@@ -140,22 +141,25 @@ class Progress:
         trainer = self._trainer
         if position.rewound:
             yield (
-                f"The checkpoint was saved while gradients were accumulating, and does not hold them. Its last "
-                f"{position.rewound} batches run again, so the weights come out equal, but running statistics "
-                "such as BatchNorm's see them twice. Save at optimizer steps, as every_n_train_steps does."
+                "The checkpoint was saved while gradients were accumulating, and does not hold them. Its "
+                f"last {position.rewound} batches run again, so the weights come out equal, but running "
+                "statistics such as BatchNorm's see them twice. Save at optimizer steps, as "
+                "every_n_train_steps does."
             )
         module = trainer.lightning_module
         if position.inside_step and (
             not module.automatic_optimization or any(True for _ in module.buffers())
         ):
             yield (
-                "The checkpoint was saved inside a step, which runs again. Buffers or weights that the step had "
-                "already changed are changed twice. For equal weights, resume from a checkpoint between steps."
+                "The checkpoint was saved inside a step, which runs again. Buffers or weights that the "
+                "step had already changed are changed twice. For equal weights, resume from a checkpoint "
+                "between steps."
             )
         if position.partial_metrics:
             yield (
-                f"{', '.join(position.partial_metrics)} is an average over the training epoch, which a checkpoint "
-                "does not hold, so what monitors it may decide differently once. Monitor a validation metric."
+                f"{', '.join(position.partial_metrics)} is an average over the training epoch, which a "
+                "checkpoint does not hold, so what monitors it may decide differently once. Monitor a "
+                "validation metric."
             )
         is_ddp = isinstance(trainer.strategy.model, torch.nn.parallel.DistributedDataParallel)
         if (
@@ -165,13 +169,13 @@ class Progress:
             and not self._host.finds_unused_parameters
         ):
             yield (
-                "With three or more ranks, DDP sums gradients in another order at the first step of a process. "
-                "The data is exact, but weights can differ in their last bits. For equal bits, run with "
-                "strategy='ddp_find_unused_parameters_true' from the start."
+                "With three or more ranks, DDP sums gradients in another order at the first step of a "
+                "process. The data is exact, but weights can differ in their last bits. For equal bits, "
+                "run with strategy='ddp_find_unused_parameters_true' from the start."
             )
 
     def open_epoch(self, readers: list[Reader], *, checked: bool) -> None:
-        """Start the epoch's batches. Unless `checked`, nothing vouches for a count that Lightning restored."""
+        """Start the epoch's batches. Unless `checked`, nothing vouches for a restored count."""
         host, trainer = self._host, self._trainer
         resumed, saved = self._entering, self._loaded["loaders"] if self._loaded else {}
         self._entering = self._loaded = None
@@ -182,8 +186,9 @@ class Progress:
             host.pass_over(done, is_last)
         elif done and not checked:
             self._warn(
-                f"The epoch goes on after batch {done}, but without SeedCallback nothing checks that the seed, "
-                "batch size and world size are those of the checkpoint. Add SeedCallback for an exact resume."
+                f"The epoch goes on after batch {done}, but without SeedCallback nothing checks that the "
+                "seed, batch size and world size are those of the checkpoint. Add SeedCallback for an "
+                "exact resume."
             )
         cycles = len(readers) > 1 and mode_of(host.training_data) == "max_size_cycle"
         self._earlier_tails = self._tails() if readers == self._readers else {}

@@ -77,8 +77,8 @@ class Schedule:
         """The epoch of `step`, and the numbers of its batches within that epoch."""
         if step < self.first_step:
             raise SeedError(
-                f"Step {step} is out of range: this checkpoint knows the run from step {self.first_step}, when "
-                "its seed or layout last changed. Use a checkpoint from before that."
+                f"Step {step} is out of range: this checkpoint knows the run from step {self.first_step}, "
+                "when its seed or layout last changed. Use a checkpoint from before that."
             )
         if self.end_step is not None and step >= self.end_step:
             raise SeedError(f"Step {step} is out of range: the run's steps are 0 to {self.end_step - 1}.")

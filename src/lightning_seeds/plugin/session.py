@@ -41,8 +41,8 @@ def _agreed_settings(trainer: Any) -> Settings:
     everyone = ranks.on_all_ranks(trainer, lambda: resolve(options_of(trainer), trainer.datamodule))
     if any(settings.seed != everyone[0].seed for settings in everyone):
         raise SeedError(
-            f"The ranks have different seeds: {[settings.seed for settings in everyone][:8]}. Give them all one "
-            "seed, with no `+ rank`: lightning-seeds derives each rank's streams from it."
+            f"The ranks have different seeds: {[settings.seed for settings in everyone][:8]}. Give them all "
+            "one seed, with no `+ rank`: lightning-seeds derives each rank's streams from it."
         )
     if any(settings != everyone[0] for settings in everyone):
         raise SeedError("The ranks have different streams or scopes. Give them all the same.")

@@ -36,7 +36,8 @@ def _parser() -> argparse.ArgumentParser:
             nargs="?",
             metavar="TARGET",
             default=None,
-            help="file.py:name or module:name, for a DataModule class, instance or factory, or a function that returns a loader",
+            help="file.py:name or module:name, for a DataModule class, instance or factory, "
+            "or a function that returns a loader",
         )
         sub.add_argument("--config", metavar="FILE", help="a LightningCLI file")
         sub.add_argument("--seed", help="by default, the config's")

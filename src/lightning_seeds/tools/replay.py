@@ -45,8 +45,9 @@ def _read_state(checkpoint: Any) -> Mapping[str, Any]:
             checkpoint = torch.load(checkpoint, map_location="cpu", weights_only=True)
         except (OSError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
             raise SeedError(
-                f"Cannot read the checkpoint {checkpoint} with weights_only=True: {str(error).splitlines()[:1]}. "
-                "Check the path. If you trust the file, load it yourself and pass the dict to replay()."
+                f"Cannot read the checkpoint {checkpoint} with weights_only=True: "
+                f"{str(error).splitlines()[:1]}. Check the path. If you trust the file, load it yourself "
+                "and pass the dict to replay()."
             ) from None
     state: Mapping[str, Any] | None = checkpoint.get("callbacks", {}).get(STATE_KEY)
     if state is None:

@@ -162,7 +162,8 @@ def build(target: Any, config: Config) -> Any:
             inspect.signature(obj).bind()
         except TypeError as error:
             raise TargetError(
-                f"The target needs arguments ({error}). Pass them with --config, or name a function without any."
+                f"The target needs arguments ({error}). Pass them with --config, or name a function without "
+                "any."
             ) from None
         obj = obj()
     if isinstance(obj, DATAMODULES):

@@ -11,7 +11,7 @@ _seed_twister = random.Random.__mro__[1].seed  # type: ignore[attr-defined]
 def _seed(rng: Any, value: int) -> None:
     if type(rng) is random.Random:  # what `seed` does for an integer, without its checks
         _seed_twister(rng, value)
-        rng.gauss_next = None
+        rng.gauss_next = None  # type: ignore[attr-defined]
     else:
         rng.seed(value)
 

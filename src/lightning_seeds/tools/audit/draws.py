@@ -90,7 +90,8 @@ def judge_repeats(report: Report, run: Run, reference: Run, loader: str, rows_ov
             streams = len({lane[3] for lane in report.streams[loader][path]})
             evidence = (
                 f"Its draws repeat across {', '.join(across)}: {a} and {b} draw the same numbers. "
-                f"{len(draws)} (rank, worker, epoch) lanes hold {streams} distinct stream{'s' * (streams > 1)}."
+                f"{len(draws)} (rank, worker, epoch) lanes hold {streams} distinct "
+                f"stream{'s' * (streams > 1)}."
             )
             report.findings.append(
                 Finding("repeated", loader, path, evidence, _fix(path, log, draws, across), across)

@@ -49,8 +49,8 @@ def _rank_main(job: Job, rank: int, folder: Path, parent: int) -> None:
     outcome: Any
     try:
         torch.set_num_threads(1)
-        store = torch.distributed.FileStore(str(folder / "store"), job.ranks)
-        torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=job.ranks)
+        store = f"file://{folder / 'store'}"
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=job.ranks)
         outcome = Rank(job, rank, folder, lambda doing: _write(folder / f"{rank}.doing", doing)).run()
     except TargetError as error:
         outcome = error

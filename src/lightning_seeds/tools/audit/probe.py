@@ -94,7 +94,7 @@ class Probe:
     def __init__(self, folder: Path, label: str, rank: int, loader: Any, init: Any) -> None:
         self._folder, self._label, self._rank, self._init = folder, label, rank, init
         self._collate_fn, self._yields_batches = loader.collate_fn, loader.batch_size is None
-        self.epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+        self.epoch = torch.zeros((), dtype=torch.int64).share_memory_()
         self.dataset: Any = None
         self.is_watching = False
         self._lane: Lane | None = None

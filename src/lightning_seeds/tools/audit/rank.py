@@ -142,7 +142,8 @@ class Rank:
                 log.ended &= len(batches) <= self._job.batches
             if unread:
                 self._log.unchecked.append(
-                    f"{label}: its batches hold {', '.join(sorted(unread))} objects, which cannot be compared."
+                    f"{label}: its batches hold {', '.join(sorted(unread))} objects, which cannot be "
+                    "compared."
                 )
             if log.kind == "map":
                 log.indices = _indices(loader)

@@ -10,7 +10,7 @@ from lightning_seeds.tools.audit.report import Finding, Report
 Row = dict[str, bytes]
 _SHARD = "In __iter__, keep every (world_size * num_workers)-th row, from row rank * num_workers + worker id."
 _SHARE = "Shuffle alike everywhere before sharding, and split the whole list: see 'shared' in `scopes`."
-_SAMPLER = "Remove the sampler's own sharding and pass shuffle=True, or correct it to take indices[rank::world_size]."
+_SAMPLER = "Pass shuffle=True in place of the sampler, or let it take indices[rank::world_size]."
 
 
 def _rows(run: Run, loader: str, epoch: int) -> dict[Lane, list[Row]]:

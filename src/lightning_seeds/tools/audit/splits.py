@@ -42,5 +42,5 @@ def judge_stages(report: Report, reference: Run) -> None:
             leaked = min(counts) if later.positions and training.positions and later != training else 0
             leaked = leaked if training.contents and later.contents else 0
         if leaked > 0:
-            evidence = f"After setup() runs again for its stage, {leaked} of its rows are rows that `fit` trained on."
+            evidence = f"After setup() for its stage, {leaked} of its rows are ones that `fit` trains on."
             report.findings.append(Finding("split", loader, None, evidence, _FIX, ("stages",)))
