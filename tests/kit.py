@@ -184,6 +184,8 @@ def free_port():
 def _rank(job, rank, ranks, port, folder):
     os.setsid()
     multiprocessing.current_process().name = "MainProcess"  # as under torchrun; transformers asks
+    # Forking a worker while gloo's threads finish a collective can deadlock the child on Python 3.10.
+    os.register_at_fork(before=lambda: time.sleep(0.02))
     layout = {
         "LOCAL_RANK": rank,
         "WORLD_SIZE": ranks,

@@ -84,6 +84,7 @@ def broken_promises(library, plugin):
         yield "another order for another seed"
 
 
+@pytest.mark.filterwarnings("ignore:.*one index at a time")  # that is how `set_transform` is seeded
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_library(name):
     assert list(broken_promises(LIBRARIES[name], plugin=True)) == []

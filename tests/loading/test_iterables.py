@@ -3,6 +3,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
 
 from lightning_seeds import SeedError, SeedWarning, current_seeds, seed_loader
@@ -225,3 +226,36 @@ def test_an_iterable_dataset_can_be_the_loader():
             return (sample[None] for sample in super().__iter__())
 
     assert fit(Batches, plugin=SHARED).rows() == fit(lambda: DataLoader(Stream()), plugin=SHARED).rows()
+
+
+class PythonShuffle(IterableDataset):
+    def order(self):
+        indices = list(range(24))
+        random.shuffle(indices)
+        return indices
+
+    def __iter__(self):
+        mine, count = shard()
+        return (row(index, [0]) for index in self.order()[mine::count])
+
+
+class NumpyShuffle(PythonShuffle):
+    def order(self):
+        return np.random.permutation(24)
+
+
+class TorchShuffle(PythonShuffle):
+    def order(self):
+        return torch.randperm(24).tolist()
+
+
+@pytest.mark.parametrize(
+    ("cls", "name"), [(PythonShuffle, "python"), (NumpyShuffle, "numpy"), (TorchShuffle, "torch")]
+)
+def test_a_shuffle_with_a_global_generator_is_named_with_its_fix(cls, name):
+    plain = DataLoader(cls(), 2, num_workers=2)
+    with pytest.warns(SeedWarning, match=f"dataset.order shuffles with global.{name}"):
+        assert sorted(r[0] for r in rows_of(seed_loader(plain, 1))) != list(range(24))
+    assert sorted(r[0] for r in rows_of(seed_loader(plain, 1, scopes={f"global.{name}": "shared"}))) == list(
+        range(24)
+    )

@@ -173,7 +173,29 @@ def test_getitems_that_draws_is_seeded_for_each_sample(wrap):
     def run(dataset, batch_size):
         return rows_of(seed_loader(DataLoader(wrap(dataset), batch_size), 1))
 
-    assert run(Batched(), 4) == run(Batched(), 3) == run(Draws(), 4)
+    with pytest.warns(SeedWarning, match="one index at a time"):
+        assert run(Batched(), 4) == run(Batched(), 3) == run(Draws(), 4)
+
+
+def test_getitems_that_pads_and_draws_is_told_the_fix():
+    class Padding(Draws):
+        def __getitems__(self, indices):
+            return [torch.rand(1 + max(indices)) for _ in indices]
+
+    with pytest.raises(SeedError, match="to pad or to mix"):
+        list(seed_loader(DataLoader(Padding(), 4), 1))
+    assert len(list(seed_loader(DataLoader(Padding(), 4), 1, scopes={"*": "worker"}))) == 3
+
+
+def test_a_batch_size_that_changes_between_epochs():
+    batches = seed_loader(loader()(), 1)
+    list(batches)
+    batches.batch_sampler.batch_size = 6
+    assert [len(batch) for batch in batches] == [6, 6] and len(batches) == 2
+
+
+def test_a_subset_with_string_keys_has_a_state():
+    assert seed_loader(DataLoader(Subset(Keyed(), ["a", "b"])), 1).state_dict()["loaders"]["0"]["split"]
 
 
 def test_getitems_keeps_whole_batches_if_it_draws_nothing_or_by_worker():

@@ -70,3 +70,11 @@ def test_an_iter_that_bypasses_the_loader_warns_or_is_refused():
         assert len(rows_of(seed_loader(Bypasses(Draws(), 4), 1))) == 12
     with pytest.raises(SeedError, match="cannot be dealt out"):
         rows_of(seed_loader(Bypasses(Draws(), 4), 1, rank=0, world_size=2))
+
+
+def test_an_override_of_len_alone_counts():
+    class Short(DataLoader):
+        def __len__(self):
+            return 2
+
+    assert len(fit(lambda: Short(Draws(), 2)).steps()) == 4

@@ -4,10 +4,10 @@ import lightning.pytorch as L
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Sampler, Subset
+from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset
 
 from lightning_seeds import SeedError, SeedWarning
-from tests.data import Draws, StatefulStream, Stream
+from tests.data import Draws, StatefulStream, Stream, row
 from tests.kit import Model, data, ddp, fit, loader, on_ranks, seed_warnings, trainer
 from tests.plugin.test_resume import SHARED, SaveEverywhere, continues, stream
 
@@ -31,15 +31,15 @@ def test_the_state_is_plain_and_equal_on_all_ranks():
 
 
 def test_our_checkpoint_opens_without_the_plugin(whole):
-    assert len(fit(plugin=False, ckpt=MIDDLE).steps()) == 4
+    assert len(fit(plugin=False, ckpt=MIDDLE).steps(epoch=1)) == 3
 
 
 def test_a_checkpoint_made_without_the_plugin_resumes_with_a_warning():
     fit(plugin=False, callbacks=[SaveEverywhere()])
-    for path, remaining in ((MIDDLE, 4), (END, 3)):
+    for path in (MIDDLE, END):
         with pytest.warns(SeedWarning, match="without SeedCallback"):
             run = fit(ckpt=path)
-        assert len(run.steps()) == remaining and run.rows(epoch=1) == fit().rows(epoch=1)
+        assert run.steps() == fit().steps()[-len(run.steps()) :] and len(run.steps(epoch=1)) == 3
 
 
 def test_the_mixin_alone_follows_the_epoch_and_warns_within_one():
@@ -141,21 +141,29 @@ def test_a_state_that_will_not_do_gives_way_to_replay(cls, message):
     assert len(said) == 1 and message in said[0]
 
 
-def test_a_sampler_that_counts_its_own_passes_is_caught():
-    class Counting(Sampler):
-        passes = 0
+class Outside(Sampler):
+    """Its order depends on something that no checkpoint holds."""
 
-        def __len__(self):
-            return 12
+    turn = 0
 
-        def __iter__(self):
-            self.passes += 1
-            return iter(np.roll(np.arange(12), self.passes).tolist())
+    def __len__(self):
+        return 12
 
-    def train():
-        return DataLoader(Draws(), 4, sampler=Counting())
+    def __iter__(self):
+        return iter(np.roll(np.arange(12), Outside.turn).tolist())
 
+
+class OutsideStream(IterableDataset):
+    def __iter__(self):
+        return (row(index, [0] * 7) for index in Outside())
+
+
+@pytest.mark.parametrize(
+    "train", [lambda: DataLoader(Draws(), 4, sampler=Outside()), lambda: DataLoader(OutsideStream(), 4)]
+)
+def test_an_order_that_is_not_the_same_after_the_resume_is_caught(train):
     fit(train, callbacks=[SaveEverywhere()])
+    Outside.turn += 1
     with pytest.warns(SeedWarning, match="another order"):
         fit(train, ckpt="all/04-batch_end.ckpt")
 

@@ -1,6 +1,7 @@
 """A resumed run against the run that never stopped."""
 
 import functools
+import random
 import shutil
 import warnings
 from pathlib import Path
@@ -10,9 +11,10 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader, WeightedRandomSampler
+from torch.utils.data import DataLoader, Sampler, WeightedRandomSampler
 
-from tests.data import Draws, SizedStream, StatefulStream, Stream
+from lightning_seeds import SeedWarning
+from tests.data import Draws, SizedStream, StatefulStream, Stream, row, shard
 from tests.kit import Model, ddp, fit, global_steps, loader, on_ranks, seed_warnings
 
 VAL = loader(4, 2, shuffle=False)
@@ -73,7 +75,62 @@ def stream(cls, size=14, **options):
     return lambda: DataLoader(cls(size), 3, **options)
 
 
+class InPlace(Sampler):
+    """Each order builds on the last, in all three methods."""
+
+    def __init__(self):
+        self.indices, self.built = list(range(12)), None
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.indices)
+
+    def __len__(self):
+        self.built = self.built or random.sample(self.indices, 12)
+        return 12
+
+    def __iter__(self):
+        len(self)
+        self.indices, self.built = self.built, None
+        return iter(list(self.indices))
+
+
+class InPlaceStream(Stream):
+    def __init__(self, size):
+        super().__init__(size)
+        self.files = list(range(size))
+
+    def __iter__(self):
+        self.rng.shuffle(self.files)
+        mine, count = shard()
+        return (row(index, self.transform()) for index in self.files[mine::count])
+
+
+class Curriculum(L.LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(Draws(8, offset=100 * self.trainer.current_epoch), 4)
+
+
 CASES = {
+    "sampler that shuffles in place": {
+        "train": lambda: DataLoader(Draws(), 4, sampler=InPlace()),
+        "max_epochs": 3,
+    },
+    "the same, built early": {
+        "train": lambda: DataLoader(Draws(), 4, sampler=InPlace()),
+        "max_epochs": 3,
+        "model": functools.partial(Model, "step"),
+    },
+    "stream that shuffles in place": {"train": stream(InPlaceStream), "plugin": SHARED, "max_epochs": 3},
+    "that stream in persistent workers": {
+        "train": stream(InPlaceStream, 12, num_workers=2, persistent_workers=True),
+        "plugin": SHARED,
+        "val": None,
+    },
+    "hook that reads the epoch": {
+        "datamodule": Curriculum,
+        "reload_dataloaders_every_n_epochs": 2,
+        "max_epochs": 4,
+    },
     "plain": {},
     "no validation": {"val": None},
     "validation within epochs": {"val_check_interval": 2},
@@ -182,6 +239,32 @@ def test_accumulation_resumes_from_the_last_optimizer_step(train):
         assert any("accumulating" in text for text in said) == (expected != done)
 
 
+def test_what_an_epoch_start_hook_changed_is_not_changed_twice():
+    class Annealing(Model):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.ones(()))
+
+        def on_train_epoch_start(self):
+            self.scale /= 2
+            self.optimizers().param_groups[0]["lr"] /= 2
+
+        def training_step(self, batch, batch_idx):
+            return self.scale * super().training_step(batch, batch_idx)
+
+    assert failures_from_every_checkpoint(pattern="*_end.ckpt", model=Annealing) == [[]]
+
+
+def test_an_epoch_end_hook_that_needs_a_step_gets_an_explanation():
+    class Stacking(Model):
+        def on_train_epoch_end(self):
+            assert self.seen
+
+    fit(model=Stacking, callbacks=[SaveEverywhere()])
+    with pytest.warns(SeedWarning, match="after no step"), pytest.raises(AssertionError):
+        fit(model=Stacking, ckpt="all/03-batch_end.ckpt")
+
+
 def test_what_an_epoch_start_hook_sets_is_set_again():
     def run(*callbacks, **options):
         return fit(loader(16), callbacks=[GradientAccumulationScheduler({1: 2}), *callbacks], **options)
@@ -223,6 +306,19 @@ def test_resume_after_an_exception(hook, at):
     with pytest.raises(KeyError):
         fit(model=model, callbacks=[L.callbacks.OnExceptionCheckpoint(".", "error")])
     assert continues(fit(), fit(ckpt="error.ckpt"), at)
+
+
+def test_a_checkpoint_after_the_optimizer_has_stepped_warns():
+    class Interrupted(Model):
+        def optimizer_step(self, *args, **kwargs):
+            super().optimizer_step(*args, **kwargs)
+            if len(self.seen) == 2:
+                raise KeyError
+
+    with pytest.raises(KeyError):
+        fit(model=Interrupted, callbacks=[L.callbacks.OnExceptionCheckpoint(".", "error")])
+    with pytest.warns(SeedWarning, match="inside a step"):
+        assert fit(ckpt="error.ckpt").steps() == fit().steps()[1:]
 
 
 @pytest.mark.parametrize("at", [1, 2, 3, 4, 5])

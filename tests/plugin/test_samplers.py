@@ -1,6 +1,7 @@
 import random
 from collections import Counter
 
+import lightning.pytorch as L
 import numpy as np
 import pytest
 import torch
@@ -15,8 +16,9 @@ from torch.utils.data import (
 )
 
 from lightning_seeds import SeedError
-from tests.data import Draws, all_distinct, values_of
+from tests.data import Draws, all_distinct, row, values_of
 from tests.kit import ddp, fit, global_steps, loader, on_ranks, seed_warnings
+from tests.plugin.test_resume import InPlace
 
 
 class Custom(Sampler):
@@ -132,7 +134,16 @@ class Repeated(Sampler):
 
 
 def test_a_sampler_that_shards_is_left_alone_and_its_ranks_draw_apart():
-    a, b = ddp(2, lambda: DataLoader(Draws(), 2, sampler=Repeated()))
+    def train():
+        return DataLoader(Draws(), 2, sampler=Repeated())
+
+    def undeclared():
+        with seed_warnings() as said:
+            fit(train)
+        return said
+
+    assert "the same indices" in on_ranks(2, undeclared)[0][0]
+    a, b = ddp(2, train, plugin={"scopes": {"sampler": "shared"}})
     assert a.indices(epoch=0) == b.indices(epoch=0) == list(range(6))
     assert all_distinct(values_of(a.rows() + b.rows()))
 
@@ -169,3 +180,48 @@ def test_an_unshuffled_training_loader_stays_in_order_with_one_warning():
 def test_datasets_of_different_length_are_refused_on_all_ranks():
     errors = on_ranks(2, lambda: fit(lambda: loader(12 + torch.distributed.get_rank())()), errors=True)
     assert all(isinstance(e, SeedError) and "use_distributed_sampler=False" in str(e) for e in errors)
+
+
+def test_a_sampler_that_draws_in_set_epoch_and_len_is_alike_on_all_ranks():
+    def train(batch_size):
+        return lambda: DataLoader(Draws(), batch_size, sampler=InPlace())
+
+    assert global_steps(ddp(2, train(2), max_epochs=3)) == global_steps(ddp(1, train(4), max_epochs=3))
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end", "on_validation_end"])
+def test_a_hook_that_reshuffles_the_dataset_is_alike_on_all_ranks(hook):
+    items = [row(index, [0] * 7) for index in range(12)]
+    callback = L.callbacks.LambdaCallback(**{hook: lambda *args: random.shuffle(items)})
+    a, b = ddp(2, lambda: DataLoader(items, 2, shuffle=True), loader(shuffle=False), callbacks=[callback])
+    assert sorted(a.indices(epoch=1) + b.indices(epoch=1)) == list(range(12))
+
+
+class Hidden(Sampler):
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        return iter(range(torch.distributed.get_rank(), 12, 2))
+
+
+@pytest.mark.parametrize("stage", ["train", "val"])
+def test_a_sampler_that_differs_by_rank_is_never_dealt_out_in_silence(stage):
+    options = {stage: lambda: DataLoader(Draws(), 2, sampler=Hidden())}
+    errors = on_ranks(2, lambda: fit(**options), errors=True)
+    assert all(isinstance(e, SeedError) and "use_distributed_sampler=False" in str(e) for e in errors)
+    a, b = ddp(2, **options, use_distributed_sampler=False)
+    assert sorted(a.indices(stage, 0) + b.indices(stage, 0)) == list(range(12))
+
+
+@pytest.mark.parametrize(
+    ("train", "scopes"),
+    [
+        (lambda: DataLoader(Draws(), 4, sampler=SAMPLERS["few"]()), {}),
+        (loader(generator=torch.Generator()), {}),
+        (loader(), {"sampler": "rank"}),
+    ],
+)
+def test_without_injection_each_rank_can_have_its_own_order(train, scopes):
+    a, b = ddp(2, train, use_distributed_sampler=False, plugin={"scopes": scopes})
+    assert a.indices() != b.indices()

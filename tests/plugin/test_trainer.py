@@ -266,3 +266,25 @@ def test_fabric_with_seed_loader():
         )
 
     assert on_ranks(2, job) == [run.rows(epoch=0) for run in ddp(2, loader(12, 2))]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_seeded_loader_in_a_trainer_without_the_plugin(ranks):
+    def job():
+        model = seeded_model()
+        source = data(True, train=loader(12, 2), predict=loader(12, 2, shuffle=False))
+        trainer(False).fit(model, source.train_dataloader())
+        trainer(False).predict(model, source.predict_dataloader())
+        return Run.of(model)
+
+    runs = on_ranks(ranks, job)
+    assert [run.rows() for run in runs] == [run.rows() for run in ddp(ranks, loader(12, 2))]
+    assert sorted(index for run in runs for index in run.indices("predict")) == list(range(12))
+
+
+def test_loaders_that_an_earlier_callback_had_built_are_seeded():
+    class Early(L.Callback):
+        def setup(self, trainer, module, stage):
+            assert trainer.estimated_stepping_batches == 6
+
+    assert fit(plugin=False, callbacks=[Early(), SeedCallback(verbose=False)]) == fit()

@@ -6,6 +6,7 @@ import inspect
 import random
 import re
 import sys
+import types
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -104,7 +105,7 @@ def _in_transform(parent: _Node, edge: Edge) -> bool:
         return _in_transform(parent, edge._replace(value=owner))
     if _TRANSFORM_NAME.search(edge.label):
         return True
-    is_function = cls is type(_in_transform)
+    is_function = cls is types.FunctionType
     if _ORDER_NAME.search(parent.path + edge.label + (edge.value.__name__ if is_function else cls.__name__)):
         return False
     return callable(edge.value) and not (is_function and inspect.isgeneratorfunction(edge.value))
@@ -124,6 +125,7 @@ class Search:
     vacant: list[str] = field(default_factory=list)  # paths that a pattern may name in advance
     notes: list[str] = field(default_factory=list)
     iterables: list[tuple[str, Any]] = field(default_factory=list)
+    own_code: list[tuple[str, Any]] = field(default_factory=list)  # functions outside any transform
     needs_replay: bool = False
     _seen: dict[int, Any] = field(default_factory=dict)
     _large: list[tuple[str, int]] = field(default_factory=list)
@@ -167,6 +169,8 @@ class Search:
                 return
         if (owner := edges.bound_to(obj)) is not None and not edges.is_inert(type(owner)):
             queue.appendleft(node._replace(edge=Edge("", owner), parent=node))
+        if cls is types.FunctionType and not node.in_transform:
+            self.own_code.append((node.path, obj))
         if issubclass(cls, IterableDataset):
             self.iterables.append((node.path, obj))
         if (items := edges.contents(obj)) is not None:

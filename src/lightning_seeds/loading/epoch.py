@@ -6,8 +6,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from lightning_seeds.loading.order import length_of
 from lightning_seeds.loading.readers import Batches, Mark, Reader
+from lightning_seeds.loading.sequences import length_of
 
 
 class Pass(Iterator[Any]):
@@ -31,6 +31,12 @@ def _prefixed(first: tuple[Any, Mark | None], rest: Batches) -> Batches:
 def return_to(reader: Reader, tail: dict[str, Any]) -> None:
     """Leave the dataset as an earlier epoch left it, by reading that epoch's last batch again."""
     next(reader.read(tail["epoch"], tail["cycle"], tail["offset"], tail["mark"]), None)
+
+
+def rehearse(reader: Reader, epoch: int) -> None:
+    """Change the dataset as the epochs before this one did, by reading the first batch of each."""
+    for earlier in range(reader.site.first_epoch, epoch):
+        next(reader.read(earlier, 0), None)
 
 
 class Epoch:
@@ -108,22 +114,27 @@ class Epoch:
             elif "cycle" in saved:
                 place = saved["cycle"], saved["offset"]
         if place is None:
-            return self._replay(done)
+            batches = self._replay(done)
+            self._compare(saved)
+            return batches
         self._cycle, self._offset = place
         self._places[done] = *place, mark
         return self._checked(reader.read(self._epoch, *place, mark), saved)
 
     def _checked(self, batches: Batches, saved: dict[str, Any]) -> Batches:
         first = list(itertools.islice(batches, 1))
+        self._compare(saved)
+        yield from first
+        yield from batches
+
+    def _compare(self, saved: dict[str, Any]) -> None:
         opening = self._opening(self._cycle)
         if opening and saved.get("opening") not in (None, opening):
             self._reader.warn(
-                "Its sampler gave another order than before the checkpoint, so the rest of this epoch "
+                "It began this epoch in another order than before the checkpoint, so the rest of the epoch "
                 "repeats some samples and misses others. Let its order depend only on set_epoch and on "
-                "generators, and not on a count of earlier passes or on state that training changes."
+                "generators, and not on earlier passes or on state that training changes."
             )
-        yield from first
-        yield from batches
 
     def _replay(self, done: int) -> Batches:
         site, mark = self._reader.site, None
@@ -141,8 +152,7 @@ class Epoch:
         return batches
 
     def _opening(self, cycle: int) -> str | None:
-        order = self._reader.order
-        return None if order is None or order.per_rank else order.openings.get((self._epoch, cycle))
+        return self._reader.openings.get((self._epoch, cycle))
 
     def place(self, count: int) -> dict[str, Any]:
         """What a later `Epoch` needs as `saved`, to go on after batch `count`."""

@@ -1,21 +1,22 @@
 """The seeded loader that users hold, and `seed_loader`."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
 from lightning_seeds.errors import SeedError, Warner, nearest
 from lightning_seeds.generators.registry import adapter_for, package_of
 from lightning_seeds.generators.settings import Settings, check_scopes, check_streams, refuse_unmatched
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.loading import state
-from lightning_seeds.loading.epoch import Epoch, Pass
+from lightning_seeds.loading.epoch import Epoch, Pass, rehearse
 from lightning_seeds.loading.readers import MapReader, Reader, StreamReader
+from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.loading.site import STAGES, Site
 from lightning_seeds.loading.subclasses import SubclassReader
-from lightning_seeds.loading.workers import unchanged
 
 # These overrides only keep a position, and ours takes its place.
 _SUPERSEDED = {("torchdata", "__iter__"), ("torchdata", "_get_iterator"), ("litdata", "_get_iterator")}
@@ -53,7 +54,9 @@ def _reader(loader: Any, settings: Settings, site: Site, warn: Callable[[str], N
         warn("in_order=False would make the batches depend on timing, so they are delivered in order.")
     kind = StreamReader if isinstance(loader.dataset, IterableDataset) else MapReader
     reader = kind(loader, settings, site, warn)
-    return SubclassReader(reader) if _overrides(loader, "__iter__") else reader
+    return (
+        SubclassReader(reader) if _overrides(loader, "__iter__") or _overrides(loader, "__len__") else reader
+    )
 
 
 class SeededLoader:
@@ -62,7 +65,7 @@ class SeededLoader:
     Each pass is the next epoch, unless `set_epoch` says otherwise.
     """
 
-    def __init__(self, loader: Any, settings: Settings, site: Site, warner: Callable[[str], None]) -> None:
+    def _bind(self, loader: Any, settings: Settings, site: Site, warner: Callable[[str], None]) -> None:
         self._original, self._settings, self._site = loader, settings, site
         self._reader = _reader(loader, settings, site, lambda note: warner(f"In the {site}: {note}"))
         self._upcoming: tuple[int, int, dict[str, Any]] = (0, 0, {})  # epoch, batches done, saved place
@@ -71,7 +74,7 @@ class SeededLoader:
         self._explicit = self._paused = False
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_original":
+        if name == "_original" or "__pl_" in name:  # or Lightning would rebuild us from its arguments
             raise AttributeError(name)
         return getattr(self._original, name)
 
@@ -93,8 +96,7 @@ class SeededLoader:
         if self._paused:
             return iter(())
         number, done, place = (self._clock(), 0, {}) if self._clock else self._upcoming
-        varies = self._site.stage == "train" or self._settings.vary_eval
-        epoch = Epoch(self._reader, number if varies else 0, done, place)
+        epoch = Epoch(self._reader, self._site.varied(number, self._settings), done, place)
         self._upcoming, self._current = (number + 1, 0, {}), (number, epoch)
         return Pass(self._batches(epoch))
 
@@ -129,17 +131,39 @@ class SeededLoader:
             changes += state.layout_changes(entry, self._reader)
         if changes:
             raise SeedError(f"Cannot load this state: {changes[0]} To start afresh, call set_epoch instead.")
-        self._upcoming = state_dict["epoch"], state_dict["batches"], state.place_in(entry, self._reader)
+        place = dict(state.place_in(entry, self._reader))
+        if place.pop("remembers", False):
+            rehearse(self._reader, state_dict["epoch"])
+        self._upcoming = state_dict["epoch"], state_dict["batches"], place
         self._current = None
 
 
 class SeededDataLoader(SeededLoader, DataLoader[Any]):  # type: ignore[misc]
     """For code that asks `isinstance(loader, DataLoader)`."""
 
+    def __init__(self, seeded_as: tuple[Any, ...], sampler: Any, batch_sampler: Any, **others: Any) -> None:
+        """Only a Trainer without the plugin, or Fabric, calls this: it rebuilds a loader with its sampler."""
+        original, settings, site = seeded_as
+        loader = copy.copy(original)
+        if batch_sampler is None and sampler is not None and loader.batch_sampler is not None:
+            batch_sampler = BatchSampler(sampler, loader.batch_size, loader.drop_last)
+        vars(loader).update(
+            batch_sampler=batch_sampler, sampler=loader.sampler if sampler is None else sampler
+        )
+        self._bind(loader, settings, site, Warner(site.rank))
+
+    def _bind(self, loader: Any, settings: Settings, site: Site, warner: Callable[[str], None]) -> None:
+        super()._bind(loader, settings, site, warner)
+        # Lightning takes the constructor's arguments from the attributes of the same names.
+        vars(self).update(seeded_as=(loader, settings, site), dataset=loader.dataset)
+
 
 def wrap(loader: Any, settings: Settings, site: Site, warner: Callable[[str], None]) -> SeededLoader:
-    cls = SeededDataLoader if isinstance(loader, DataLoader) else SeededLoader
-    return cls(loader, settings, site, warner)
+    seeded: SeededLoader = object.__new__(
+        SeededDataLoader if isinstance(loader, DataLoader) else SeededLoader
+    )
+    seeded._bind(loader, settings, site, warner)
+    return seeded
 
 
 def unwrap(loader: Any) -> Any:

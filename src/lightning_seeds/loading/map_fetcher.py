@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate, default_convert
 
+from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.bank import Bank, Rule, Survey
 from lightning_seeds.generators.naming import state_digest
 from lightning_seeds.generators.place import Place
@@ -14,12 +15,17 @@ from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading.fetcher import Fetcher, Parcel
 from lightning_seeds.loading.members import Members, fetches_batches
-from lightning_seeds.loading.order import Step, length_of, position_of
+from lightning_seeds.loading.order import Step
+from lightning_seeds.loading.sequences import length_of, position_of
 from lightning_seeds.loading.site import Site
 
 _RULE = Rule("augment", "sample")
 _SCOPES = ("sample", "worker", "rank", "shared")
 _MOST_ATTEMPTS = 8
+_SPLIT = (
+    "dataset.__getitems__ draws random numbers, so it gets one index at a time. If it must see the whole "
+    "batch, to pad or to mix, declare scopes={'*': 'worker'}."
+)
 
 
 class Ticket(NamedTuple):
@@ -163,6 +169,8 @@ class MapFetcher(Fetcher):
                 rows = dataset.__getitems__(indices)
                 if (asked or before != self._states()) and self._can_split(rows, len(indices)):
                     self._draws_in_getitems = True
+                    if "*" not in self.survey.settings.scopes:
+                        self.survey.notes.append(f"{_SPLIT} If not, declare scopes={{'*': 'sample'}}.")
                     plan.batch.apply(ticket.number)
                     rows = None
             if rows is None:
@@ -185,7 +193,12 @@ class MapFetcher(Fetcher):
                 use = "collate"
                 seed_for_batch(plan := self._plan("collate", ticket))
                 plan.batch.apply(ticket.number)
-            return self.collate_fn(rows if self._batched else rows[0])
+            try:
+                return self.collate_fn(rows if self._batched else rows[0])
+            except Exception as error:
+                if self._draws_in_getitems:
+                    raise SeedError(f"Collating failed: {error!r}. {_SPLIT}") from error
+                raise
 
     def _states(self) -> list[bytes | None]:
         banks = self.banks[: self._live_leaves + 1]

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from lightning_seeds.loading.order import position_of
+from lightning_seeds.loading.sequences import position_of
 
 
 class Members:

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from lightning_seeds.generators.bank import Bank, Rule, Survey
-from lightning_seeds.generators.place import Place
+from lightning_seeds.generators.bank import Rule
 from lightning_seeds.generators.registry import package_of
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.generators.sources import Reseeder, Swap
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.shuffle import Shuffle
+from lightning_seeds.loading.samplers import SamplerRunner, shards_itself
+from lightning_seeds.loading.sequences import length_of, position_of, unchanged
 from lightning_seeds.loading.site import Site
 
 _CHUNK = 4096  # positions shuffled at once
@@ -30,40 +30,18 @@ class Step(NamedTuple):
     repeats: list[int]  # how often each index has come up before in this pass
 
 
-def length_of(obj: Any) -> int | None:
-    try:
-        return len(obj)
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def take(iterator: Iterator[Any], count: int) -> Iterator[Any]:
-    """Like `islice`, but it never calls `iter`, which restarts an object that is its own iterator."""
-    for _ in range(count):
-        try:
-            item = next(iterator)
-        except StopIteration:
-            return
-        yield item
-
-
 def _is_stock(obj: object, cls: type) -> bool:
     """Whether `obj` is exactly torch's class, or torchdata's copy of it."""
     return type(obj) is cls or (package_of(type(obj)), type(obj).__name__) == ("torchdata", cls.__name__)
 
 
-def _shards_itself(sampler: Any) -> bool:
-    for _ in range(8):
-        if isinstance(sampler, DistributedSampler):
-            return True
-        state = {name.lstrip("_"): value for name, value in getattr(sampler, "__dict__", {}).items()}
-        sizes = (state.get(name) for name in ("num_replicas", "world_size", "num_processes"))
-        if {"rank", "global_rank", "process_index"} & set(state) and any(
-            isinstance(size, int) and size > 1 for size in sizes
-        ):
-            return True
-        sampler = state.get("sampler", state.get("batch_sampler"))
-    return False
+class Openings(dict[tuple[int, int], str]):
+    """A digest of how each recent pass began, by epoch and cycle."""
+
+    def note(self, epoch: int, cycle: int, first: Any) -> None:
+        for key in [key for key in self if key[0] != epoch or 0 < key[1] < cycle - 3]:
+            del self[key]
+        self[epoch, cycle] = digest(first).hex()
 
 
 class _Tally:
@@ -83,20 +61,13 @@ class _Tally:
         return before
 
 
-def position_of(index: Any, size: int) -> int | None:
-    """`index` as a position in a dataset of `size` items, or None if it is some other kind of key."""
-    if getattr(index, "ndim", None) == 0:
-        index = index.item()
-    return index if type(index) is int and 0 <= index < size else None
-
-
 class Order:
     def __init__(self, loader: DataLoader[Any], settings: Settings, site: Site) -> None:
         self._loader, self._settings, self._site = loader, settings, site
         batches: Any = loader.batch_sampler
         predicting = site.stage == "predict"
         self._whole_batches = batches is not None and not _is_stock(batches, BatchSampler)
-        self.batch_size, self._drop_last = 1, False
+        self._drop_last = False
         self.sampler: Any = loader.sampler
         if self._whole_batches:
             self.sampler = batches
@@ -104,7 +75,7 @@ class Order:
                 self.sampler = copy.copy(batches)
                 self.sampler.drop_last = False
         elif batches is not None:
-            self.sampler, self.batch_size = batches.sampler, batches.batch_size
+            self.sampler = batches.sampler
             self._drop_last = batches.drop_last and not predicting
         self.path = "batch_sampler" if self._whole_batches else "sampler"
 
@@ -115,7 +86,7 @@ class Order:
             self.rank, self.world_size = sampler.rank, sampler.num_replicas
             self.shuffled, self._pad, self._trim = bool(sampler.shuffle), True, sampler.drop_last
         else:
-            if site.shard and not _shards_itself(sampler):
+            if site.shard and not shards_itself(sampler):
                 self.rank, self.world_size = site.rank, site.world_size
             if type(sampler) is SequentialSampler:
                 self.shuffled = False
@@ -125,11 +96,21 @@ class Order:
         self.per_rank = self.world_size < site.world_size
         # We, and not the sampler, share the samples out between ranks.
         self.is_dealt = self.world_size > 1 and type(sampler) is not DistributedSampler
-        self.openings: dict[tuple[int, int], str] = {}  # a digest of the first step of recent passes
-        self._barren: set[tuple[str, int]] = set()
+        self.openings = Openings()
+        # A stock sampler cannot shard, so where nothing else does, its generator was meant for this rank.
+        apart = self.per_rank and type(sampler).__module__ == RandomSampler.__module__
+        scope = "rank" if apart and getattr(sampler, "generator", None) is not None else "shared"
+        allowed = ("shared", "off") if self.world_size > 1 else ("shared", "rank", "off")
+        self.runner = SamplerRunner(sampler, self.path, settings, site, Rule("order", scope, allowed))
+
+    @property
+    def batch_size(self) -> int:
+        """In units. Progressive resizing changes it between epochs."""
+        batches: Any = self._loader.batch_sampler
+        return 1 if batches is None or self._whole_batches else int(batches.batch_size)
 
     def _units(self) -> int:
-        sized: Any = self.sampler.dataset if type(self.sampler) is DistributedSampler else self.sampler
+        sized: Any = self.sampler.dataset if type(self.sampler) is DistributedSampler else self.runner
         return len(sized)
 
     def _share(self, units: int) -> int:
@@ -143,19 +124,6 @@ class Order:
     def __len__(self) -> int:
         return -(-self._share(self._units()) // self.batch_size)
 
-    def survey(self) -> tuple[Survey, Bank]:
-        """The generators that decide the order."""
-        survey = Survey(self._settings, self._barren)
-        allowed = ("shared", "off") if self.world_size > 1 else ("shared", "rank", "off")
-        stock = type(self.sampler).__module__.startswith("torch.utils.data")
-        return survey, Bank(
-            survey,
-            {self.path: self.sampler},
-            lambda found: Rule("order", "shared", allowed),
-            globals_as=f"{self.path}.global",
-            skip_data=stock and not self._whole_batches,
-        )
-
     def steps(self, epoch: int, cycle: int, skip: int, warn: Callable[[str], None]) -> Iterator[Step]:
         """This rank's steps of one pass, after the first `skip`."""
         if self.shuffled is None:
@@ -164,9 +132,9 @@ class Order:
 
     def _computed(self, epoch: int, cycle: int, skip: int) -> Iterator[Step]:
         units, size = self._units(), self.batch_size
-        tree = self._settings.root("order", ["sampler"]).child(
-            "shuffle", *self._site.key("shared", epoch, cycle)
-        )
+        scope = "rank" if any(source.scope == "rank" for source in self.runner.bank.sources) else "shared"
+        key = self._site.key(scope, epoch, cycle)
+        tree = self._settings.root("order", ["sampler", "sampler.generator"]).child("shuffle", *key)
         shuffle = Shuffle(units, tree) if self.shuffled else None
         share, chunk = self._share(units), max(1, _CHUNK // size) * size
         for start in range(skip * size, share, chunk):
@@ -182,14 +150,13 @@ class Order:
     def _drawn(self, epoch: int, cycle: int, warn: Callable[[str], None]) -> Iterator[Step]:
         tally = _Tally(length_of(self._loader.dataset) or 0)
         world, head = self.world_size, list[Any]()
-        for units in self._global_steps(epoch, cycle, warn):
-            if self._drop_last and len(units) < self.batch_size * world:
+        width, keep = self.batch_size * world, list if self._whole_batches else unchanged
+        for units in self.runner.chunks(epoch, cycle, width, keep, warn):
+            if self._drop_last and len(units) < width:
                 return
             if not head:
                 head = units[:world]
-                self.openings = dict(
-                    [*list(self.openings.items())[-3:], ((epoch, cycle), digest(units).hex())]
-                )
+                self.openings.note(epoch, cycle, units)
             if self._pad:
                 units += itertools.islice(itertools.cycle(head), -len(units) % world)
             if self._whole_batches:
@@ -199,32 +166,3 @@ class Order:
                 repeats = [tally(index) for index in units]
                 if self.rank < len(units):
                     yield Step(units[self.rank :: world], repeats[self.rank :: world])
-
-    def _global_steps(self, epoch: int, cycle: int, warn: Callable[[str], None]) -> Iterator[list[Any]]:
-        """Run the user's sampler, a step of all ranks at a time, on generators that nothing else moves."""
-        survey, bank = self.survey()
-        for note in survey.take_notes():
-            warn(note)
-        swap = Swap(lambda: bank.sources)
-        current = self._settings.root("order").child("current")
-        place = Place(
-            "a sampler",
-            ("shared", "rank"),
-            lambda scope: current.child(scope, *self._site.key(scope, epoch, cycle)),
-        )
-        width = self.batch_size * self.world_size
-        ahead = width * max(1, len(bank.sources) // 8)  # many generators make a swap slow
-        with swap, place:
-            seeds = Reseeder(bank.sources, lambda source: self._site.key(source.scope, epoch, cycle))
-            seeds.apply()
-            inner = getattr(self.sampler, "sampler", None)
-            for sampler in (inner, self.sampler):
-                if callable(set_epoch := getattr(sampler, "set_epoch", None)):
-                    set_epoch(epoch)
-            units: Iterator[Any] = iter(self.sampler)
-        while True:
-            with swap, place:
-                drawn = list(map(list, take(units, ahead)) if self._whole_batches else take(units, ahead))
-            yield from (drawn[first : first + width] for first in range(0, len(drawn), width))
-            if len(drawn) < ahead:
-                return

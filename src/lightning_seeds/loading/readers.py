@@ -14,9 +14,10 @@ from lightning_seeds.generators.settings import Settings
 from lightning_seeds.generators.sources import Source
 from lightning_seeds.loading import map_fetcher, stream_fetcher
 from lightning_seeds.loading.fetcher import Fetcher, Parcel
-from lightning_seeds.loading.order import Order, Step
+from lightning_seeds.loading.order import Openings, Order, Step
+from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.loading.site import Site
-from lightning_seeds.loading.workers import Workers, unchanged
+from lightning_seeds.loading.workers import Workers
 
 # What a reader needs, besides the count of batches, to go on from some place. Plain values.
 Mark = dict[str, Any]
@@ -27,10 +28,12 @@ class Reader(ABC):
     order: Order | None = None
     makes_marks = False
     keeps_place = False  # the dataset has a state, and outlives a pass
+    remembers = False  # it has none, but outlives a pass that changes it
 
     def __init__(self, loader: Any, settings: Settings, site: Site, warn: Callable[[str], None]) -> None:
         self.loader, self.settings, self.site, self.warn = loader, settings, site, warn
         self.torch_loader = isinstance(loader, DataLoader)  # and we do its work, from its settings
+        self.openings = Openings()
         self._barren: set[tuple[str, int]] = set()
         self._persistent: Workers | None = None
 
@@ -61,7 +64,7 @@ class Reader(ABC):
         sources = [source for bank in banks for source in bank.listed]
         paths = [path for bank in banks for path in bank.paths()]
         if self.order is not None:
-            bank = self.order.survey()[1]
+            bank = self.order.runner.bank
             paths += [self.order.path, *bank.paths()]
             known = {id(source.found.obj) for source in sources}
             if self.order.shuffled is None:
@@ -116,6 +119,7 @@ class MapReader(Reader):
     def __init__(self, loader: Any, settings: Settings, site: Site, warn: Callable[[str], None]) -> None:
         super().__init__(loader, settings, site, warn)
         self.order = Order(loader, settings, site)
+        self.openings = self.order.openings
         self.sent: list[list[Any]] = []  # the indices of each batch, for prediction writers
 
     def __len__(self) -> int:
@@ -155,7 +159,8 @@ class StreamReader(Reader):
         self.torch_loader &= not foreign
         self._foreign = foreign
         self.makes_marks = stream_fetcher.has_own_state(loader.dataset if self.torch_loader else loader)
-        self.keeps_place = self.makes_marks and (not self.num_workers or loader.persistent_workers)
+        self._outlives_pass = not self.num_workers or loader.persistent_workers
+        self.keeps_place = self.makes_marks and self._outlives_pass
 
     def __len__(self) -> int:
         if self.site.stage == "predict" and self.torch_loader and self.loader.drop_last:
@@ -190,7 +195,7 @@ class StreamReader(Reader):
         mark = mark or {"bookmarks": [None] * count, "turn": 0}
         bookmarks, running = list(mark["bookmarks"]), set(range(count))
         reseeded: dict[tuple[str, bytes | None], int] = {}
-        tickets = self._tickets(epoch, cycle, mark)
+        tickets, is_first = self._tickets(epoch, cycle, mark), not skip
         with self._running(tickets, (epoch, cycle), lambda fetcher: fetcher.set_epoch(epoch)) as parcels:
             for batch, notes, report in parcels:
                 self._say(notes)
@@ -201,6 +206,10 @@ class StreamReader(Reader):
                             f"worker. If the dataset shuffles with it and then shards, declare "
                             f"scopes={{{path!r}: 'shared'}}. If not, declare scopes={{{path!r}: 'worker'}}."
                         )
+                self.remembers |= report.changed_itself and self._outlives_pass
+                if is_first and not (report.ended or report.idle):
+                    is_first = False
+                    self.openings.note(epoch, cycle, batch)
                 if report.ended:
                     running.discard(report.worker)
                     if not running:

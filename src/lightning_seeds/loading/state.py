@@ -11,8 +11,8 @@ from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import STREAM_VERSION
-from lightning_seeds.loading.order import length_of
 from lightning_seeds.loading.readers import Reader
+from lightning_seeds.loading.sequences import length_of, plain_index
 
 STATE_VERSION = 1
 _NONE = type(None)
@@ -64,7 +64,7 @@ def check_format(state: Any) -> None:
         check_fields(loader, _LOADER)
         check_fields(loader["own_places"], dict.fromkeys(loader["own_places"], dict))
         for place in (loader["place"], *loader["own_places"].values()):
-            if set(place) - {"tail"}:
+            if set(place) - {"tail", "remembers"}:
                 check_fields(place, {"cycle": int, "offset": int, "mark": (dict, _NONE)})
 
 
@@ -80,7 +80,7 @@ def describe(reader: Reader) -> dict[str, Any]:
         batch_size *= reader.site.world_size
     split = None
     if isinstance(dataset, Subset):
-        split = digest([int(index) for index in itertools.islice(dataset.indices, 1024)]).hex()
+        split = digest(list(map(plain_index, itertools.islice(dataset.indices, 1024)))).hex()
     return {
         "length": length_of(dataset) if order is not None else None,
         "split": split,
@@ -109,9 +109,10 @@ def record(reader: Reader, place: dict[str, Any]) -> dict[str, Any]:
             "out so that the checkpoint loads with weights_only=True, and a resume reads the epoch again."
         )
         place = {}
+    place = {**place, "remembers": True} if reader.remembers else place
     if not entry["per_rank"]:
         return {**entry, "place": place, "own_places": {}}
-    return {**entry, "place": {}, "own_places": {str(reader.site.rank): place} if reader.makes_marks else {}}
+    return {**entry, "place": {}, "own_places": {str(reader.site.rank): place}}
 
 
 def place_in(entry: Mapping[str, Any], reader: Reader) -> dict[str, Any]:

@@ -7,18 +7,24 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lightning_seeds.generators.bank import Bank, Rule, Survey
+from lightning_seeds.generators.edges import instance_dict
 from lightning_seeds.generators.naming import state_digest
 from lightning_seeds.generators.place import Place
+from lightning_seeds.generators.registry import adapter_for
 from lightning_seeds.generators.search import Found
+from lightning_seeds.generators.shuffles import global_shuffles
 from lightning_seeds.generators.sources import Reseeder, Saved, Source, Swap
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading.fetcher import Fetcher, Parcel
-from lightning_seeds.loading.order import take
+from lightning_seeds.loading.sequences import take
 from lightning_seeds.loading.site import Site
 from lightning_seeds.loading.workers import renew_worker_seed
 
+_SAMPLED = 64  # items of a list that show whether it was shuffled
 _SCOPES = ("worker", "rank", "shared", "off")
 
 
@@ -37,6 +43,7 @@ class Report:
     worker: int
     ended: bool = False
     idle: bool = False
+    changed_itself: bool = False  # starting the pass changed the dataset, as an in-place shuffle does
     bookmark: dict[str, Any] | None = None
     reseeded: dict[str, bytes | None] = field(default_factory=dict)
 
@@ -149,6 +156,16 @@ class StreamFetcher(Fetcher):
             for source in self.banks[0].sources
             if source.guessed
         ]
+        if (self.site.world_size > 1 or self.worker) and not self._foreign:
+            self.survey.notes += [
+                f"{path} shuffles with global.{name}, which differs for each rank and worker. If it shards "
+                f"after that, rows are lost: declare scopes={{'global.{name}': 'shared'}}, or give the "
+                "dataset a generator of its own. If it shards first, declare "
+                f"scopes={{'global.{name}': 'worker'}}."
+                for path, function in self.banks[0].search.own_code
+                for name in sorted(global_shuffles(function))
+                if self.survey.settings.declaration([f"global.{name}"]) is None
+            ]
 
     def fetch(self, ticket: Ticket) -> Parcel:
         if ticket.serial != self._serial:
@@ -157,12 +174,30 @@ class StreamFetcher(Fetcher):
         batch = None
         if not ticket.idle:
             with self._live_swap, self._live_place:
+                before = None
                 if self._live_rows is None:
+                    before = self._attributes()
                     self._start(ticket.bookmark)
                 report.ended, batch = self._next()
+                report.changed_itself = bool(before) and before != self._attributes()
                 if self.stateful and not report.ended:
                     report.bookmark = self._bookmark()
         return Parcel(batch, self.survey.take_notes(), report)
+
+    def _attributes(self) -> list[bytes]:
+        """A digest of the numbers and lists that the user's own datasets hold, unless they have a state."""
+        search = self.banks[0].search
+        own = (
+            d
+            for _, d in search.iterables
+            if not (self.stateful or search.needs_replay or adapter_for(type(d)))
+        )
+        values = (value for dataset in own for value in (instance_dict(dataset) or {}).values())
+        return [
+            digest(value if type(value) is int else value[:_SAMPLED])
+            for value in values
+            if type(value) in (int, list) or (type(value) is np.ndarray and value.ndim == 1)
+        ]
 
     def _by_batch(self, source: Source) -> bool:
         """Whether `source` restarts at each batch: a resume or a swap could not carry its state."""

@@ -20,7 +20,7 @@ _END = object()
 class SubclassReader(Reader):
     def __init__(self, inner: Reader) -> None:
         super().__init__(inner.loader, inner.settings, inner.site, inner.warn)
-        self.inner, self.order = inner, inner.order
+        self.inner, self.order, self.openings = inner, inner.order, inner.openings
         self.makes_marks = True
 
     def _view(self, batches: Callable[[], Iterator[Any]]) -> Any:
@@ -36,6 +36,10 @@ class SubclassReader(Reader):
 
     def __len__(self) -> int:
         return len(self._view(lambda: iter(())))
+
+    @property
+    def remembers(self) -> bool:  # type: ignore[override]
+        return self.inner.remembers
 
     def fetcher(self) -> Fetcher:
         return self.inner.fetcher()

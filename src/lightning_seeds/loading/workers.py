@@ -17,6 +17,7 @@ from lightning_seeds.generators import registry
 from lightning_seeds.generators.search import GLOBALS
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.fetcher import Fetcher, Parcel
+from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.loading.site import Site
 
 
@@ -88,10 +89,6 @@ def _enter_worker(worker: int) -> None:
     np.random.seed(divmod(seed, 2**32))
     torch.default_generator.manual_seed(seed)
     fetcher.enter_worker(worker, carrier.init)
-
-
-def unchanged(value: Any) -> Any:
-    return value
 
 
 class _Feed:

@@ -8,7 +8,7 @@ import pytorch_lightning
 
 from lightning_seeds.generators.settings import check_scopes, check_streams
 from lightning_seeds.keys.tree import check_seed
-from lightning_seeds.loading.state import check_format, seed_changes
+from lightning_seeds.loading.state import check_format
 from lightning_seeds.plugin.options import Options
 from lightning_seeds.plugin.resume import STATE_KEY
 from lightning_seeds.plugin.session import LOGGED_AS, open_session, session_of
@@ -68,18 +68,23 @@ class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             checkpoint["callbacks"][STATE_KEY] = session.progress.state()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        session = open_session(trainer)
-        state = checkpoint["callbacks"].get(STATE_KEY)
-        if state is None:
-            if trainer.state.fn == "fit":
-                session.warn(
-                    "The checkpoint was made without SeedCallback. Training goes on with seeded data, but "
-                    "in another order: an epoch that was under way repeats some samples and misses others, "
-                    "and a random split may differ from the one that the weights were trained on."
-                )
+        if trainer.state.fn != "fit":
             return
-        check_format(state)
-        if trainer.state.fn == "fit":
+        session = open_session(trainer)
+        if (state := checkpoint["callbacks"].get(STATE_KEY)) is not None:
+            check_format(state)
             session.progress.load(state, strict=self._options.strict_resume)
-        elif change := next(seed_changes(state, session.settings), None):
-            session.warn(f"This checkpoint's results may not be comparable: {change}")
+        else:
+            session.warn(
+                "The checkpoint was made without SeedCallback. Training goes on with seeded data, but in "
+                "another order: an epoch that was under way repeats some samples and misses others, and a "
+                "random split may differ from the one that the weights were trained on."
+            )
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        session = session_of(trainer)
+        if session and session.is_open and session.progress.ends_without_steps:
+            session.warn(
+                "The checkpoint was saved at its epoch's last batch, so on_train_epoch_end runs after no "
+                "step. If that caused this error, let the hook return when it has collected no outputs."
+            )

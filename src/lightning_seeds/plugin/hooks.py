@@ -37,7 +37,7 @@ def split_stream(settings: Settings, datamodule: Any, *where: str | int) -> Iter
         yield
 
 
-def reload_epoch(trainer: Any) -> int:
-    """The epoch at which the current training loaders were due to be built."""
+def reload_epoch(trainer: Any, epoch: int | None = None) -> int:
+    """The epoch at which the training loaders of `epoch`, by default this one, were due to be built."""
     every = trainer.reload_dataloaders_every_n_epochs if trainer is not None else 0
-    return int(trainer.current_epoch // every * every) if every else 0
+    return int((trainer.current_epoch if epoch is None else epoch) // every * every) if every else 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -27,6 +28,9 @@ class Guest(Protocol):
     def train_step(self, run: Callable[[], None]) -> None: ...
     def evaluate(self, stage: str, run: Callable[[], Any]) -> Any: ...
     def eval_step(self, stage: str, loader: int, batch: int, run: Callable[[], None]) -> None: ...
+    def end_evaluation(self, stage: str, run: Callable[[], Any]) -> Any: ...
+    def set_sampler_epoch(self, run: Callable[[], None], loader: Any, epoch: int) -> None: ...
+    def evaluate_checkpoint(self, checkpoint: Mapping[str, Any]) -> None: ...
     def predicted_indices(self, loader: Any) -> list[list[Any]] | None: ...
     def close(self) -> None: ...
 
@@ -116,6 +120,7 @@ class Host:
             if stage != "train":
                 step = "_predict_step" if stage == "predict" else "_evaluation_step"
                 patch(loop, "run", lambda run: guest.evaluate(stage, run))
+                patch(loop, "on_run_end", lambda run: guest.end_evaluation(stage, run))
                 patch(
                     loop, step, lambda run, _, batch, loader, *__: guest.eval_step(stage, loader, batch, run)
                 )
@@ -125,6 +130,17 @@ class Host:
             mode = run.keywords["mode"].dataloader_prefix
             return guest.adopt(mode, loader)
 
+        def restore_model(run: Callable[[], None]) -> None:
+            """Lightning 2.4 shows a checkpoint to the callbacks only in `fit`."""
+            run()
+            if trainer.state.fn != "fit":
+                guest.evaluate_checkpoint(trainer._checkpoint_connector._loaded_checkpoint)
+
+        if trainer.state.fn == "fit":
+            fit._combined_loader = None  # an earlier callback may have had unseeded loaders built
+        for caller in (fit, epoch.val_loop, trainer._data_connector):
+            patch(sys.modules[caller.__module__], "_set_sampler_epoch", guest.set_sampler_epoch)
+        patch(trainer._checkpoint_connector, "restore_model", restore_model)
         enter("train", fit)
         enter("val", epoch.val_loop)
         enter("val", trainer.validate_loop)
@@ -173,9 +189,6 @@ class Host:
         if again:
             self._fit._combined_loader = None
         self._fit.setup_data()
-
-    def set_reload_epoch(self, epoch: int) -> None:
-        self._fit._last_train_dl_reload_epoch = epoch
 
     def set_up_validation_data(self, *, even_if_not_due: bool) -> None:
         trainer = self.trainer

@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.loader import SeededLoader, unwrap, wrap
-from lightning_seeds.loading.order import Order, length_of
 from lightning_seeds.loading.readers import Reader
 from lightning_seeds.loading.site import Site
 from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin.agreement import check_lengths
 from lightning_seeds.plugin.host import Host, combine, leaf_names, recombine
 
 
@@ -56,7 +56,13 @@ class Loaders:
         return dataclasses.replace(ours, scopes={**theirs.scopes, **ours.scopes})
 
     def _wrap(self, stage: str, loader: Any, name: str, settings: Settings) -> SeededLoader:
-        site = Site(stage, name, *ranks.data_parallel_layout(self._trainer), self._host.shards)
+        site = Site(
+            stage,
+            name,
+            *ranks.data_parallel_layout(self._trainer),
+            self._host.shards,
+            self._trainer.current_epoch,
+        )
         seeded = wrap(loader, settings, site, self._warn)
         seeded._clock = lambda: self._trainer.current_epoch
         return seeded
@@ -66,24 +72,14 @@ class Loaders:
         seeded = loader if isinstance(loader, SeededLoader) else self._wrap(stage, loader, name, settings)
         seeded._paused = stage == "train"
         self.by_stage[stage].append(seeded)
-        if (order := seeded._reader.order) is not None and order.is_dealt:
-            self._check_dealing(seeded, order)
+        self.set_epoch(seeded)
+        check_lengths(self._trainer, seeded._reader, self._warn)
         return seeded
 
-    def _check_dealing(self, loader: SeededLoader, order: Order) -> None:
-        site = loader._site
-        sizes = ranks.gather(self._trainer, (length_of(loader.dataset), length_of(order.sampler)))
-        if len(set(sizes)) > 1:
-            raise SeedError(
-                f"The {site} has another dataset or sampler length on each rank ({sizes[:8]}), so dealing it "
-                "out would lose samples. If each rank already holds its own share, pass "
-                "Trainer(use_distributed_sampler=False)."
-            )
-        if site.stage == "train" and order.shuffled is False and not self._trainer.overfit_batches:
-            self._warn(
-                f"The {site} has shuffle=False, and is read in order. Without lightning-seeds, Lightning "
-                "would shuffle it under DDP. Pass shuffle=True if you relied on that."
-            )
+    def set_epoch(self, loader: SeededLoader) -> None:
+        """In place of Lightning's call, which comes unseeded, and with the epoch for evaluation too."""
+        if (order := loader._reader.order) is not None:
+            order.runner.set_epoch(loader._site.varied(self._trainer.current_epoch, self._settings))
 
     @property
     def is_complete(self) -> bool:

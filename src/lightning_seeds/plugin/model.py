@@ -87,6 +87,12 @@ class ModelStream:
         seeds.apply(step)
         return Place("a step", ("rank", "shared"), functools.partial(self._tree, where, step))
 
+    def between_steps(self, *where: str | int) -> Place:
+        """Reseed alike on all ranks: these hooks may resample or shuffle the data that the ranks share."""
+        self.rescan()
+        Reseeder(self.bank.sources, lambda source: where).apply()
+        return Place("an epoch's hooks", ("shared", "rank"), functools.partial(self._tree, where, 0))
+
     def after_step(self) -> None:
         for source in self.bank.refresh():
             self._bound = {}

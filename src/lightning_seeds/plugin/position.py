@@ -22,7 +22,8 @@ class Position:
     is_last: bool = False  # no batch of this epoch is left
     pending: str = "nothing"
     rewound: int = 0  # further batches that had run, but only into accumulated gradients
-    inside_step: bool = False
+    inside_step: bool = False  # of a step that may already have changed weights or buffers
+    has_started: bool = False  # the hooks at this epoch's start have run
     metrics: dict[str, float] = field(default_factory=dict)  # those that schedulers and callbacks monitor
     partial_metrics: list[str] = field(default_factory=list)  # of those, averages over the open epoch
 
@@ -48,9 +49,13 @@ class Tracker:
         self._whole = False
         self._before = (0, 0)  # the batches and logged steps when the latest step began
         self._validated = -1
+        self._witnesses: list[Any] = []  # weights whose version shows that the optimizer has stepped
+        self._versions: list[int] = []
 
     def open_epoch(self, epoch: int, resumed: Position | None) -> None:
         self.epoch, self._whole, self._validated = epoch, False, -1
+        weights = [p for p in self._host.trainer.lightning_module.parameters() if p.requires_grad]
+        self._witnesses = weights[:1] + weights[-1:]
         batches, logged = self._before = self._host.batches_run
         if resumed and resumed.batches:  # as if that step had just run here
             self._before = batches - 1, -1 if resumed.pending == "nothing" else logged
@@ -58,6 +63,14 @@ class Tracker:
 
     def begin_step(self) -> None:
         self._before = self._host.batches_run
+        self._versions = [weight._version for weight in self._witnesses]
+
+    def _may_have_changed_state(self, logged_steps: int) -> bool:
+        trainer = self._host.trainer
+        module = trainer.lightning_module
+        moved = self._versions != [weight._version for weight in self._witnesses]
+        stepped = moved or trainer.global_step > logged_steps or not module.automatic_optimization
+        return stepped or any(True for _ in module.buffers())
 
     def validated(self) -> None:
         self._validated = self._host.batches_run[0]
@@ -91,7 +104,8 @@ class Tracker:
             is_last,
             pending,
             rewound,
-            now.begun > now.batches,
+            now.begun > now.batches and self._may_have_changed_state(now.logged_steps),
+            True,
             metrics,
             sorted(monitored.intersection(self._host.training_epoch_metrics())),
         )

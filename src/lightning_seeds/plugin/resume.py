@@ -9,7 +9,7 @@ import torch
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading import state as stored
-from lightning_seeds.loading.epoch import Epoch, return_to
+from lightning_seeds.loading.epoch import Epoch, rehearse, return_to
 from lightning_seeds.loading.readers import Reader
 from lightning_seeds.plugin import ranks
 from lightning_seeds.plugin.hooks import reload_epoch
@@ -33,6 +33,7 @@ class Progress:
         self._readers: list[Reader] = []
         self._lanes: list[Epoch] = []
         self._earlier_tails: dict[str, dict[str, Any]] = {}
+        self._resumed_last: int | None = None
         self._schedule: Schedule | None = None
 
     def state(self) -> dict[str, Any]:
@@ -49,7 +50,7 @@ class Progress:
             place = lane.place(within) if within else {}
             loaders[name] = stored.record(reader, {**place, "tail": tails[name]} if name in tails else place)
         # After an exception the other ranks may never arrive. Those without a place of their own replay.
-        if any(reader.makes_marks for reader in self._readers) and not self._trainer.interrupted:
+        if any(entry["per_rank"] for entry in loaders.values()) and not self._trainer.interrupted:
             everyone = ranks.gather(self._trainer, {name: e["own_places"] for name, e in loaders.items()})
             for name, entry in loaders.items():
                 entry["own_places"] = {rank: p for places in everyone for rank, p in places[name].items()}
@@ -105,16 +106,20 @@ class Progress:
                 batches=0,
                 logged_steps=logged,
                 is_last=False,
+                has_started=False,
                 pending="nothing",
             )
         if position.pending == "epoch_schedulers":
             host.start_epoch_afresh(position.epoch - 1, position.total_batches, position.logged_steps)
             host.step_plateau_schedulers("epoch")
             position = dataclasses.replace(position, pending="nothing")
-        host.start_epoch_afresh(position.epoch, position.total_batches, position.logged_steps)
+        # The hook sees the epoch at which the uninterrupted run called it.
         every = trainer.reload_dataloaders_every_n_epochs
+        host.start_epoch_afresh(
+            reload_epoch(trainer, position.epoch), position.total_batches, position.logged_steps
+        )
         host.set_up_training_data(again=bool(every))
-        host.set_reload_epoch(reload_epoch(trainer))
+        host.start_epoch_afresh(position.epoch, position.total_batches, position.logged_steps)
         self._rebuilt = bool(every) and not position.batches and position.epoch % every == 0
 
         def changes() -> Iterator[str]:
@@ -146,10 +151,7 @@ class Progress:
                 "statistics such as BatchNorm's see them twice. Save at optimizer steps, as "
                 "every_n_train_steps does."
             )
-        module = trainer.lightning_module
-        if position.inside_step and (
-            not module.automatic_optimization or any(True for _ in module.buffers())
-        ):
+        if position.inside_step:
             yield (
                 "The checkpoint was saved inside a step, which runs again. Buffers or weights that the "
                 "step had already changed are changed twice. For equal weights, resume from a checkpoint "
@@ -174,6 +176,15 @@ class Progress:
                 "run with strategy='ddp_find_unused_parameters_true' from the start."
             )
 
+    @property
+    def starts_again(self) -> bool:
+        """Whether the coming epoch's start hooks ran before the checkpoint."""
+        return self._entering is not None and self._entering.has_started
+
+    @property
+    def ends_without_steps(self) -> bool:
+        return bool(self._resumed_last == self._trainer.current_epoch)
+
     def open_epoch(self, readers: list[Reader], *, checked: bool) -> None:
         """Start the epoch's batches. Unless `checked`, nothing vouches for a restored count."""
         host, trainer = self._host, self._trainer
@@ -184,6 +195,7 @@ class Progress:
             is_last = resumed.is_last or resumed.batches >= total
             done = total if is_last and total != float("inf") else resumed.batches
             host.pass_over(done, is_last)
+            self._resumed_last = trainer.current_epoch if is_last else None
         elif done and not checked:
             self._warn(
                 f"The epoch goes on after batch {done}, but without SeedCallback nothing checks that the "
@@ -197,6 +209,8 @@ class Progress:
             entry = saved.get(reader.site.name) if resumed else None
             place = dict(stored.place_in(entry, reader)) if entry else {}
             tail = place.pop("tail", None)
+            if place.pop("remembers", False):
+                rehearse(reader, trainer.current_epoch + is_last)
             if entry and tail and (self._reseeded or any(stored.layout_changes(entry, reader))):
                 reader.warn("It went on from epoch to epoch, but at this seed or layout it starts afresh.")
             elif tail and not self._rebuilt:

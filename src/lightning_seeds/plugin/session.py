@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning_seeds.errors import SeedError, Warner
 from lightning_seeds.generators.settings import Settings, refuse_unmatched
 from lightning_seeds.generators.sources import Source
 from lightning_seeds.loading.readers import MapReader
+from lightning_seeds.loading.state import check_format, seed_changes
 from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin.agreement import check_openings
 from lightning_seeds.plugin.hooks import datamodule_bank, reload_epoch, split_stream
 from lightning_seeds.plugin.host import Host
 from lightning_seeds.plugin.loaders import Loaders
 from lightning_seeds.plugin.model import ModelStream
 from lightning_seeds.plugin.options import options_of, resolve
-from lightning_seeds.plugin.resume import Progress
+from lightning_seeds.plugin.rerun import keeping_saved_state
+from lightning_seeds.plugin.resume import STATE_KEY, Progress
 from lightning_seeds.plugin.summary import summary
 
 _ATTRIBUTE = "_lightning_seeds"
@@ -64,7 +67,7 @@ class Session:
         self.progress: Progress = (
             earlier.progress if earlier and keep else Progress(self._host, self.settings, self.warn)
         )
-        self._announced = False
+        self._announced = self._unchecked = False
         self._host.install(self)
         self.is_open = True
 
@@ -88,8 +91,7 @@ class Session:
         """Run hooks that lie between steps."""
         if self._model is None:
             return run()
-        self._model.rescan()
-        with self._model.at(*where):
+        with self._model.between_steps(*where):
             return run()
 
     def _step(self, run: Callable[[], None], step: int, *where: str | int) -> None:
@@ -138,7 +140,10 @@ class Session:
         self._announced = True
         trainer, settings = self.trainer, self.settings
         sections: dict[str, list[Source]] = {}
-        paths = datamodule_bank(settings, trainer.datamodule).paths()
+        own = datamodule_bank(settings, trainer.datamodule)
+        paths = own.paths()
+        if held := [source for source in own.listed if not source.found.is_global]:
+            sections["DataModule hooks"] = held
 
         def look() -> set[str]:
             for reader in self._loaders.readers(*stages):
@@ -161,10 +166,25 @@ class Session:
             logger.log_hyperparams({LOGGED_AS: settings.seed})
 
     def start_epoch(self, run: Callable[[], None]) -> None:
-        self._seeded(run, "train", self.trainer.current_epoch, "start")
+        again = self.progress.starts_again
+        with keeping_saved_state(self.trainer, self.warn) if again else contextlib.nullcontext():
+            self._seeded(run, "train", self.trainer.current_epoch, "start")
+
+    def set_sampler_epoch(self, run: Callable[[], None], loader: Any, epoch: int) -> None:
+        if any(loader is ours for loaders in self._loaders.by_stage.values() for ours in loaders):
+            self._loaders.set_epoch(loader)
+        else:
+            run()
+
+    def evaluate_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        if (state := checkpoint.get("callbacks", {}).get(STATE_KEY)) is not None:
+            check_format(state)
+            if change := next(seed_changes(state, self.settings), None):
+                self.warn(f"This checkpoint's results may not be comparable: {change}")
 
     def open_epoch(self) -> None:
         self.progress.open_epoch(self._loaders.readers("train"), checked=self.options is not None)
+        self._unchecked = True
         if self._model:
             self._model.rescan()
 
@@ -172,11 +192,14 @@ class Session:
         run()
         self.progress.tracker.end_epoch()
         if self._model:  # for the hooks at the epoch's end, which a resume may reach without a step
-            self._model.at("train", self.trainer.current_epoch, "end")
+            self._model.between_steps("train", self.trainer.current_epoch, "end")
 
     def train_step(self, run: Callable[[], None]) -> None:
         self.progress.tracker.begin_step()
         self._step(run, self._host.batches_taken, "train", self.trainer.current_epoch, "step")
+        if self._unchecked:
+            self._unchecked = False
+            check_openings(self.trainer, self._loaders.readers("train"), self.trainer.current_epoch)
 
     def _eval_epoch(self) -> int:
         return int(self.trainer.current_epoch) if self.settings.vary_eval else 0
@@ -187,6 +210,16 @@ class Session:
 
     def eval_step(self, stage: str, loader: int, batch: int, run: Callable[[], None]) -> None:
         self._step(run, batch, stage, self._eval_epoch(), "step", loader)
+        if batch == 0 and stage != "predict":  # there, a rank may have no batch
+            readers = self._loaders.readers(stage)[loader : loader + 1]
+            check_openings(
+                self.trainer,
+                [r for r in readers if r.order is not None and r.order.is_dealt],
+                self._eval_epoch(),
+            )
+
+    def end_evaluation(self, stage: str, run: Callable[[], Any]) -> Any:
+        return self._seeded(run, stage, self.trainer.current_epoch, "end")
 
     def predicted_indices(self, loader: Any) -> list[list[Any]] | None:
         for seeded in self._loaders.by_stage["predict"]:

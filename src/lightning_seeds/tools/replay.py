@@ -17,10 +17,10 @@ from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.loading import state as stored
 from lightning_seeds.loading.loader import unwrap, wrap
 from lightning_seeds.loading.map_fetcher import Ticket
-from lightning_seeds.loading.order import Step, length_of
+from lightning_seeds.loading.order import Step
 from lightning_seeds.loading.readers import MapReader
+from lightning_seeds.loading.sequences import length_of, unchanged
 from lightning_seeds.loading.site import Site
-from lightning_seeds.loading.workers import unchanged
 from lightning_seeds.plugin.hooks import split_stream
 from lightning_seeds.plugin.host import combine, leaf_names, mode_of, recombine
 from lightning_seeds.plugin.options import pinned
@@ -209,7 +209,7 @@ def replay(
         built = epoch // every * every if every else 0
         combined, full = _training_loaders(datamodule, file, settings, built)
         entries = {} if every else saved  # reloaded data may have changed since
-        sites = [Site("train", name, rank, world_size) for name in leaf_names(combined)]
+        sites = [Site("train", name, rank, world_size, first_epoch=built) for name in leaf_names(combined)]
         pairs = zip(combined.flattened, sites, strict=True)
         return combined, [_reader(leaf, full, site, entries.get(site.name)) for leaf, site in pairs]
 

@@ -6,7 +6,7 @@ import numpy as np
 from torch.utils.data import Subset, TensorDataset
 
 from lightning_seeds.keys.digest import digest, is_tensor
-from lightning_seeds.loading.order import length_of
+from lightning_seeds.loading.sequences import length_of, plain_index
 from lightning_seeds.tools.audit.records import Rows
 
 _MOST_ROWS = 50_000
@@ -23,11 +23,11 @@ def rows_of(dataset: Any) -> Rows:
     """A Subset's positions in its base, and a digest of each row of the base's lists and arrays."""
     positions = None
     while isinstance(dataset, Subset):
-        indices = [int(index) for index in dataset.indices]
+        indices = list(map(plain_index, dataset.indices))
         positions = indices if positions is None else [indices[position] for position in positions]
         dataset = dataset.dataset
     size = length_of(dataset)
-    if size is None:
+    if size is None or any(type(position) is not int for position in positions or ()):
         return Rows(positions)
     held = (
         dataset.tensors if isinstance(dataset, TensorDataset) else getattr(dataset, "__dict__", {}).values()

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, defau
 from lightning_seeds.errors import SeedWarning
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.loader import SeededLoader, unwrap
-from lightning_seeds.loading.order import length_of
+from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.plugin.callback import SeedCallback
 from lightning_seeds.plugin.host import combine
 from lightning_seeds.plugin.mixin import SeededDataMixin

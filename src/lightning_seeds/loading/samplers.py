@@ -1,0 +1,121 @@
+"""Runs a user's sampler on generators that nothing else moves, alike on every rank."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+
+from lightning_seeds.generators.bank import Bank, Rule, Survey
+from lightning_seeds.generators.place import Place
+from lightning_seeds.generators.settings import Settings
+from lightning_seeds.generators.sources import Reseeder, Swap
+from lightning_seeds.loading.sequences import length_of, take
+from lightning_seeds.loading.site import Site
+
+_MOST_REHEARSED = 20_000_000  # units, over all earlier epochs: some seconds of work
+
+
+def shards_itself(sampler: Any) -> bool:
+    for _ in range(8):
+        if isinstance(sampler, DistributedSampler):
+            return True
+        state = {name.lstrip("_"): value for name, value in getattr(sampler, "__dict__", {}).items()}
+        sizes = (state.get(name) for name in ("num_replicas", "world_size", "num_processes"))
+        if {"rank", "global_rank", "process_index"} & set(state) and any(
+            isinstance(size, int) and size > 1 for size in sizes
+        ):
+            return True
+        sampler = state.get("sampler", state.get("batch_sampler"))
+    return False
+
+
+class SamplerRunner:
+    def __init__(self, sampler: Any, path: str, settings: Settings, site: Site, rule: Rule) -> None:
+        self._sampler, self._path, self._settings, self._site, self._rule = (
+            sampler,
+            path,
+            settings,
+            site,
+            rule,
+        )
+        self.is_stock = type(sampler).__module__.startswith("torch.utils.data")
+        self._barren: set[tuple[str, int]] = set()
+        self._told: int | None = None
+        self._unread = site.first_epoch  # the first epoch that the sampler has not run
+        self.search()
+
+    def search(self) -> None:
+        self._survey = Survey(self._settings, self._barren)
+        self.bank = Bank(
+            self._survey,
+            {self._path: self._sampler},
+            lambda found: self._rule,
+            globals_as=f"{self._path}.global",
+            skip_data=self.is_stock,
+        )
+
+    def _seeded(self, epoch: int, cycle: int, *use: str) -> Callable[[], Any]:
+        """A maker of contexts. Each goes on with the draws where the last one stopped."""
+        sources, site = self.bank.sources, self._site
+        swap, tree = Swap(lambda: sources), self._settings.root("order").child("current", *use)
+        place = Place("a sampler", ("shared", "rank"), lambda s: tree.child(s, *site.key(s, epoch, cycle)))
+        with swap:
+            Reseeder(sources, lambda source: (*site.key(source.scope, epoch, cycle), *use)).apply()
+
+        @contextlib.contextmanager
+        def context() -> Iterator[None]:
+            with swap, place:
+                yield
+
+        return context
+
+    def __len__(self) -> int:
+        if self.is_stock:
+            return len(self._sampler)
+        with self._seeded(self._told or 0, 0, "len")():  # some samplers build their batches here
+            return len(self._sampler)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell the sampler once. It first runs any epochs that it has missed, as it may build on them."""
+        missed = range(self._unread, epoch) if self._site.stage == "train" and not self.is_stock else range(0)
+        if missed and (size := length_of(self)) and size * len(missed) <= _MOST_REHEARSED:
+            for earlier in missed:
+                self._tell(earlier)
+                self.search()
+                with self._seeded(earlier, 0)():
+                    collections.deque(take(iter(self._sampler), size + 1), maxlen=0)
+        self._unread = max(self._unread, epoch)
+        self._tell(epoch)
+
+    def _tell(self, epoch: int) -> None:
+        if epoch == self._told:
+            return
+        self._told = epoch
+        self.search()
+        with self._seeded(epoch, 0, "set_epoch")():
+            for sampler in (getattr(self._sampler, "sampler", None), self._sampler):
+                if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+                    set_epoch(epoch)
+        length_of(self)
+
+    def chunks(
+        self, epoch: int, cycle: int, width: int, keep: Callable[[Any], Any], warn: Callable[[str], None]
+    ) -> Iterator[list[Any]]:
+        """One pass, `width` units at a time. Each goes through `keep` before the sampler goes on."""
+        self.set_epoch(epoch)
+        self._unread = max(self._unread, epoch + 1)
+        self.search()
+        for note in self._survey.take_notes():
+            warn(note)
+        seeded = self._seeded(epoch, cycle)
+        ahead = width * max(1, len(self.bank.sources) // 8)  # many generators make a swap slow
+        with seeded():
+            units = iter(self._sampler)
+        while True:
+            with seeded():
+                drawn = list(map(keep, take(units, ahead)))
+            yield from (drawn[first : first + width] for first in range(0, len(drawn), width))
+            if len(drawn) < ahead:
+                return
