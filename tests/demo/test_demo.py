@@ -44,6 +44,7 @@ def test_the_multi_node_config():
         "--local-addr=127.0.0.1",
     ]
     script = ["-m", *TRAIN, f"--config={ROOT}/configs/multi_node.yaml", "--trainer.limit_train_batches=7"]
+    script += ["--ckpt_path", "last"]
     with started(*torchrun, "--node-rank=0", *script) as a, started(*torchrun, "--node-rank=1", *script) as b:
         assert (a.wait(240), b.wait(240)) == (0, 0)
     assert Path("checkpoints/last.ckpt").exists()
@@ -85,6 +86,6 @@ def test_the_demo_from_a_wheel_that_pip_builds_from_a_git_url():
 def test_the_readme_example():
     [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     preamble = "from lightning_seeds.demo.data import StockDigits as MyData\n"
-    preamble += "from lightning_seeds.demo.model import Reconstructor\nmodel = Reconstructor()\n"
+    preamble += "from lightning_seeds.demo.model import Reconstructor as MyModel\n"
     Path("example.py").write_text(preamble + example.replace("Trainer(", "Trainer(max_steps=3, "))
     assert "dataset.dataset.mask_func.rng" in run(sys.executable, "example.py")

@@ -76,6 +76,7 @@ CHANGES = [
     ({"train": loader(16)}, "had length 12 and now has 16"),
     ({"train": lambda: DataLoader(Subset(Draws(20), range(12)), 4)}, "another split"),
     ({"train": loader(12, 2)}, "global batch size.*was 4.*epoch-end checkpoint"),
+    ({"train": loader(shuffle=False)}, "shuffle setting"),
     ({"train": lambda: {"a": loader()()}}, "same loaders"),
 ]
 

@@ -8,11 +8,12 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler, random_split
 
-from lightning_seeds import SeededDataModule, SeedError, replay
+from lightning_seeds import SeededDataModule, SeedError, SeedWarning, replay
 from lightning_seeds.tools.cli import main
 from tests.data import Draws, Stream, rows_of
 from tests.kit import ROOT, Model, data, ddp, fit, leaves, loader
-from tests.plugin.test_resume import SaveEverywhere, cycling
+from tests.plugin.test_guarantees import Split
+from tests.plugin.test_resume import InPlace, SaveEverywhere, cycling
 
 
 class Data(SeededDataModule):
@@ -98,6 +99,18 @@ def test_a_plain_datamodule(options):
         )
 
 
+def test_an_unseeded_split_without_a_checkpoint_warns():
+    with pytest.warns(SeedWarning, match="random split may differ"):
+        replay(Split, seed=1, step=0)
+
+
+def test_a_sampler_that_builds_on_earlier_epochs():
+    def train():
+        return DataLoader(Draws(), 4, sampler=InPlace())
+
+    assert rows(replay(train, seed=1, step=7)) == fit(train, max_epochs=3).steps()[7].rows
+
+
 def test_one_sample_and_its_repeats():
     def train():
         return DataLoader(Draws(), 4, sampler=WeightedRandomSampler([0, 0, 1], 4))
@@ -134,6 +147,7 @@ def test_steps_before_a_change_of_layout_are_refused_and_later_ones_right():
         (loader(), {}, "either step"),
         (loader(), {"step": 0, "seed": 1}, "either it or those"),
         (loader(), {"epoch": 0, "index": 12}, "0 to 11"),
+        (loader(shuffle=False), {"step": 0}, "order was of another kind"),
         (loader(13), {"step": 0}, "length 12"),
         (loader(12, 3), {"step": 0}, "batch size was 4"),
         (lambda: DataLoader(Stream()), {"step": 0}, "is iterable"),
@@ -147,6 +161,16 @@ def test_refusals(target, options, message):
     fit(callbacks=[SaveEverywhere()])
     with pytest.raises(SeedError, match=message):
         replay(target, **{"checkpoint": "all/02-batch_end.ckpt", **options})
+
+
+def test_a_config_gives_the_layout_also_in_quoted_numbers():
+    Path("run.yaml").write_text(
+        "seed_everything: '1'\ntrainer: {devices: '2', accumulate_grad_batches: '2', max_epochs: '2'}"
+    )
+    expected = replay(Data, seed=1, world_size=2, accumulate_grad_batches=2, step=4, rank=1)
+    assert rows(replay(Data, config="run.yaml", step=4, rank=1)) == rows(expected)
+    with pytest.raises(SeedError, match="steps are 0 to 5"):
+        replay(Data, config="run.yaml", step=6)
 
 
 def test_the_command_saves_and_draws(capsys):

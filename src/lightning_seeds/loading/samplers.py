@@ -74,6 +74,8 @@ class SamplerRunner:
     def __len__(self) -> int:
         if self.is_stock:
             return len(self._sampler)
+        if self._told is None:  # so that the sampler sees one sequence of calls, whoever asks first
+            self._tell(self._site.varied(self._site.first_epoch, self._settings))
         with self._seeded(self._told or 0, 0, "len")():  # some samplers build their batches here
             return len(self._sampler)
 

@@ -23,6 +23,7 @@ _LOADER = {
     "global_batch_size": (int, _NONE),
     "world_size": int,
     "per_rank": bool,
+    "shuffled": (bool, _NONE),
     "workers": (int, _NONE),
     "place": dict,
     "own_places": dict,
@@ -87,6 +88,7 @@ def describe(reader: Reader) -> dict[str, Any]:
         "global_batch_size": batch_size if isinstance(batch_size, int) else None,
         "world_size": reader.site.world_size,
         "per_rank": per_rank,
+        "shuffled": None if order is None else order.shuffled,
         "workers": max(1, reader.num_workers) if order is None else None,
     }
 
@@ -153,6 +155,7 @@ def layout_changes(saved: Mapping[str, Any], reader: Reader) -> Iterator[str]:
     """What may change at the end of an epoch, but not within one."""
     now = describe(reader)
     fixed = {"global_batch_size": "global batch size (batch_size times ranks)", "workers": "worker count"}
+    fixed["shuffled"] = "shuffle setting"
     if saved["per_rank"] or now["per_rank"]:
         fixed = {"world_size": "world size", **fixed, "per_rank": "own sharding"}
     for name, words in fixed.items():

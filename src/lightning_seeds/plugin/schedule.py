@@ -42,10 +42,13 @@ class Schedule:
         )
         if earlier and earlier._predicts(schedule):
             schedule = earlier
-        ends = [trainer.max_steps] if trainer.max_steps >= 0 else []
-        if schedule.epoch_batches and (trainer.max_epochs or -1) >= 0:
-            ends.append(schedule._step_of(trainer.max_epochs, 0))
-        return dataclasses.replace(schedule, end_step=min(ends, default=None))
+        return schedule.until(trainer.max_steps, trainer.max_epochs)
+
+    def until(self, max_steps: int | None, max_epochs: int | None) -> "Schedule":
+        ends = [max_steps] if max_steps is not None and max_steps >= 0 else []
+        if self.epoch_batches and max_epochs is not None and max_epochs >= 0:
+            ends.append(self._step_of(max_epochs, 0))
+        return dataclasses.replace(self, end_step=min(ends, default=None))
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Schedule | None":

@@ -1,19 +1,18 @@
 """Rebuilds the batch of one step, or one sample, in this process."""
 
 import dataclasses
+import functools
 import os
-import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import lightning.pytorch
-import torch
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch.utils.data import Subset
 
 from lightning_seeds.errors import SeedError, Warner, nearest
-from lightning_seeds.generators.settings import Settings, check_scopes, check_streams
-from lightning_seeds.keys.tree import check_seed
+from lightning_seeds.generators.settings import Settings, check_scopes
 from lightning_seeds.loading import state as stored
 from lightning_seeds.loading.loader import unwrap, wrap
 from lightning_seeds.loading.map_fetcher import Ticket
@@ -23,9 +22,9 @@ from lightning_seeds.loading.sequences import length_of, unchanged
 from lightning_seeds.loading.site import Site
 from lightning_seeds.plugin.hooks import split_stream
 from lightning_seeds.plugin.host import combine, leaf_names, mode_of, recombine
+from lightning_seeds.plugin.mixin import SeededDataMixin
 from lightning_seeds.plugin.options import pinned
-from lightning_seeds.plugin.resume import STATE_KEY
-from lightning_seeds.plugin.schedule import Schedule
+from lightning_seeds.tools.course import Course
 from lightning_seeds.tools.targets import Config, build, read_config
 
 
@@ -39,24 +38,9 @@ class Replayed:
     data: Any
 
 
-def _read_state(checkpoint: Any) -> Mapping[str, Any]:
-    if not isinstance(checkpoint, Mapping):
-        try:
-            checkpoint = torch.load(checkpoint, map_location="cpu", weights_only=True)
-        except (OSError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
-            raise SeedError(
-                f"Cannot read the checkpoint {checkpoint} with weights_only=True: "
-                f"{str(error).splitlines()[:1]}. Check the path. If you trust the file, load it yourself "
-                "and pass the dict to replay()."
-            ) from None
-    state: Mapping[str, Any] | None = checkpoint.get("callbacks", {}).get(STATE_KEY)
-    if state is None:
-        raise SeedError("The checkpoint was made without SeedCallback, so its batches cannot be rebuilt.")
-    stored.check_format(state)
-    return state
-
-
-def _training_loaders(target: Any, config: Config, settings: Settings, epoch: int) -> tuple[Any, Settings]:
+def _training_loaders(
+    target: Any, config: Config, settings: Settings, epoch: int, *, checked: bool
+) -> tuple[Any, Settings]:
     """Build them as a script would after `seed_everything`, and leave this process as it was."""
     environment = {name: os.environ.get(name) for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")}
     try:
@@ -69,7 +53,14 @@ def _training_loaders(target: Any, config: Config, settings: Settings, epoch: in
                 datamodule.prepare_data()
                 datamodule.setup("fit")
                 with split_stream(settings, datamodule, "loaders", epoch):
-                    return combine(datamodule.train_dataloader(), "train"), settings
+                    combined = combine(datamodule.train_dataloader(), "train")
+            is_split = any(isinstance(getattr(leaf, "dataset", None), Subset) for leaf in combined.flattened)
+            if is_split and not checked and not isinstance(datamodule, SeededDataMixin):
+                Warner()(
+                    "The DataModule is not seeded, so a random split may differ from the run's. "
+                    "Pass a checkpoint, which has the split on record."
+                )
+            return combined, settings
     except (AttributeError, ValueError, RuntimeError) as error:
         if not any(words in str(error) for words in ("'NoneType' object has no attribute", "process group")):
             raise
@@ -83,7 +74,8 @@ def _training_loaders(target: Any, config: Config, settings: Settings, epoch: in
             os.environ.update({} if value is None else {name: value})
 
 
-def _reader(loader: Any, settings: Settings, site: Site, saved: Mapping[str, Any] | None) -> MapReader:
+def _reader(loader: Any, settings: Settings, site: Site, course: Course) -> MapReader:
+    saved = course.loaders.get(site.name)
     reader = wrap(unwrap(loader), settings, site, Warner())._reader
     if not isinstance(reader, MapReader):
         cause = "is iterable" if reader.order is None else "has an __iter__ of its own"
@@ -99,7 +91,10 @@ def _reader(loader: Any, settings: Settings, site: Site, saved: Mapping[str, Any
             "the process that it runs in."
         )
     if saved:
-        changes = list(stored.data_changes(saved, reader))
+        # Data that is reloaded may have changed since.
+        changes = [] if course.schedule.reload_every else list(stored.data_changes(saved, reader))
+        if saved["shuffled"] != order.shuffled:
+            changes.append("its order was of another kind, as under overfit_batches.")
         if saved["global_batch_size"] != stored.describe(reader)["global_batch_size"]:
             changes.append(
                 f"its batch size was {saved['global_batch_size'] // site.world_size} on each rank."
@@ -175,70 +170,46 @@ def replay(
         if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 0):
             raise SeedError(f"{name} {value!r} is out of range. Pass a whole number from 0.")
     file = read_config(config)
-    schedule, saved, given = (
-        None,
-        {},
-        (seed, world_size, accumulate_grad_batches, limit_train_batches, streams, scopes),
-    )
-    if checkpoint is not None:
-        if any(value is not None for value in given):
-            raise SeedError("The checkpoint gives the seed and the layout. Pass either it or those.")
-        state = _read_state(checkpoint)
-        if (schedule := Schedule.from_state(state)) is None:
-            raise SeedError(
-                "The checkpoint was saved before the first batch. Use a later one, or pass the seed."
-            )
-        settings, saved = Settings(state["seed"], state["streams"], state["scopes"]), state["loaders"]
-        world_size = schedule.world_size
-    else:
-        callback = file.callback or {}
-        seed = next((s for s in (seed, callback.get("seed"), file.seed) if s is not None), None)
-        if seed is None:
-            raise SeedError("No seed is given. Pass the run's checkpoint, config or seed.")
-        streams, scopes = streams or callback.get("streams"), scopes or callback.get("scopes")
-        settings = Settings(check_seed(seed), check_streams(streams), check_scopes(scopes))
-        world_size = file.world_size() if world_size is None else world_size
-    if not rank < world_size:
-        raise SeedError(f"Rank {rank} is out of range: the run has {world_size} data-parallel ranks.")
+    arguments = {
+        "seed": seed,
+        "world_size": world_size,
+        "accumulate_grad_batches": accumulate_grad_batches,
+        "limit_train_batches": limit_train_batches,
+        "streams": streams,
+        "scopes": scopes,
+    }
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if checkpoint is not None and given:
+        raise SeedError("The checkpoint gives the seed and the layout. Pass either it or those.")
+    course = Course.from_arguments(file, given) if checkpoint is None else Course.from_checkpoint(checkpoint)
+    size, every = course.schedule.world_size, course.schedule.reload_every
+    if rank >= size:
+        raise SeedError(f"Rank {rank} is out of range: the run has {size} data-parallel ranks.")
 
-    every = schedule.reload_every if schedule else file.trainer.get("reload_dataloaders_every_n_epochs") or 0
-    if schedule and step is not None:
-        epoch = schedule.batches_of(step)[0]
-
-    def readers_at(epoch: int) -> tuple[Any, list[MapReader]]:
-        built = epoch // every * every if every else 0
-        combined, full = _training_loaders(datamodule, file, settings, built)
-        entries = {} if every else saved  # reloaded data may have changed since
-        sites = [Site("train", name, rank, world_size, first_epoch=built) for name in leaf_names(combined)]
+    @functools.cache
+    def built_at(first: int) -> tuple[Any, list[MapReader]]:
+        combined, settings = _training_loaders(
+            datamodule, file, course.settings, first, checked=bool(course.loaders)
+        )
+        sites = [Site("train", name, rank, size, first_epoch=first) for name in leaf_names(combined)]
         pairs = zip(combined.flattened, sites, strict=True)
-        return combined, [_reader(leaf, full, site, entries.get(site.name)) for leaf, site in pairs]
+        return combined, [_reader(leaf, settings, site, course) for leaf, site in pairs]
 
-    combined, readers = readers_at(epoch or 0)
+    def loaders_of(epoch: int) -> tuple[Any, list[MapReader]]:
+        return built_at(epoch // every * every if every else 0)
+
     if step is None:
         assert epoch is not None
-        return [_sample(readers, loader, epoch, Step([index], [repeat]))]
-    mode = mode_of(combined)
-    if schedule is None:
-        limit = (
-            file.trainer.get("limit_train_batches") if limit_train_batches is None else limit_train_batches
-        )
-        lengths = [_limited(length_of(reader), limit) for reader in readers]
-        accumulate = accumulate_grad_batches or file.trainer.get("accumulate_grad_batches") or 1
-        schedule = Schedule(world_size, accumulate, (min if mode == "min_size" else max)(lengths), [])
+        return [_sample(loaders_of(epoch)[1], loader, epoch, Step([index], [repeat]))]
+    schedule = course.schedule
+    if checkpoint is None:
+        combined, readers = loaders_of(0)
+        schedule = course.schedule_for([length_of(reader) for reader in readers], mode_of(combined))
     epoch, numbers = schedule.batches_of(step)
-    if every and checkpoint is None:
-        combined, readers = readers_at(epoch)
-    result = []
+    combined, readers = loaders_of(epoch)
+    result, cycles = [], mode_of(combined) == "max_size_cycle"
     for number in numbers:
-        indices, data = zip(
-            *(_batch(r, epoch, number, mode == "max_size_cycle") for r in readers), strict=True
-        )
+        indices, data = zip(*(_batch(reader, epoch, number, cycles) for reader in readers), strict=True)
         shaped = (recombine(combined, list(leaves)).iterables for leaves in (indices, data))
         result.append(Replayed(epoch, number, *shaped))
     return result
-
-
-def _limited(length: int | None, limit: float | None) -> int:
-    if length is None or limit is None:
-        return length or 0
-    return min(length, limit) if isinstance(limit, int) else int(length * limit)

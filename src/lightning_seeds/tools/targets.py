@@ -1,5 +1,6 @@
 """Builds the DataModule that a command's TARGET or config file names."""
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -36,8 +37,6 @@ class Config:
         devices = self.trainer.get("devices", "auto" if self.trainer else 1)
         if isinstance(devices, list):
             devices = len(devices)
-        elif isinstance(devices, str) and devices.isdecimal():
-            devices = int(devices)
         if not isinstance(devices, int) or devices < 1:
             raise TargetError(
                 f"The config has devices: {devices}, which depends on the machine. Give the world size."
@@ -64,6 +63,13 @@ def _read(path: Path) -> dict[str, Any]:
     return content
 
 
+def _unquoted(value: Any) -> Any:
+    with contextlib.suppress(yaml.YAMLError):
+        if isinstance(value, str) and isinstance(number := yaml.safe_load(value), (int, float)):
+            return number
+    return value
+
+
 def read_config(path: str | os.PathLike[str] | None) -> Config:
     if path is None:
         return Config()
@@ -71,6 +77,8 @@ def read_config(path: str | os.PathLike[str] | None) -> Config:
     content = _read(path)
     content = _section(content.get("fit"), "fit", path) or content
     trainer = _section(content.get("trainer"), "trainer", path)
+    # LightningCLI reads a quoted number as a number.
+    trainer = {name: _unquoted(value) for name, value in trainer.items()}
     entries = trainer.get("callbacks") or []
     callback = None
     for entry in entries if isinstance(entries, list) else [entries]:

@@ -1,0 +1,85 @@
+"""The seed and layout of a past run, from its checkpoint or from what the user says of it."""
+
+import dataclasses
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lightning_seeds.errors import SeedError
+from lightning_seeds.generators.settings import Settings, check_scopes, check_streams
+from lightning_seeds.keys.tree import check_seed
+from lightning_seeds.loading.state import check_format
+from lightning_seeds.plugin.resume import STATE_KEY
+from lightning_seeds.plugin.schedule import Schedule
+from lightning_seeds.tools.targets import Config
+
+
+def _read_state(checkpoint: Any) -> Mapping[str, Any]:
+    if not isinstance(checkpoint, Mapping):
+        try:
+            checkpoint = torch.load(checkpoint, map_location="cpu", weights_only=True)
+        except (OSError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
+            cause = str(error).partition("\n")[0][:200]
+            raise SeedError(
+                f"Cannot read the checkpoint {checkpoint} with weights_only=True ({cause}). Check the path. "
+                "If you trust the file, load it yourself and pass the dict to replay()."
+            ) from None
+    callbacks = checkpoint.get("callbacks", {}) if isinstance(checkpoint, Mapping) else {}
+    state: Mapping[str, Any] | None = callbacks.get(STATE_KEY)
+    if state is None:
+        raise SeedError("The checkpoint was made without SeedCallback, so its batches cannot be rebuilt.")
+    check_format(state)
+    return state
+
+
+@dataclass(frozen=True)
+class Course:
+    settings: Settings
+    schedule: Schedule
+    loaders: Mapping[str, Any] = field(default_factory=dict)  # a checkpoint's record of each
+    trainer: Mapping[str, Any] | None = None  # without a checkpoint: the Trainer's arguments
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Any) -> "Course":
+        state = _read_state(checkpoint)
+        if (schedule := Schedule.from_state(state)) is None:
+            raise SeedError("The checkpoint was saved before the first batch. Use a later one, or the seed.")
+        return cls(Settings(state["seed"], state["streams"], state["scopes"]), schedule, state["loaders"])
+
+    @classmethod
+    def from_arguments(cls, config: Config, given: Mapping[str, Any]) -> "Course":
+        """`given` has arguments of SeedCallback and of the Trainer, and wins over `config`."""
+        callback = {name: value for name, value in (config.callback or {}).items() if value is not None}
+        run = {"seed": config.seed, **config.trainer, **callback, **given}
+        if run["seed"] is None:
+            raise SeedError("No seed is given. Pass the run's checkpoint, config or seed.")
+        streams, scopes = check_streams(run.get("streams")), check_scopes(run.get("scopes"))
+        world_size = run["world_size"] if "world_size" in run else config.world_size()
+        accumulate = run.get("accumulate_grad_batches")
+        accumulate = 1 if accumulate is None else accumulate
+        for name, value in {"world_size": world_size, "accumulate_grad_batches": accumulate}.items():
+            if not isinstance(value, int) or value < 1:
+                raise SeedError(f"{name} is {value!r}. Pass a whole number of at least 1.")
+        if run.get("overfit_batches") or (run.get("use_distributed_sampler") is False and world_size > 1):
+            raise SeedError("A run with overfit_batches or use_distributed_sampler=False cannot be replayed.")
+        every = run.get("reload_dataloaders_every_n_epochs") or 0
+        schedule = Schedule(world_size, accumulate, None, [], every)
+        return cls(Settings(check_seed(run["seed"]), streams, scopes), schedule, trainer=run)
+
+    def schedule_for(self, lengths: list[int | None], mode: str) -> Schedule:
+        """The schedule, given the loaders' lengths. A checkpoint's already has them."""
+        if self.trainer is None:
+            return self.schedule
+        limit = self.trainer.get("limit_train_batches")
+        if limit is not None and not (isinstance(limit, (int, float)) and limit > 0):
+            raise SeedError(f"limit_train_batches is {limit!r}. Pass a count, or a fraction up to 1.0.")
+        counts = [length or 0 for length in lengths]
+        if limit is not None:
+            counts = [min(n, limit) if isinstance(limit, int) else int(n * limit) for n in counts]
+        schedule = dataclasses.replace(
+            self.schedule, epoch_batches=(min if mode == "min_size" else max)(counts)
+        )
+        return schedule.until(self.trainer.get("max_steps"), self.trainer.get("max_epochs"))
