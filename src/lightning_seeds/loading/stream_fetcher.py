@@ -15,17 +15,16 @@ from lightning_seeds.generators.naming import state_digest
 from lightning_seeds.generators.place import Place
 from lightning_seeds.generators.registry import adapter_for
 from lightning_seeds.generators.search import Found
-from lightning_seeds.generators.shuffles import global_shuffles
 from lightning_seeds.generators.sources import Reseeder, Saved, Source, Swap
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
+from lightning_seeds.loading import stream_scopes
 from lightning_seeds.loading.fetcher import Fetcher, Parcel
 from lightning_seeds.loading.sequences import take
 from lightning_seeds.loading.site import Site
 from lightning_seeds.loading.workers import renew_worker_seed
 
 _SAMPLED = 64  # items of a list that show whether it was shuffled
-_SCOPES = ("worker", "rank", "shared", "off")
 
 
 class Ticket(NamedTuple):
@@ -78,11 +77,7 @@ class StreamFetcher(Fetcher):
         self.search()
 
     def _rule(self, found: Found) -> Rule:
-        if found.is_global:
-            return Rule("augment", "shared" if self._foreign else "worker", _SCOPES)
-        if found.in_transform or found.paths[0] in self._reseeded:
-            return Rule("augment", "worker", _SCOPES)
-        return Rule("order", "shared", _SCOPES, guessed=True)
+        return stream_scopes.rule_for(found, foreign=self._foreign, reseeded=found.paths[0] in self._reseeded)
 
     def search(self) -> None:
         roots = {self._root: self.dataset, "collate_fn": self.collate_fn}
@@ -131,7 +126,7 @@ class StreamFetcher(Fetcher):
             return root.child("current", scope, *self._key(scope, epoch, cycle), *counts)
 
         self._live_collating = False
-        return Place("an iterable dataset", _SCOPES[:3], tree)
+        return Place("an iterable dataset", ("worker", "rank", "shared"), tree)
 
     def _seeds(self, sources: list[Source]) -> Reseeder:
         return Reseeder(sources, lambda source: self._key(source.scope, *self._pass))
@@ -148,24 +143,9 @@ class StreamFetcher(Fetcher):
         self._live_swap: Any = contextlib.nullcontext()
         if self.worker is None:
             self._live_swap = Swap(lambda: self.banks[0].sources)
-        self.survey.notes += [
-            f"{source.path} belongs to an iterable dataset, which may shuffle with it before sharding, so "
-            "all ranks and workers share its draws. If that is right, declare "
-            f"scopes={{{source.path!r}: 'shared'}}; if each needs its own, "
-            f"scopes={{{source.path!r}: 'worker'}}."
-            for source in self.banks[0].sources
-            if source.guessed
-        ]
+        self.survey.notes += stream_scopes.shared_by_guess(self.banks[0])
         if (self.site.world_size > 1 or self.worker) and not self._foreign:
-            self.survey.notes += [
-                f"{path} shuffles with global.{name}, which differs for each rank and worker. If it shards "
-                f"after that, rows are lost: declare scopes={{'global.{name}': 'shared'}}, or give the "
-                "dataset a generator of its own. If it shards first, declare "
-                f"scopes={{'global.{name}': 'worker'}}."
-                for path, function in self.banks[0].search.own_code
-                for name in sorted(global_shuffles(function))
-                if self.survey.settings.declaration([f"global.{name}"]) is None
-            ]
+            self.survey.notes += stream_scopes.shuffled_apart(self.banks[0], self.survey.settings)
 
     def fetch(self, ticket: Ticket) -> Parcel:
         if ticket.serial != self._serial:

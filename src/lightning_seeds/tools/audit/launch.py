@@ -39,6 +39,8 @@ def _die_with(parent: int) -> None:
 def _rank_main(job: Job, rank: int, folder: Path, parent: int) -> None:
     os.setsid()  # its workers join this group, so one signal ends them all
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    # On Python 3.10, a worker that is forked while gloo's threads finish a collective can deadlock.
+    os.register_at_fork(before=lambda: time.sleep(0.02))
     log = os.open(folder / f"{rank}.output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for descriptor in (1, 2):
         os.dup2(log, descriptor)
