@@ -24,6 +24,11 @@ def nearest(name: object, options: Iterable[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
+def check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise SeedError(f"{name} is {value!r}. Pass a whole number of at least {least}.")
+
+
 class Warner:
     """Gives each message once, and on the first rank only."""
 

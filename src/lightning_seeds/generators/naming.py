@@ -33,7 +33,6 @@ class Names:
 
     by_path: dict[str, str] = field(default_factory=dict)
     paths: dict[str, list[str]] = field(default_factory=dict)
-    twins: set[str] = field(default_factory=set)
     _by_identity: dict[int, tuple[Any, str]] = field(default_factory=dict)
 
     def assign(self, owner: object, generators: list[tuple[Found, object]]) -> None:
@@ -56,8 +55,6 @@ class Names:
                 if identity in current:
                     alike = found.pipeline, found.adapter, group, current[identity][1]
                     name = leaders.setdefault(alike, path)
-                if name != path:
-                    self.twins.add(name)
             self._by_identity[identity] = found.obj, name
             if path not in self.by_path:
                 self.by_path[path] = name

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from lightning_seeds.errors import SeedError
+from lightning_seeds.errors import check_count
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -64,8 +64,8 @@ def suggest_num_workers(
         "loaders": loaders,
         "batch_size": batch_size,
     }.items():
-        if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
-            raise SeedError(f"{name} is {value!r}. Pass a whole number of at least 1.")
+        if value is not None:
+            check_count(name, value, 1)
     ranks = ranks_per_node or _ranks_on_node()
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if granted := _from_environment("SLURM_CPUS_PER_TASK"):

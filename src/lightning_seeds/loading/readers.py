@@ -26,7 +26,6 @@ Batches = Generator[tuple[Any, Mark | None], None, None]
 
 class Reader(ABC):
     order: Order | None = None
-    makes_marks = False
     keeps_place = False  # the dataset has a state, and outlives a pass
     remembers = False  # it has none, but outlives a pass that changes it
 
@@ -158,9 +157,9 @@ class StreamReader(Reader):
         super().__init__(loader, settings, site, warn)
         self.torch_loader &= not foreign
         self._foreign = foreign
-        self.makes_marks = stream_fetcher.has_own_state(loader.dataset if self.torch_loader else loader)
+        self._has_state = stream_fetcher.has_own_state(loader.dataset if self.torch_loader else loader)
         self._outlives_pass = not self.num_workers or loader.persistent_workers
-        self.keeps_place = self.makes_marks and self._outlives_pass
+        self.keeps_place = self._has_state and self._outlives_pass
 
     def __len__(self) -> int:
         if self.site.stage == "predict" and self.torch_loader and self.loader.drop_last:
@@ -180,7 +179,7 @@ class StreamReader(Reader):
         )
 
     def can_skip(self, mark: Mark | None) -> bool:
-        return mark is not None and "bookmarks" in mark and self.makes_marks
+        return mark is not None and "bookmarks" in mark and self._has_state
 
     @classmethod
     def _tickets(cls, epoch: int, cycle: int, mark: Mark) -> Iterator[stream_fetcher.Ticket]:

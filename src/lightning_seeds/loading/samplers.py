@@ -33,13 +33,8 @@ def shards_itself(sampler: Any) -> bool:
 
 class SamplerRunner:
     def __init__(self, sampler: Any, path: str, settings: Settings, site: Site, rule: Rule) -> None:
-        self._sampler, self._path, self._settings, self._site, self._rule = (
-            sampler,
-            path,
-            settings,
-            site,
-            rule,
-        )
+        self._sampler, self._path, self._rule = sampler, path, rule
+        self._settings, self._site = settings, site
         self.is_stock = type(sampler).__module__.startswith("torch.utils.data")
         self._barren: set[tuple[str, int]] = set()
         self._told: int | None = None

@@ -21,7 +21,6 @@ class SubclassReader(Reader):
     def __init__(self, inner: Reader) -> None:
         super().__init__(inner.loader, inner.settings, inner.site, inner.warn)
         self.inner, self.order, self.openings = inner, inner.order, inner.openings
-        self.makes_marks = True
 
     def _view(self, batches: Callable[[], Iterator[Any]]) -> Any:
         """The user's loader, with the same attributes, whose `super().__iter__()` calls `batches`."""

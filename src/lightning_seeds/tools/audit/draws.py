@@ -56,10 +56,15 @@ def _stream_numbers(lanes: list[Lane], pairs: list[tuple[Lane, Lane]]) -> list[l
 
 
 def _fix(path: str, log: LoaderLog, draws: Draws, across: tuple[str, ...]) -> str:
-    first = [seen[-1][1] for seen in draws.values()]
-    if not all(draw.runs_on for draw in first):
+    latest = [seen[-1][1] for seen in draws.values()]
+    if not all(draw.runs_on for draw in latest):
         return "Remove the fixed seed that the code sets at each call, and add SeedCallback()."
-    if first[0].may_order and not path.startswith("global") and across != ("epochs",) and not first[0].scope:
+    if (
+        latest[0].may_order
+        and not path.startswith("global")
+        and across != ("epochs",)
+        and not latest[0].scope
+    ):
         return f"Use SeedCallback(scopes={{{path!r}: 'worker'}})."
     return f"Remove the scope that is declared for {path}." if log.seeded else ADD_PLUGIN
 

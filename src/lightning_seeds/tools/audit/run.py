@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from lightning_seeds.errors import SeedError
+from lightning_seeds.errors import SeedError, check_count
 from lightning_seeds.generators.search import Search
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.tree import check_seed
@@ -86,10 +86,10 @@ def audit(
         use_distributed_sampler: As for the Trainer. By default the config's, or True.
         timeout: Seconds without progress, after which the pipeline counts as hung.
     """
-    least = {"ranks": (ranks, 1), "workers": (workers, 0), "epochs": (epochs, 1), "batches": (batches, 1)}
-    for name, (value, low) in least.items():
-        if isinstance(value, bool) or not isinstance(value, int) or value < low:
-            raise SeedError(f"{name} is {value!r}. Pass a whole number of at least {low}.")
+    check_count("ranks", ranks, 1)
+    check_count("workers", workers, 0)
+    check_count("epochs", epochs, 1)
+    check_count("batches", batches, 1)
     if not timeout > 0:
         raise SeedError(f"timeout is {timeout!r}. Pass a number of seconds above 0.")
     if sys.platform == "win32":
