@@ -1,6 +1,7 @@
 """What the package raises and warns with, and the helpers that word it."""
 
 import difflib
+import re
 import warnings
 from collections.abc import Iterable
 
@@ -29,14 +30,36 @@ def check_count(name: str, value: object, least: int) -> None:
         raise SeedError(f"{name} is {value!r}. Pass a whole number of at least {least}.")
 
 
+def any_member(path: str) -> str:
+    """The pattern for `path` in each member of its lists: `datasets[3].rng` gives `datasets[*].rng`."""
+    return re.sub(r"\[\d+\]", "[*]", path)
+
+
+class Note(str):
+    """A warning's text, with its cause. Notes of one cause give one warning, however they are worded."""
+
+    cause: str
+
+
+def note(text: str, cause: str) -> Note:
+    result = Note(text)
+    result.cause = cause
+    return result
+
+
+def cause_of(text: str) -> str:
+    """A plain text is its own cause, in whichever member of a list it arose."""
+    return any_member(text.cause if isinstance(text, Note) else text)
+
+
 class Warner:
-    """Gives each message once, and on the first rank only."""
+    """Warns once for each cause, and on the first rank only."""
 
     def __init__(self, rank: int = 0) -> None:
         self._rank = rank
         self._said: set[str] = set()
 
     def __call__(self, message: str) -> None:
-        if self._rank == 0 and message not in self._said:
-            self._said.add(message)
+        if self._rank == 0 and (cause := cause_of(message)) not in self._said:
+            self._said.add(cause)
             warnings.warn(printable(message), SeedWarning, stacklevel=2)

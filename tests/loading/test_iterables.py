@@ -254,7 +254,7 @@ class TorchShuffle(PythonShuffle):
 )
 def test_a_shuffle_with_a_global_generator_is_named_with_its_fix(cls, name):
     plain = DataLoader(cls(), 2, num_workers=2)
-    with pytest.warns(SeedWarning, match=f"dataset.order shuffles with global.{name}"):
+    with pytest.warns(SeedWarning, match=f"shuffles with global.{name}"):
         assert sorted(r[0] for r in rows_of(seed_loader(plain, 1))) != list(range(24))
     assert sorted(r[0] for r in rows_of(seed_loader(plain, 1, scopes={f"global.{name}": "shared"}))) == list(
         range(24)

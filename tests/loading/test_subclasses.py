@@ -52,7 +52,7 @@ def test_its_own_iter_runs_seeded_sharded_and_resumable(cls):
     def train(workers=0):
         return lambda: cls(Draws(), 3, shuffle=True, num_workers=workers)
 
-    a, b = ddp(2, train())
+    a, b = ddp(2, train(), plugin={"scopes": {"loader.global": "rank"}})
     assert sorted(a.indices(epoch=0) + b.indices(epoch=0)) == sorted(list(range(12)) * (1 + (cls is Twice)))
     assert all_distinct(values_of(a.rows() + b.rows())) and fit(train()) == fit(train(2))
     assert failures_from_every_checkpoint(pattern="*batch_end*", train=train()) == [[]]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
 
-from lightning_seeds import SeedCallback, SeedError, SeedWarning, current_seeds, seed_loader
+from lightning_seeds import SeedCallback, SeedError, SeedWarning, seed_loader
 from tests.data import Draws, Noise, all_distinct, row, values_of
 from tests.kit import Model, data, fit, loader, on_ranks, seed_warnings, trainer
 
@@ -94,11 +94,6 @@ def test_two_callbacks():
 def test_a_loader_with_another_seed_of_its_own():
     with pytest.raises(SeedError, match="Pass the plain DataLoader"):
         fit(lambda: seed_loader(loader()(), 2))
-
-
-def test_current_seeds_outside_any_place():
-    with pytest.raises(SeedError, match="outside a seeded loader"):
-        current_seeds()
 
 
 def test_a_loader_that_is_no_dataloader_gets_one_warning():

@@ -2,13 +2,14 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.naming import Names
 from lightning_seeds.generators.registry import version_doubt
+from lightning_seeds.generators.relations import Relations, rank_key
 from lightning_seeds.generators.search import Found, Search, Watch, global_generators
 from lightning_seeds.generators.settings import SCOPES, Settings
 from lightning_seeds.generators.sources import Source
@@ -23,6 +24,7 @@ class Rule(NamedTuple):
     scope: str
     allowed: tuple[str, ...] = SCOPES
     guessed: bool = False
+    may_part: bool = True  # whether it stays apart if the user seeded it by rank
 
 
 @dataclass
@@ -34,6 +36,8 @@ class Survey:
     names: Names = field(default_factory=Names)
     notes: list[str] = field(default_factory=list)
     prepare: bool = True
+    relations: Relations = field(default_factory=Relations)
+    ranks: int = 1
 
     def take_notes(self) -> list[str]:
         notes, self.notes = self.notes, []
@@ -63,7 +67,8 @@ class Bank:
 
     def rescan(self) -> None:
         survey = self._survey
-        self.search = Search(survey.settings, survey.barren, self._skip_data, survey.prepare).run(self._roots)
+        self.search = Search(survey.settings, survey.barren, self._skip_data, survey.prepare, survey.ranks)
+        self.search.run(self._roots)
         survey.notes += self.search.notes
         generators = [*self.search.found.values(), *self._extra]
         watches = [*self.search.trail.values(), *self.search.watches[: self._most_watches]]
@@ -75,19 +80,39 @@ class Bank:
         live = [watch for watch in watches if self._strikes[watch.path] < _FUTILE_SEARCHES]
         self._lengths = [watch for watch in live if watch.key is None]
         self._values = [watch for watch in live if watch.key is not None]
-        scoped = [(found, *self._scope(found)) for found in generators]
-        owner = next(iter(self._roots.values()), None)
-        survey.names.assign(owner, [(found, (pattern, rule)) for found, pattern, rule in scoped])
+        self._scoped = [(found, *self._scope(found)) for found in generators]
+        survey.names.assign(next(iter(self._roots.values()), None), self._groups())
+        self._list()
+
+    def _groups(self) -> list[tuple[Found, object]]:
+        return [(found, (pattern, rule)) for found, pattern, rule in self._scoped]
+
+    def _list(self) -> None:
+        names, relations = self._survey.names, self._survey.relations
         self.listed = []
-        for found, _, rule in scoped:
-            name = survey.names.by_path[found.paths[0]]
-            root = survey.settings.root(rule.stream, survey.names.paths[name])
-            self.listed.append(Source(found, name, rule.scope, root, rule.guessed))
+        for found, pattern, rule in self._scoped:
+            name = names.by_path[found.paths[0]]
+            root = self._survey.settings.root(rule.stream, names.paths[name])
+            loader, name = relations.twins.get(found.paths[0], (None, name))
+            source = Source(found, name, rule.scope, root, rule.guessed, pattern, loader)
+            if pattern is None and rule.scope == "shared" and "rank" in rule.allowed and rule.may_part:
+                source.rank = relations.by_rank.get(rank_key(found))
+                source.scope = source.scope if source.rank is None else "rank"
+            self.listed.append(source)
         self.sources = [source for source in self.listed if source.scope != "off"]
+
+    @staticmethod
+    def regroup(banks: Iterable["Bank"], before: Mapping[str, bytes | None]) -> None:
+        """Let twins follow what a `worker_init_fn` did to the states in `before`."""
+        for bank in banks:
+            bank._survey.names.regroup(bank._groups(), before)
+            bank._list()
 
     def _scope(self, found: Found) -> tuple[str | None, Rule]:
         settings, rule = self._survey.settings, self._rule(found)
         pattern = settings.declaration(found.paths)
+        if found.scope == "off" and not (pattern and pattern in found.paths):
+            return None, Rule(rule.stream, "off")  # a broad pattern is not meant for what a library needs
         if pattern is None:
             scope = found.scope if found.scope in rule.allowed else None
             if (scope or rule.scope) == "sample":
@@ -103,7 +128,7 @@ class Bank:
             return pattern, rule
         # What differs between workers cannot be deciding an order that they share.
         stream = "augment" if rule.stream == "order" and scope == "worker" else rule.stream
-        return pattern, Rule(stream, scope)
+        return pattern, Rule(stream, scope, rule.allowed, may_part=rule.may_part)
 
     def paths(self) -> list[str]:
         """Every path that a pattern may name."""

@@ -1,14 +1,17 @@
 """The name that keys a generator's stream: its own path, or that of its first twin."""
 
-import weakref
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_seeds.generators.search import Found
 from lightning_seeds.keys.digest import digest
+from lightning_seeds.memo import ObjectMemo
 
 # For each live owner, each of its generators and the state in which it was first seen.
-_FIRST_STATES: dict[int, dict[int, tuple[Any, bytes]]] = {}
+_FIRST_STATES: ObjectMemo[dict[int, tuple[Any, bytes]]] = ObjectMemo()
+# An integer seed is not put back after a pass, so the user's is noted before the first.
+_GIVEN_SEEDS: ObjectMemo[Any] = ObjectMemo()
 
 
 def state_digest(found: Found) -> bytes | None:
@@ -18,13 +21,12 @@ def state_digest(found: Found) -> bytes | None:
     return None if unread else result
 
 
-def _first_states(owner: object) -> dict[int, tuple[Any, bytes]]:
-    if id(owner) not in _FIRST_STATES:
-        try:
-            weakref.finalize(owner, _FIRST_STATES.pop, id(owner), None)
-        except TypeError:
-            return {}
-    return _FIRST_STATES.setdefault(id(owner), {})
+def users_state(found: Found) -> bytes | None:
+    """What is equal for two generators that the user has made twins, while neither is in use."""
+    if (read := found.adapter.given_seed) is None:
+        return state_digest(found)
+    seed = _GIVEN_SEEDS.get(found.obj, lambda: read(found.obj))
+    return None if seed is None else digest(seed)
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Names:
 
     def assign(self, owner: object, generators: list[tuple[Found, object]]) -> None:
         """Name the generators of one search. Only those with an equal second member can be twins."""
-        remembered = _first_states(owner)
+        remembered = _FIRST_STATES.get(owner, dict)
         current = {}
         leaders: dict[object, str] = {}
         for found, group in generators:
@@ -50,8 +52,9 @@ class Names:
                 name = self._by_identity[identity][1]
             else:
                 name = path
-                if identity not in current and not found.is_global and (state := state_digest(found)):
-                    current[identity] = found.obj, state
+                if identity not in current and not found.is_global and (state := users_state(found)):
+                    # The owner itself is not held here, or it would never be freed.
+                    current[identity] = None if found.obj is owner else found.obj, state
                 if identity in current:
                     alike = found.pipeline, found.adapter, group, current[identity][1]
                     name = leaders.setdefault(alike, path)
@@ -62,6 +65,28 @@ class Names:
         if len(remembered) > len(current) + 1000:  # the owner keeps replacing its generators
             remembered.clear()
         remembered.update(current)
+
+    def regroup(self, generators: Iterable[tuple[Found, object]], before: Mapping[str, bytes | None]) -> None:
+        """Decide anew which are twins, after a `worker_init_fn`. `before` has each path's earlier state."""
+        leaders: dict[object, str] = {}
+        taken: set[tuple[str, str]] = set()
+        for found, group in generators:
+            path, state = found.paths[0], state_digest(found)
+            if found.is_global or state is None:
+                continue
+            was = self.by_path[path]
+            alike: list[object] = [(found.pipeline, found.adapter, group, state)]
+            if state == before.get(path):  # twins that it left alone stay twins, whatever they have drawn
+                alike.insert(0, (found.pipeline, was))
+            name = next((leaders[key] for key in alike if key in leaders), None)
+            name = name or (path if (found.pipeline, was) in taken else was)
+            taken.add((found.pipeline, name))
+            leaders.update(dict.fromkeys(alike, name))
+            self.by_path[path] = name
+            self._by_identity[id(found.obj)] = found.obj, name
+            if name != was:
+                self.paths[was] = [other for other in self.paths[was] if other not in found.paths]
+                self.paths.setdefault(name, []).extend(found.paths)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_by_identity": {}}

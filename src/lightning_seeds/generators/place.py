@@ -1,34 +1,121 @@
-"""Where code is running, for `current_seeds`."""
+"""Where code is running. That decides what `current_seeds` returns, and the seed of a new generator."""
 
 from __future__ import annotations
 
+import contextlib
+import mmap
+import os
+import secrets
 import threading
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 
-from lightning_seeds.errors import SeedError
+from torch.utils.data import get_worker_info
+
+from lightning_seeds.errors import SeedError, SeedWarning
+from lightning_seeds.generators.entropy import BITS, EntropyHooks
 from lightning_seeds.generators.settings import check_scope
 from lightning_seeds.keys.tree import SeedTree
 
+_JOB_VARIABLE = "LIGHTNING_SEEDS_JOB"  # tells a spawned process that a job started it
+
 
 class Place:
-    """A context in which `current_seeds(scope)` answers `tree(scope)`. The first scope is the default."""
+    """A context in which `current_seeds(scope)` answers `tree(scope)`. The first scope is the default.
 
-    def __init__(self, what: str, scopes: tuple[str, ...], tree: Callable[[str], SeedTree]) -> None:
-        self.what, self.scopes, self.tree = what, scopes, tree
+    A generator that is made here with no seed gets one from `entropy()`, by default the default scope's
+    tree. If that returns None, the generator gets real entropy.
+    """
+
+    def __init__(
+        self,
+        what: str,
+        scopes: tuple[str, ...],
+        tree: Callable[[str], SeedTree],
+        entropy: Callable[[], SeedTree | None] | None = None,
+    ) -> None:
+        self.what, self.scopes, self.tree, self._entropy = what, scopes, tree, entropy
+        self.was_used = False  # by `current_seeds` or for entropy
+        self._calls: dict[SeedTree, int] = {}
+
+    @property
+    def gave_entropy(self) -> bool:
+        return bool(self._calls)
+
+    def restart_entropy(self) -> None:
+        """Count from 0 again: for code that runs a second time, or when the earlier trees are done with."""
+        self._calls.clear()
+
+    def next_entropy(self) -> int | None:
+        """A seed that differs at each call. Calls are counted for each tree apart."""
+        tree = self._entropy() if self._entropy else self.tree(self.scopes[0])
+        if tree is None:
+            return None
+        number = self._calls.get(tree, 0)
+        self._calls[tree], self.was_used = number + 1, True
+        return tree.child("entropy", number).seed(BITS)
 
     def __enter__(self) -> None:
-        _LOCAL.places.append(self)
+        _HOOKS.hold()
+        _THREAD.places.append(self)
 
     def __exit__(self, *error: object) -> None:
-        _LOCAL.places.pop()
+        _HOOKS.release()
+        del _THREAD.places[-1:]  # a forked child may leave a place that only its parent entered
 
 
-class _Local(threading.local):
+class _Thread(threading.local):
+    """The places that this thread is in, innermost last, and how many jobs it runs."""
+
     def __init__(self) -> None:
         self.places: list[Place] = []
+        self.jobs = 0
 
 
-_LOCAL = _Local()
+_THREAD = _Thread()
+_HOOKS = EntropyHooks(lambda: _THREAD.places[-1].next_entropy() if _THREAD.places else None)
+_WARNED = mmap.mmap(-1, 1)  # one byte that forked workers share, so that only the first of them warns
+
+
+def _leave_places() -> None:
+    """All children of a fork would draw the same in their parent's place, so they start outside it."""
+    _THREAD.places, _THREAD.jobs = [], 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_places)
+
+
+@contextlib.contextmanager
+def running_job() -> Iterator[None]:
+    """Mark this thread as the one that runs a job. Other threads and processes are then warned."""
+    thread, is_outermost = vars(_THREAD), _JOB_VARIABLE not in os.environ
+    _HOOKS.hold()
+    thread["jobs"] += 1
+    if is_outermost:
+        os.environ[_JOB_VARIABLE], _WARNED[0] = "1", 0
+    try:
+        yield
+    finally:
+        thread["jobs"] -= 1
+        _HOOKS.release()
+        if is_outermost:
+            os.environ.pop(_JOB_VARIABLE, None)
+
+
+def _warn_if_astray() -> None:
+    worker = get_worker_info()
+    in_job = _HOOKS.are_held or _JOB_VARIABLE in os.environ
+    is_spawned = not _HOOKS.are_held  # and so has a `_WARNED` of its own
+    if in_job and not (_THREAD.jobs or _WARNED[0] or (is_spawned and worker and worker.id)):
+        _WARNED[0] = 1
+        warnings.warn(
+            "current_seeds() was called in a thread or a worker that is not seeded, so its draws differ in "
+            "each run. Call it in the thread that fetches or steps and pass the tree on, or wrap that "
+            "worker's loader in seed_loader().",
+            SeedWarning,
+            stacklevel=3,
+        )
 
 
 def current_seeds(scope: str | None = None) -> SeedTree:
@@ -41,15 +128,16 @@ def current_seeds(scope: str | None = None) -> SeedTree:
 
         def __getitem__(self, index):
             noise = current_seeds().child("noise").numpy().normal(size=8)
+
+    Outside any seeded place, as for `dataset[0]` in a notebook, each call gives a new random tree.
     """
-    if not _LOCAL.places:
-        raise SeedError(
-            "current_seeds() was called outside a seeded loader, setup() or step, or from another thread. "
-            "Fetch through a loader that SeedCallback, SeededDataMixin or seed_loader has seeded, "
-            "or use SeedTree(seed) here."
-        )
-    place = _LOCAL.places[-1]
-    scope = place.scopes[0] if scope is None else check_scope(scope)
+    scope = None if scope is None else check_scope(scope)
+    if not _THREAD.places:
+        _warn_if_astray()
+        return SeedTree(0).child("unseeded", secrets.randbits(128))
+    place = _THREAD.places[-1]
+    scope = scope or place.scopes[0]
     if scope not in place.scopes:
         raise SeedError(f"There is no {scope!r} scope in {place.what}. Use one of {', '.join(place.scopes)}.")
+    place.was_used = True
     return place.tree(scope)

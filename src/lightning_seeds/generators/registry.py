@@ -5,24 +5,39 @@ import importlib.metadata
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import check_scope
 
 
+class Structure(NamedTuple):
+    """What one object of a library means for the generators at and below it. Paths are relative to it."""
+
+    fixed: tuple[str, ...] = ()  # what orders rows there decides which rows are read, and is left alone
+    steady: bool = False  # the library moves on by itself, so its seeds must be the same in each epoch
+    keeps_epoch: bool = False  # its `set_epoch` would change what it means, and is not called
+    members: str = ""  # a list of datasets that are read in turn, and so hold no twins of each other
+
+
 @dataclass(frozen=True, eq=False)
 class Adapter:
+    """The arguments of `register_adapter`, and two more that only the built-in adapters use."""
+
     target: type | str
-    seed: Callable[[Any, int], object] | None
-    bits: int
-    get_state: Callable[[Any], Any] | None
-    set_state: Callable[[Any, Any], object] | None
-    prepare: Callable[[Any], str | None] | None
-    scopes: Mapping[str, str]
-    replay: bool
-    versions: tuple[str, str] | None
+    seed: Callable[[Any, int], object] | None = None
+    bits: int = 32
+    get_state: Callable[[Any], Any] | None = None
+    set_state: Callable[[Any, Any], object] | None = None
+    prepare: Callable[[Any], str | None] | None = None
+    scopes: Mapping[str, str] = field(default_factory=dict)
+    replay: bool = False
+    versions: tuple[str, str] | None = None
+    # For an object that is seeded by integers: those that the user gave it, or None. It shows twins.
+    given_seed: Callable[[Any], Any] | None = None
+    # Called with the object and the number of data-parallel ranks.
+    structure: Callable[[Any, int], Structure] | None = None
 
 
 _ADAPTERS: dict[type | str, Adapter] = {}
@@ -119,10 +134,12 @@ def version_doubt(package: str) -> str | None:
         name = target.partition(".")[0] if isinstance(target, str) else package_of(target)
         if name != package or adapter.versions is None:
             continue
+        # The module is asked first: a fork such as AlbumentationsX installs under the original's name.
+        version = getattr(sys.modules.get(name), "__version__", None)
         try:
-            version = importlib.metadata.version(name)
+            version = version or importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
-            version = getattr(sys.modules.get(name), "__version__", "of unknown version")
+            version = "of unknown version"
         low, high = adapter.versions
         if not _release(low) <= _release(str(version)) < _release(high):
             return (

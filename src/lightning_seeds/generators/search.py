@@ -16,10 +16,12 @@ import numpy as np
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Dataset, IterableDataset, Sampler
 
+from lightning_seeds.errors import any_member, note
 from lightning_seeds.generators import edges, records
 from lightning_seeds.generators.edges import Edge
 from lightning_seeds.generators.registry import (
     Adapter,
+    Structure,
     adapter_for,
     imported_module_adapters,
     package_of,
@@ -44,6 +46,8 @@ _ORDER_NAME = re.compile("shuffl|sampler|shard", re.IGNORECASE)
 
 @dataclass
 class Found:
+    """A generator, and what the way to it showed."""
+
     paths: list[str]
     obj: Any
     adapter: Adapter
@@ -51,6 +55,8 @@ class Found:
     pipeline: str = ""  # generators of different pipelines are never twins
     scope: str | None = None  # what an adapter declared
     is_global: bool = False
+    is_steady: bool = False  # it gets one seed for all epochs
+    library: str = ""  # the path of the outermost object of an adapted library that holds it
 
 
 class Watch(NamedTuple):
@@ -62,15 +68,41 @@ class Watch(NamedTuple):
     expected: Any
 
 
+class _Holder(NamedTuple):
+    """An object with an adapter, on the way to a generator."""
+
+    path: str
+    scopes: Mapping[str, str]
+    structure: Structure
+
+    def covers(self, inside: str, path: str) -> bool:
+        return matches(f"{self.path}.{inside}", path) if inside else self.path == path
+
+
 class _Node(NamedTuple):
+    """An object that the search has reached, and how."""
+
     path: str
     edge: Edge
     parent: _Node | None = None
     depth: int = 0
     in_transform: bool = False
     pipeline: str = ""
-    declared: tuple[tuple[str, Mapping[str, str]], ...] = ()
+    holders: tuple[_Holder, ...] = ()
     in_records: bool = False
+
+    @property
+    def scope(self) -> str | None:
+        """What the adapters on the way declare for this path. The outermost wins."""
+        declared = (
+            scope
+            for holder in self.holders
+            for inside, scope in holder.scopes.items()
+            if holder.covers(inside, self.path)
+        )
+        scope = next(declared, None)
+        is_fixed = any(h.covers(inside, self.path) for h in self.holders for inside in h.structure.fixed)
+        return "off" if is_fixed and (scope == "shared" or not self.in_transform) else scope
 
 
 def global_generators(prefix: str) -> list[Found]:
@@ -113,19 +145,20 @@ def _in_transform(parent: _Node, edge: Edge) -> bool:
 
 @dataclass
 class Search:
-    """One search. Call `run`, then read the results from the fields below `prepare`."""
+    """One search. Call `run`, then read the results from the fields below `ranks`."""
 
     settings: Settings
     barren: set[tuple[str, int]]  # large containers known to hold no generator, by path and length
     skip_data: bool = False  # stay out of datasets, samplers and loaders, other than the roots
     prepare: bool = True  # let adapters change what they meet
+    ranks: int = 1  # data-parallel ranks of the run
     found: dict[int, Found] = field(default_factory=dict)
     watches: list[Watch] = field(default_factory=list)  # on what may become a generator
     trail: dict[str, Watch] = field(default_factory=dict)  # on the way to each generator
     vacant: list[str] = field(default_factory=list)  # paths that a pattern may name in advance
     notes: list[str] = field(default_factory=list)
     iterables: list[tuple[str, Any]] = field(default_factory=list)
-    own_code: list[tuple[str, Any]] = field(default_factory=list)  # functions outside any transform
+    keep_epoch: list[Any] = field(default_factory=list)  # objects whose `set_epoch` must not be called
     needs_replay: bool = False
     _seen: dict[int, Any] = field(default_factory=dict)
     _large: list[tuple[str, int]] = field(default_factory=list)
@@ -156,6 +189,7 @@ class Search:
             if len(known.paths) < SMALL:
                 known.paths.append(node.path)
             known.in_transform &= node.in_transform or node.path.startswith("collate_fn")
+            known.scope = "off" if node.scope == "off" else known.scope
             return
         if id(obj) in self._seen:
             return
@@ -165,12 +199,10 @@ class Search:
         self._note_limits(node)
         if adapter := adapter_for(cls):
             node = self._adapt(node, adapter)
-            if adapter.get_state:
+            if adapter.get_state or adapter.scopes.get("") == "off":
                 return
         if (owner := edges.bound_to(obj)) is not None and not edges.is_inert(type(owner)):
             queue.appendleft(node._replace(edge=Edge("", owner), parent=node))
-        if cls is types.FunctionType and not node.in_transform:
-            self.own_code.append((node.path, obj))
         if issubclass(cls, IterableDataset):
             self.iterables.append((node.path, obj))
         if (items := edges.contents(obj)) is not None:
@@ -192,24 +224,25 @@ class Search:
     def _adapt(self, node: _Node, adapter: Adapter) -> _Node:
         obj = node.edge.value
         self.needs_replay |= adapter.replay
-        node = node._replace(declared=(*node.declared, (node.path, adapter.scopes)))
+        structure = adapter.structure(obj, self.ranks) if adapter.structure else Structure()
+        library = node.holders[0].path if node.holders else ""
+        node = node._replace(holders=(*node.holders, _Holder(node.path, adapter.scopes, structure)))
+        if structure.keeps_epoch:
+            self.keep_epoch.append(obj)
         if (
             self.prepare
             and adapter.prepare
-            and (note := adapter.prepare(obj))
+            and (text := adapter.prepare(obj))
             and not self._is_off(node.path)
         ):
-            self.notes.append(f"{node.path}: {note}")
+            self.notes.append(note(f"{library or node.path}: {text}", text))
         if adapter.seed:
-            declared = (
-                scope
-                for base, scopes in node.declared
-                for inside, scope in scopes.items()
-                if (matches(f"{base}.{inside}", node.path) if inside else base == node.path)
-            )
-            scope = next(declared, None)
-            self.found[id(obj)] = Found([node.path], obj, adapter, node.in_transform, node.pipeline, scope)
-            step: _Node | None = node if scope != "off" else None
+            found = Found([node.path], obj, adapter, node.in_transform, node.pipeline, node.scope)
+            found.is_steady = not adapter.get_state and any(h.structure.steady for h in node.holders)
+            # A user's transform keeps a line of its own in the summary, wherever a library holds it.
+            found.library = library if node.parent and adapter_for(type(node.parent.edge.value)) else ""
+            self.found[id(obj)] = found
+            step: _Node | None = node if found.scope != "off" else None
             while step:
                 if step.edge.holder is not None:
                     self.trail[step.path] = Watch(step.path, step.edge.holder, step.edge.key, step.edge.value)
@@ -233,11 +266,13 @@ class Search:
         elif type(node.edge.value) in (list, dict) and not node.in_records:
             self.watches.append(Watch(node.path + "[", items, None, size))
         members = node.edge.label == ".datasets" and node.parent and _is_concatenation(node.parent.edge.value)
+        members = members or any(node.path == f"{h.path}.{h.structure.members}" for h in node.holders)
         self._follow(node, edges.item_edges(items), queue, separate=bool(members))
 
     def _worth_walking(self, path: str, items: Any) -> bool:
-        size = len(items)
-        if any(pattern.startswith(path + "[") for pattern in (*self.settings.scopes, *self.settings.streams)):
+        size, pattern = len(items), any_member(path)
+        named = (*self.settings.scopes, *self.settings.streams)
+        if any(name.startswith((path + "[", pattern + "[")) for name in named):
             return True
         if self._is_off(path) or (path, size) in self.barren:
             return False
@@ -249,11 +284,12 @@ class Search:
                 probe = Search(self.settings, set(), self.skip_data, self.prepare, _seen=dict(self._seen))
                 if probe.run({f"{path}[{i}]": item for i, item in enumerate(sample)}).found:
                     return True
-            self.notes.append(
+            text = (
                 f"The search for generators was cut short in {path}: {len(sample)} of its {size:,} items "
-                f"were read, and held none. If it is only data, declare scopes={{{path!r}: 'off'}}. "
-                f"To search all of it, declare scopes={{{path + '[*]'!r}: 'sample'}}."
+                f"were read, and held none. If it is only data, declare scopes={{{pattern!r}: 'off'}}. "
+                f"To search all of it, declare scopes={{{pattern + '[*]'!r}: 'sample'}}."
             )
+            self.notes.append(note(text, f"cut short in {path}"))
         self.barren.add((path, size))
         return False
 
@@ -273,7 +309,7 @@ class Search:
                         node.depth + 1,
                         _in_transform(node, edge),
                         path if separate else node.pipeline,
-                        node.declared,
+                        node.holders,
                         node.in_records,
                     )
                 )

@@ -82,6 +82,13 @@ class Settings:
     streams: Mapping[str, int] = field(default_factory=dict)
     scopes: Mapping[str, str] = field(default_factory=dict)
     vary_eval: bool = False
+    predictions: int = 0  # under `vary_predict`, the calls of `predict` before this one
+
+    def varied(self, stage: str, epoch: int) -> int:
+        """The epoch as the streams of `stage` see it."""
+        if stage == "train":
+            return epoch
+        return (epoch if self.vary_eval else 0) + self.predictions
 
     def root(self, stream: str, paths: Iterable[str] = ()) -> SeedTree:
         """The tree of `stream`, for the generator at `paths`."""

@@ -16,11 +16,16 @@ Reseed = Callable[[int], object]
 
 @dataclass(eq=False)
 class Source:
+    """A generator, with what its key is made of."""
+
     found: Found
     name: str
     scope: str
     root: SeedTree
     guessed: bool  # the scope is the safe one, and perhaps not the one that the user wants
+    pattern: str | None = None  # the user's pattern that gave the scope
+    loader: str | None = None  # the loader whose key it takes, if that is not its own
+    rank: int | None = None  # likewise the rank, if the user seeded it by rank
 
     @property
     def path(self) -> str:

@@ -83,7 +83,9 @@ class SeedTree:
 
     def numpy(self) -> np.random.Generator:
         """A fresh NumPy generator (PCG64)."""
-        return np.random.Generator(np.random.PCG64(self.seed(128)))
+        # The same stream as for the integer, which at 128 bits would pass for the system's entropy.
+        words = np.frombuffer(self.seed(128).to_bytes(16, "little"), dtype="<u4").astype(np.uint32)
+        return np.random.Generator(np.random.PCG64(words))
 
     def python(self) -> random.Random:
         """A fresh `random.Random`."""

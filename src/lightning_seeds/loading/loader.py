@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
-from lightning_seeds.errors import SeedError, Warner, nearest
+from lightning_seeds.errors import SeedError, Warner, cause_of, nearest, note
 from lightning_seeds.generators.registry import adapter_for, package_of
+from lightning_seeds.generators.relations import Relations
 from lightning_seeds.generators.settings import Settings, check_scopes, check_streams, refuse_unmatched
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.loading import state
@@ -48,8 +49,8 @@ def _reader(loader: Any, settings: Settings, site: Site, warn: Callable[[str], N
             )
         warn(f"{cause}. Its draws repeat from run to run, but also across ranks and workers.")
         return StreamReader(loader, settings, site, warn, foreign=True)
-    if adapter and adapter.prepare and (note := adapter.prepare(loader)):
-        warn(note)
+    if adapter and adapter.prepare and (text := adapter.prepare(loader)):
+        warn(text)
     if not getattr(loader, "in_order", True):
         warn("in_order=False would make the batches depend on timing, so they are delivered in order.")
     kind = StreamReader if isinstance(loader.dataset, IterableDataset) else MapReader
@@ -67,7 +68,11 @@ class SeededLoader:
 
     def _bind(self, loader: Any, settings: Settings, site: Site, warner: Callable[[str], None]) -> None:
         self._original, self._settings, self._site = loader, settings, site
-        self._reader = _reader(loader, settings, site, lambda note: warner(f"In the {site}: {note}"))
+
+        def warn(text: str) -> None:
+            warner(note(f"In the {site}: {text}", cause_of(text)))
+
+        self._reader = _reader(loader, settings, site, warn)
         self._upcoming: tuple[int, int, dict[str, Any]] = (0, 0, {})  # epoch, batches done, saved place
         self._current: tuple[int, Epoch] | None = None
         self._clock: Callable[[], int] | None = None  # a Trainer's epoch
@@ -87,7 +92,14 @@ class SeededLoader:
     def __reduce__(self) -> Any:
         if self._clock:  # pickled along with its Trainer
             return unchanged, (self._original,)
-        return _rebuild, (self._original, self._settings, self._site, self._upcoming, self._explicit)
+        return _rebuild, (
+            self._original,
+            self._settings,
+            self._site,
+            self._upcoming,
+            self._explicit,
+            self._reader.relations,
+        )
 
     def __len__(self) -> int:
         return len(self._reader)
@@ -143,7 +155,7 @@ class SeededDataLoader(SeededLoader, DataLoader[Any]):  # type: ignore[misc]
 
     def __init__(self, seeded_as: tuple[Any, ...], sampler: Any, batch_sampler: Any, **others: Any) -> None:
         """Only a Trainer without the plugin, or Fabric, calls this: it rebuilds a loader with its sampler."""
-        original, settings, site = seeded_as
+        original, settings, site, relations = seeded_as
         loader = copy.copy(original)
         if batch_sampler is None and sampler is not None and loader.batch_sampler is not None:
             batch_sampler = BatchSampler(sampler, loader.batch_size, loader.drop_last)
@@ -151,11 +163,12 @@ class SeededDataLoader(SeededLoader, DataLoader[Any]):  # type: ignore[misc]
             batch_sampler=batch_sampler, sampler=loader.sampler if sampler is None else sampler
         )
         self._bind(loader, settings, site, Warner(site.rank))
+        self._reader.relations.twins.update(relations.twins)
 
     def _bind(self, loader: Any, settings: Settings, site: Site, warner: Callable[[str], None]) -> None:
         super()._bind(loader, settings, site, warner)
         # Lightning takes the constructor's arguments from the attributes of the same names.
-        vars(self).update(seeded_as=(loader, settings, site), dataset=loader.dataset)
+        vars(self).update(seeded_as=(loader, settings, site, self._reader.relations), dataset=loader.dataset)
 
 
 def wrap(loader: Any, settings: Settings, site: Site, warner: Callable[[str], None]) -> SeededLoader:
@@ -170,8 +183,16 @@ def unwrap(loader: Any) -> Any:
     return loader._original if isinstance(loader, SeededLoader) else loader
 
 
-def _rebuild(loader: Any, settings: Settings, site: Site, upcoming: Any, explicit: bool) -> SeededLoader:
+def _rebuild(
+    loader: Any,
+    settings: Settings,
+    site: Site,
+    upcoming: Any,
+    explicit: bool,
+    relations: Relations | None = None,
+) -> SeededLoader:
     seeded = wrap(loader, settings, site, Warner(site.rank))
+    vars(seeded._reader.relations).update(vars(relations or Relations()))
     seeded._upcoming, seeded._explicit = upcoming, explicit
     return seeded
 
@@ -226,6 +247,7 @@ def seed_loader(
         raise SeedError(f"seed_loader got a {type(loader).__name__}. Wrap the dataset in a DataLoader first.")
     seeded = wrap(unwrap(loader), settings, Site(stage, str(name), rank, world_size, shard), Warner(rank))
     seeded._explicit = True
+    seeded._reader.rows()  # as it was built, which is how a resumed run will see it
     if settings.unmatched(()):
         paths = seeded._reader.inventory()[1]
         refuse_unmatched(settings.unmatched(paths), paths)

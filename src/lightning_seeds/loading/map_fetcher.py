@@ -1,11 +1,13 @@
 """Fetches batches of a map-style dataset, reseeding before each sample."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate, default_convert
 
 from lightning_seeds.errors import SeedError
+from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.bank import Bank, Rule, Survey
 from lightning_seeds.generators.naming import state_digest
 from lightning_seeds.generators.place import Place
@@ -13,6 +15,7 @@ from lightning_seeds.generators.sources import Reseeder, Saved, Source
 from lightning_seeds.keys.counter import spread
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
+from lightning_seeds.loading.contents import content_digest
 from lightning_seeds.loading.fetcher import Fetcher, Parcel
 from lightning_seeds.loading.members import Members, fetches_batches
 from lightning_seeds.loading.order import Step
@@ -47,6 +50,20 @@ class _Plan(NamedTuple):
         return _Plan(self.sample + other.sample, self.batch + other.batch, fixed)
 
 
+@dataclass
+class _Load:
+    """One attempt at a batch, and how far it has got. `current_seeds` answers from this."""
+
+    ticket: Ticket
+    is_watched: bool
+    index: Any = None
+    repeat: int = 0
+    use: str = "fetch"
+    asked_for_sample: bool = False  # `current_seeds` has given a sample's tree
+    entropy_variant: tuple[int, ...] = ()  # changes only what unseeded generators get
+    drawn: set[str] = field(default_factory=set)
+
+
 class MapFetcher(Fetcher):
     def __init__(
         self,
@@ -61,7 +78,7 @@ class MapFetcher(Fetcher):
         super().__init__(dataset, collate_fn, survey, site)
         self._batched, self._per_rank = batched, per_rank
         self._getitems = batched and fetches_batches(dataset)
-        self._draws_in_getitems = False
+        self._draws_in_getitems = self._wastes_entropy = False
         self.search()
 
     def search(self) -> None:
@@ -93,7 +110,8 @@ class MapFetcher(Fetcher):
         for _ in range(_MOST_ATTEMPTS):
             with Saved(() if self.worker is not None else {s: 0 for bank in banks for s in bank.sources}):
                 try:
-                    batch = self._load(ticket, members)
+                    load = _Load(ticket, self.batches_to_watch > 0)
+                    batch = self._load(load, members)
                 except StopIteration as error:  # it would end the epoch in silence
                     raise RuntimeError("The dataset or collate function raised StopIteration.") from error
             if not any(bank.tripped() for bank in banks):
@@ -103,18 +121,18 @@ class MapFetcher(Fetcher):
             self._live_plans = {}
             if not new:
                 break
-        return Parcel(batch, self.survey.take_notes())
+        self.batches_to_watch -= 1
+        return Parcel(batch, self.survey.take_notes(), drawn=frozenset(load.drawn))
 
-    def _key(self, scope: str, ticket: Ticket) -> tuple[str | int, ...]:
+    def _key(self, scope: str, ticket: Ticket, site: Site) -> tuple[str | int, ...]:
         if scope != "sample":
-            return self.site.key(scope, ticket.epoch, ticket.cycle)
-        site = self.site
+            return site.key(scope, ticket.epoch, ticket.cycle)
         return site.stage, site.name, self._size, ticket.cycle, site.rank if self._per_rank else -1
 
     def _bind(self, sources: list[Source], ticket: Ticket, use: str) -> _Plan:
         def bound(*scopes: str) -> Reseeder:
             chosen = (source for source in sources if source.scope in scopes)
-            return Reseeder(chosen, lambda source: (*self._key(source.scope, ticket), use))
+            return Reseeder(chosen, lambda s: (*self._key(s.scope, ticket, self.site.of(s)), use))
 
         return _Plan(bound("sample"), bound("worker"), bound("rank", "shared") or None)
 
@@ -138,67 +156,111 @@ class MapFetcher(Fetcher):
             return epoch * self._size + position
         return int.from_bytes(digest((epoch, index))[:8], "little")
 
-    def _load(self, ticket: Ticket, members: list[int | None]) -> Any:
-        indices, repeats = ticket.step
-        epoch, size, dataset = ticket.epoch, self._size, self.dataset
-        plans = {member: self._plan(member, ticket) for member in set(members)}
-        this_batch = spread(ticket.number)
-        for plan in plans.values():
-            plan.batch.apply_spread(this_batch)
-        index, repeat, use, asked = None, 0, "fetch", False
+    def _tree(self, load: _Load, scope: str) -> SeedTree:
+        ticket, root = load.ticket, self.survey.settings.root("augment")
+        tree = root.child("current", scope, *self._key(scope, ticket, self.site))
+        if scope == "sample":
+            return tree.child(self._counter(load.index, ticket.epoch), load.repeat, load.use)
+        return tree.child(ticket.number, load.use) if scope == "worker" else tree
 
+    def _place(self, load: _Load) -> Place:
         def tree(scope: str) -> SeedTree:
-            nonlocal asked
-            asked |= scope == "sample"
-            count = {"sample": (self._counter(index, epoch), repeat, use), "worker": (ticket.number, use)}
-            root = self.survey.settings.root("augment")
-            return root.child("current", scope, *self._key(scope, ticket), *count.get(scope, ()))
+            load.asked_for_sample |= scope == "sample"
+            return self._tree(load, scope)
 
-        def seed_for_batch(plan: _Plan) -> None:
-            nonlocal index, repeat
-            index, repeat = (indices[0], repeats[0]) if indices else (None, 0)
-            plan.sample.apply(self._counter(index, epoch), repeat)
-            if plan.fixed:
-                plan.fixed.apply()
+        def entropy() -> SeedTree | None:
+            scope = self.survey.settings.scopes.get("*", "sample")
+            return None if scope == "off" else self._tree(load, scope).child(*load.entropy_variant)
 
-        with Place("a map-style dataset", _SCOPES, tree):
-            rows: Any = None
-            if self._getitems and not self._draws_in_getitems:
-                seed_for_batch(plan := self._plan(None, ticket))
-                before = self._states()
-                rows = dataset.__getitems__(indices)
-                if (asked or before != self._states()) and self._can_split(rows, len(indices)):
-                    self._draws_in_getitems = True
-                    if "*" not in self.survey.settings.scopes:
-                        self.survey.notes.append(f"{_SPLIT} If not, declare scopes={{'*': 'sample'}}.")
-                    plan.batch.apply(ticket.number)
-                    rows = None
+        return Place("a map-style dataset", _SCOPES, tree, entropy)
+
+    def _load(self, load: _Load, members: list[int | None]) -> Any:
+        plans = {member: self._plan(member, load.ticket) for member in set(members)}
+        for plan in plans.values():
+            plan.batch.apply(load.ticket.number)
+        rows = self._whole_batch(load) if self._getitems and not self._draws_in_getitems else None
+        place = self._place(load)
+        with place:
             if rows is None:
-                rows = []
-                base, getitems = epoch * size, self._getitems
-                # Between two samples the caches are cold, so whatever can be is worked out beforehand.
-                counters = (
-                    base + i if type(i) is int and 0 <= i < size else self._counter(i, epoch) for i in indices
-                )
-                needed = any(plan.sample for plan in plans.values())
-                spreads = list(map(spread, counters, repeats)) if needed else [this_batch] * len(indices)
-                work = zip(indices, repeats, spreads, members, strict=True)
-                for index, repeat, values, member in work:  # noqa: B007 - `tree` reads them
-                    sample, _, fixed = plans[member]
-                    sample.apply_spread(values)
-                    if fixed:
-                        fixed.apply()
-                    rows.append(dataset.__getitems__([index])[0] if getitems else dataset[index])
-            if self._live_collate:
-                use = "collate"
-                seed_for_batch(plan := self._plan("collate", ticket))
-                plan.batch.apply(ticket.number)
-            try:
-                return self.collate_fn(rows if self._batched else rows[0])
-            except Exception as error:
-                if self._draws_in_getitems:
-                    raise SeedError(f"Collating failed: {error!r}. {_SPLIT}") from error
-                raise
+                rows = self._one_by_one(load, [plans[member] for member in members])
+            batch = self._collate(load, rows)
+        if load.is_watched and place.was_used:
+            load.drawn.add("")
+        return batch
+
+    def _seed_as_first_sample(self, load: _Load, plan: _Plan) -> None:
+        indices, repeats = load.ticket.step
+        load.index, load.repeat = (indices[0], repeats[0]) if indices else (None, 0)
+        plan.sample.apply(self._counter(load.index, load.ticket.epoch), load.repeat)
+        plan.batch.apply(load.ticket.number)
+        if plan.fixed:
+            plan.fixed.apply()
+
+    def _watched(self, load: _Load, function: Callable[[Any], Any], argument: Any) -> Any:
+        if not load.is_watched:
+            return function(argument)
+        activity = Activity(source for bank in self.banks for source in bank.sources)
+        result = function(argument)
+        load.drawn.update(source.path for source in activity.drawn())
+        return result
+
+    def _whole_batch(self, load: _Load) -> Any:
+        """The rows from one call of `__getitems__`, or None if it draws and must get one index at a time."""
+        indices, plan = load.ticket.step.indices, self._plan(None, load.ticket)
+        star, place = self.survey.settings.scopes.get("*"), self._place(load)
+        self._seed_as_first_sample(load, plan)
+        before = self._states()
+        with place:
+            rows = self._watched(load, self.dataset.__getitems__, indices)
+        draws = load.asked_for_sample or before != self._states()
+        if place.gave_entropy and star in (None, "sample") and not (draws or self._wastes_entropy):
+            # `RandomState(k)` asks for entropy too, and drops it. Other entropy shows whether it matters.
+            other = _Load(load.ticket, is_watched=False, entropy_variant=(1,))
+            self._seed_as_first_sample(other, plan)
+            with self._place(other):
+                draws = content_digest(self.dataset.__getitems__(indices)) != content_digest(rows)
+            self._wastes_entropy = not draws
+        if not (draws and self._can_split(rows, len(indices))):
+            return rows
+        self._draws_in_getitems = True
+        if star is None:
+            self.survey.notes.append(f"{_SPLIT} If not, declare scopes={{'*': 'sample'}}.")
+        plan.batch.apply(load.ticket.number)
+        return None
+
+    def _one_by_one(self, load: _Load, plans: list[_Plan]) -> list[Any]:
+        indices, repeats = load.ticket.step
+        epoch, size, dataset, getitems = load.ticket.epoch, self._size, self.dataset, self._getitems
+        # Between two samples the caches are cold, so whatever can be is worked out beforehand.
+        counters = (
+            epoch * size + i if type(i) is int and 0 <= i < size else self._counter(i, epoch) for i in indices
+        )
+        needed = any(plan.sample for plan in plans)
+        spreads = list(map(spread, counters, repeats)) if needed else [(0, 0)] * len(indices)
+
+        def get(index: Any) -> Any:
+            return dataset.__getitems__([index])[0] if getitems else dataset[index]
+
+        rows: list[Any] = []
+        for load.index, load.repeat, values, (sample, _, fixed) in zip(
+            indices, repeats, spreads, plans, strict=True
+        ):
+            sample.apply_spread(values)
+            if fixed:
+                fixed.apply()
+            rows.append(get(load.index) if rows else self._watched(load, get, load.index))
+        return rows
+
+    def _collate(self, load: _Load, rows: Any) -> Any:
+        if self._live_collate:
+            load.use = "collate"
+            self._seed_as_first_sample(load, self._plan("collate", load.ticket))
+        try:
+            return self._watched(load, self.collate_fn, rows if self._batched else rows[0])
+        except Exception as error:
+            if self._draws_in_getitems:
+                raise SeedError(f"Collating failed: {error!r}. {_SPLIT}") from error
+            raise
 
     def _states(self) -> list[bytes | None]:
         banks = self.banks[: self._live_leaves + 1]

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from lightning_seeds.generators.bank import Rule
+from lightning_seeds.generators.bank import Rule, Survey
 from lightning_seeds.generators.registry import package_of
-from lightning_seeds.generators.settings import Settings
+from lightning_seeds.generators.search import Found
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.shuffle import Shuffle
 from lightning_seeds.loading.samplers import SamplerRunner, shards_itself
@@ -23,6 +23,7 @@ from lightning_seeds.loading.sequences import length_of, position_of, unchanged
 from lightning_seeds.loading.site import Site
 
 _CHUNK = 4096  # positions shuffled at once
+FIRST_UNITS = 32
 
 
 class Step(NamedTuple):
@@ -62,8 +63,10 @@ class _Tally:
 
 
 class Order:
-    def __init__(self, loader: DataLoader[Any], settings: Settings, site: Site) -> None:
-        self._loader, self._settings, self._site = loader, settings, site
+    """The steps of a map-style loader on one rank."""
+
+    def __init__(self, loader: DataLoader[Any], survey: Callable[[], Survey], site: Site) -> None:
+        self._loader, self._settings, self._site = loader, survey().settings, site
         batches: Any = loader.batch_sampler
         predicting = site.stage == "predict"
         self._whole_batches = batches is not None and not _is_stock(batches, BatchSampler)
@@ -101,7 +104,16 @@ class Order:
         apart = self.per_rank and type(sampler).__module__ == RandomSampler.__module__
         scope = "rank" if apart and getattr(sampler, "generator", None) is not None else "shared"
         allowed = ("shared", "off") if self.world_size > 1 else ("shared", "rank", "off")
-        self.runner = SamplerRunner(sampler, self.path, settings, site, Rule("order", scope, allowed))
+        # One that shards may shuffle with a global generator first, however the user has seeded that.
+        shards = shards_itself(sampler)
+
+        def rule(found: Found) -> Rule:
+            return Rule("order", scope, allowed, may_part=not (shards and found.is_global))
+
+        # Unless we deal the samples out, an unseeded generator differs by rank, as it does without us.
+        entropy_scope = "rank" if self.per_rank else "shared"
+        self.runner = SamplerRunner(sampler, self.path, survey, site, rule, entropy_scope)
+        self.first_units: list[Any] = []  # of the latest pass, for comparing ranks
 
     @property
     def batch_size(self) -> int:
@@ -132,8 +144,9 @@ class Order:
 
     def _computed(self, epoch: int, cycle: int, skip: int) -> Iterator[Step]:
         units, size = self._units(), self.batch_size
+        self.runner.search()
         scope = "rank" if any(source.scope == "rank" for source in self.runner.bank.sources) else "shared"
-        key = self._site.key(scope, epoch, cycle)
+        key = self.runner.site.key(scope, epoch, cycle)
         tree = self._settings.root("order", ["sampler", "sampler.generator"]).child("shuffle", *key)
         shuffle = Shuffle(units, tree) if self.shuffled else None
         share, chunk = self._share(units), max(1, _CHUNK // size) * size
@@ -151,7 +164,9 @@ class Order:
         tally = _Tally(length_of(self._loader.dataset) or 0)
         world, head = self.world_size, list[Any]()
         width, keep = self.batch_size * world, list if self._whole_batches else unchanged
+        self.first_units = []
         for units in self.runner.chunks(epoch, cycle, width, keep, warn):
+            self.first_units += units[: FIRST_UNITS - len(self.first_units)]
             if self._drop_last and len(units) < width:
                 return
             if not head:

@@ -9,8 +9,9 @@ from torch.utils.data import DistributedSampler
 
 from lightning_seeds.generators.bank import Bank, Rule, Survey
 from lightning_seeds.generators.place import Place
-from lightning_seeds.generators.settings import Settings
+from lightning_seeds.generators.search import Found
 from lightning_seeds.generators.sources import Reseeder, Swap
+from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading.sequences import length_of, take
 from lightning_seeds.loading.site import Site
 
@@ -32,32 +33,51 @@ def shards_itself(sampler: Any) -> bool:
 
 
 class SamplerRunner:
-    def __init__(self, sampler: Any, path: str, settings: Settings, site: Site, rule: Rule) -> None:
-        self._sampler, self._path, self._rule = sampler, path, rule
-        self._settings, self._site = settings, site
+    """Calls a sampler's `set_epoch`, `__len__` and `__iter__`, each under seeds of its own."""
+
+    def __init__(
+        self,
+        sampler: Any,
+        path: str,
+        survey: Callable[[], Survey],
+        site: Site,
+        rule: Callable[[Found], Rule],
+        entropy_scope: str,
+    ) -> None:
+        self._sampler, self._path, self._rule, self._entropy_scope = sampler, path, rule, entropy_scope
+        self._new_survey, self._settings, self._site = survey, survey().settings, site
         self.is_stock = type(sampler).__module__.startswith("torch.utils.data")
-        self._barren: set[tuple[str, int]] = set()
         self._told: int | None = None
         self._unread = site.first_epoch  # the first epoch that the sampler has not run
         self.search()
 
     def search(self) -> None:
-        self._survey = Survey(self._settings, self._barren)
+        self._survey = self._new_survey()
         self.bank = Bank(
             self._survey,
             {self._path: self._sampler},
-            lambda found: self._rule,
+            self._rule,
             globals_as=f"{self._path}.global",
             skip_data=self.is_stock,
         )
 
+    @property
+    def site(self) -> Site:
+        """The site that keys the order: another loader's or rank's, if the user's seeds say so."""
+        related = (s for s in self.bank.sources if s.loader is not None or s.rank is not None)
+        return next(map(self._site.of, related), self._site)
+
     def _seeded(self, epoch: int, cycle: int, *use: str) -> Callable[[], Any]:
         """A maker of contexts. Each goes on with the draws where the last one stopped."""
-        sources, site = self.bank.sources, self._site
-        swap, tree = Swap(lambda: sources), self._settings.root("order").child("current", *use)
-        place = Place("a sampler", ("shared", "rank"), lambda s: tree.child(s, *site.key(s, epoch, cycle)))
+        sources, site, root = self.bank.sources, self.site, self._settings.root("order")
+
+        def tree(scope: str) -> SeedTree:
+            return root.child("current", *use, scope, *site.key(scope, epoch, cycle))
+
+        swap = Swap(lambda: sources)
+        place = Place("a sampler", ("shared", "rank"), tree, lambda: tree(self._entropy_scope))
         with swap:
-            Reseeder(sources, lambda source: (*site.key(source.scope, epoch, cycle), *use)).apply()
+            Reseeder(sources, lambda s: (*self._site.of(s).key(s.scope, epoch, cycle), *use)).apply()
 
         @contextlib.contextmanager
         def context() -> Iterator[None]:

@@ -1,8 +1,9 @@
 """Which loader of a run this is, and the part of a key that says so."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_seeds.generators.settings import Settings
+from lightning_seeds.generators.sources import Source
 
 STAGES = ("train", "val", "test", "predict")
 
@@ -21,9 +22,16 @@ class Site:
 
     def varied(self, epoch: int, settings: Settings) -> int:
         """The epoch as this loader's streams see it."""
-        return epoch if self.stage == "train" or settings.vary_eval else 0
+        return settings.varied(self.stage, epoch)
 
     def key(self, scope: str, epoch: int, cycle: int) -> tuple[str | int, ...]:
         """`cycle` counts the passes over a short loader within one epoch."""
         shared = (self.stage, self.name, epoch, cycle)
         return shared if scope == "shared" else (*shared, self.rank)
+
+    def of(self, source: Source) -> "Site":
+        """The site whose key `source` takes: that of its twin in another loader, or of its peer's rank."""
+        if source.loader is None and source.rank is None:
+            return self
+        name, rank = source.loader or self.name, self.rank if source.rank is None else source.rank
+        return replace(self, name=name, rank=rank)

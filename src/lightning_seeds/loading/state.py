@@ -63,6 +63,8 @@ def check_format(state: Any) -> None:
     check_fields(state, _HEADER)
     for loader in state["loaders"].values():
         check_fields(loader, _LOADER)
+        for name in ("members", "order"):
+            check_fields({name: [], **loader}, {name: list})
         check_fields(loader["own_places"], dict.fromkeys(loader["own_places"], dict))
         for place in (loader["place"], *loader["own_places"].values()):
             if set(place) - {"tail", "remembers"}:
@@ -105,6 +107,9 @@ def is_plain(value: Any) -> bool:
 def record(reader: Reader, place: dict[str, Any]) -> dict[str, Any]:
     """A loader's entry in the state. Only `own_places`, which is keyed by rank, differs between ranks."""
     entry = describe(reader)
+    if (now := reader.rows()) and (first := reader.observed.first_rows):
+        # A hook may change the indices. A resumed run then builds the first again, or restores the latest.
+        entry.update(members=sorted({first.members, now.members}), order=sorted({first.order, now.order}))
     if not is_plain(place):
         reader.warn(
             "The dataset's state_dict holds more than tensors, numbers, text, lists and dicts. It is left "
@@ -135,6 +140,17 @@ def seed_changes(state: Mapping[str, Any], settings: Settings) -> Iterator[str]:
         )
 
 
+def _has_other_rows(saved: Mapping[str, Any], reader: Reader, fingerprint: str) -> bool:
+    """The first release saved no fingerprints. Where each rank has rows of its own, they are rank 0's."""
+    site, rows = reader.site, reader.rows()
+    is_own = saved["per_rank"] or (reader.order is not None and reader.order.per_rank)
+    if not (rows and saved.get(fingerprint)) or (
+        is_own and (site.rank or saved["world_size"] != site.world_size)
+    ):
+        return False
+    return getattr(rows, fingerprint) not in saved[fingerprint]
+
+
 def data_changes(saved: Mapping[str, Any], reader: Reader) -> Iterator[str]:
     now = describe(reader)
     if saved["per_rank"] and reader.site.rank:
@@ -144,7 +160,7 @@ def data_changes(saved: Mapping[str, Any], reader: Reader) -> Iterator[str]:
             f"the dataset of the {reader.site} had length {saved['length']} and now has {now['length']}. "
             "Use the same data."
         )
-    elif saved["split"] != now["split"]:
+    elif saved["split"] != now["split"] or _has_other_rows(saved, reader, "members"):
         yield (
             f"the {reader.site} holds another split than before, which could put validation data into "
             "training. Make the split in the setup() of a SeededDataModule, or give it a fixed generator."
@@ -166,3 +182,9 @@ def layout_changes(saved: Mapping[str, Any], reader: Reader) -> Iterator[str]:
                 "until the epoch ends, or resume from an epoch-end checkpoint."
             )
             return
+    if _has_other_rows(saved, reader, "order"):
+        yield (
+            f"it was saved within an epoch, when the indices of the {reader.site} were in another order, so "
+            "samples would be lost or repeated. Arrange them from a fixed seed, or resume from an epoch-end "
+            "checkpoint."
+        )

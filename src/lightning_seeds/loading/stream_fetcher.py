@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
+from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.bank import Bank, Rule, Survey
 from lightning_seeds.generators.edges import instance_dict
 from lightning_seeds.generators.naming import state_digest
@@ -18,9 +20,9 @@ from lightning_seeds.generators.search import Found
 from lightning_seeds.generators.sources import Reseeder, Saved, Source, Swap
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
-from lightning_seeds.loading import stream_scopes
+from lightning_seeds.loading import shuffles, stream_scopes
 from lightning_seeds.loading.fetcher import Fetcher, Parcel
-from lightning_seeds.loading.sequences import take
+from lightning_seeds.loading.sequences import take, unchanged
 from lightning_seeds.loading.site import Site
 from lightning_seeds.loading.workers import renew_worker_seed
 
@@ -33,6 +35,7 @@ class Ticket(NamedTuple):
     cycle: int
     bookmark: dict[str, Any] | None = None
     idle: bool = False
+    checks_order: bool = False  # watch this pass for a shuffle that loses rows
 
 
 @dataclass
@@ -45,6 +48,7 @@ class Report:
     changed_itself: bool = False  # starting the pass changed the dataset, as an in-place shuffle does
     bookmark: dict[str, Any] | None = None
     reseeded: dict[str, bytes | None] = field(default_factory=dict)
+    rows: list[dict[str, bytes]] = field(default_factory=list)  # for `shuffles.overlap`
 
 
 def has_own_state(dataset: Any) -> bool:
@@ -55,6 +59,18 @@ def has_own_state(dataset: Any) -> bool:
     except (AttributeError, TypeError, ValueError):
         return False
     return True
+
+
+@contextlib.contextmanager
+def _deaf_to_epochs(datasets: list[Any]) -> Iterator[None]:
+    """Make their `set_epoch` do nothing, also when the user's own wrapper passes our call on."""
+    for dataset in datasets:
+        vars(dataset)["set_epoch"] = unchanged
+    try:
+        yield
+    finally:
+        for dataset in datasets:
+            del vars(dataset)["set_epoch"]
 
 
 class StreamFetcher(Fetcher):
@@ -84,52 +100,60 @@ class StreamFetcher(Fetcher):
         self.banks = [Bank(self.survey, roots, self._rule, globals_as="global")]
         self.stateful = has_own_state(self.dataset) and not self.banks[0].search.needs_replay
 
-    def enter_worker(self, worker: int, init: Callable[[int], None] | None) -> None:
-        if not self.banks:
-            self.search()
-        before = self._undeclared() if init else {}
-        super().enter_worker(worker, init)
-        if init:
-            after = self._undeclared()
-            self._reseeded = {
-                path: state
-                for path, (obj, state) in after.items()
-                if path not in before or before[path][0] is not obj or before[path][1] != state
-            }
+    def after_init(self, before: dict[str, bytes | None]) -> None:
+        objects = {source.path: source.found.obj for source in self.banks[0].sources}
+        super().after_init(before)
+        states = {source: state_digest(source.found) for source in self.banks[0].sources if source.guessed}
+        self._reseeded = {
+            source.path: state
+            for source, state in states.items()
+            if objects.get(source.path) is not source.found.obj or before[source.path] != state
+        }
         if self._reseeded:
             self.search()
 
-    def _undeclared(self) -> dict[str, tuple[Any, bytes | None]]:
-        return {s.path: (s.found.obj, state_digest(s.found)) for s in self.banks[0].sources if s.guessed}
-
     def set_epoch(self, epoch: int) -> None:
         """Tell the outermost datasets that ask. What they draw for it is equal on all ranks and workers."""
-        sources, told = self.banks[0].sources, list[str]()
-        key = ("set_epoch", *self.site.key("shared", epoch, 0))
-        for path, dataset in {self._root: self.dataset, **dict(self.banks[0].search.iterables)}.items():
+        search, sources, told = self.banks[0].search, self.banks[0].sources, list[str]()
+
+        def key(source: Source) -> tuple[str | int, ...]:
+            if source.found.is_steady:
+                return self._source_key(source, epoch, 0)
+            return "set_epoch", *self.site.of(source).key("shared", epoch, 0)
+
+        for path, dataset in {self._root: self.dataset, **dict(search.iterables)}.items():
             if callable(getattr(dataset, "set_epoch", None)) and not path.startswith(tuple(told)):
                 told.append(path + ".")
-                with Saved(sources), self._place(epoch, 0):
-                    Reseeder(sources, lambda source: key).apply()
+                with Saved(sources), self._place(epoch, 0, "shared"), _deaf_to_epochs(search.keep_epoch):
+                    Reseeder(sources, key).apply()
                     dataset.set_epoch(epoch)
         if told:
             self.search()
 
-    def _key(self, scope: str, epoch: int, cycle: int) -> tuple[str | int, ...]:
-        key = self.site.key(scope, epoch, cycle)
+    def _key(self, scope: str, epoch: int, cycle: int, site: Site) -> tuple[str | int, ...]:
+        key = site.key(scope, epoch, cycle)
         return (*key, self.worker or 0) if scope == "worker" else key
 
-    def _place(self, epoch: int, cycle: int) -> Place:
+    def _source_key(self, source: Source, epoch: int, cycle: int) -> tuple[str | int, ...]:
+        return self._key(
+            source.scope, *((0, 0) if source.found.is_steady else (epoch, cycle)), self.site.of(source)
+        )
+
+    def _place(self, epoch: int, cycle: int, entropy_scope: str) -> Place:
         def tree(scope: str) -> SeedTree:
             root = self.survey.settings.root("order" if scope == "shared" else "augment")
             counts = (self._count,) if self._live_collating and scope == "worker" else ()
-            return root.child("current", scope, *self._key(scope, epoch, cycle), *counts)
+            return root.child("current", scope, *self._key(scope, epoch, cycle, self.site), *counts)
+
+        def entropy() -> SeedTree:
+            """By batch, so that a dataset that resumes from its own state gets the same."""
+            return tree(entropy_scope).child("batch", self._count if entropy_scope == "worker" else 0)
 
         self._live_collating = False
-        return Place("an iterable dataset", ("worker", "rank", "shared"), tree)
+        return Place("an iterable dataset", ("worker", "rank", "shared"), tree, entropy)
 
     def _seeds(self, sources: list[Source]) -> Reseeder:
-        return Reseeder(sources, lambda source: self._key(source.scope, *self._pass))
+        return Reseeder(sources, lambda source: self._source_key(source, *self._pass))
 
     def _begin(self, ticket: Ticket) -> None:
         self._pass = ticket.epoch, ticket.cycle
@@ -139,30 +163,42 @@ class StreamFetcher(Fetcher):
                 self.set_epoch(ticket.epoch)
         self._serial, self._count = ticket.serial, 0
         self._live_rows: Iterator[Any] | None = None
-        self._live_place = self._place(*self._pass)
+        self._live_place = self._place(*self._pass, "worker")
         self._live_swap: Any = contextlib.nullcontext()
         if self.worker is None:
             self._live_swap = Swap(lambda: self.banks[0].sources)
-        self.survey.notes += stream_scopes.shared_by_guess(self.banks[0])
-        if (self.site.world_size > 1 or self.worker) and not self._foreign:
-            self.survey.notes += stream_scopes.shuffled_apart(self.banks[0], self.survey.settings)
+        info = get_worker_info() if self.worker is not None else None
+        workers = info.num_workers if info else 1
+        self.survey.notes += stream_scopes.shared_by_guess(self.banks[0], workers)
+        is_sharded = self.site.world_size * workers > 1 and not self._foreign
+        self._checks_order = ticket.checks_order and is_sharded
+        suspects = stream_scopes.undeclared_apart(self.banks[0]) if self._checks_order else []
+        # Shards may overlap where the user or an adapter has said that the workers draw their own rows.
+        own = (s for s in self.banks[0].sources if s.found.is_global or not s.found.in_transform)
+        samples = any(s.scope == "worker" and (s.pattern or s.found.scope) for s in own)
+        self._rows_to_note = shuffles.NOTED_ROWS if self._checks_order and not samples else 0
+        # One shard stands for all. A library that we know draws with its own generators, and reads ahead.
+        is_first = not (self.site.rank or self.worker or adapter_for(type(self.dataset)))
+        self._live_suspects = suspects if is_first else []
 
     def fetch(self, ticket: Ticket) -> Parcel:
         if ticket.serial != self._serial:
             self._begin(ticket)
         report = Report(self.worker or 0, idle=ticket.idle, reseeded=self._reseeded)
-        batch = None
+        batch, drawn = None, set[str]()
+        self._noted = report.rows
         if not ticket.idle:
             with self._live_swap, self._live_place:
                 before = None
                 if self._live_rows is None:
                     before = self._attributes()
                     self._start(ticket.bookmark)
-                report.ended, batch = self._next()
+                report.ended, batch = self._next(drawn if self.batches_to_watch > 0 else None)
+                self.batches_to_watch -= 1
                 report.changed_itself = bool(before) and before != self._attributes()
                 if self.stateful and not report.ended:
                     report.bookmark = self._bookmark()
-        return Parcel(batch, self.survey.take_notes(), report)
+        return Parcel(batch, self.survey.take_notes(), report, frozenset(drawn))
 
     def _attributes(self) -> list[bytes]:
         """A digest of the numbers and lists that the user's own datasets hold, unless they have a state."""
@@ -197,8 +233,17 @@ class StreamFetcher(Fetcher):
     def _restart(self) -> None:
         self._count = 0
         self._seeds(self.banks[0].sources).apply()
+        self._live_activity = Activity(self.banks[0].sources if self.batches_to_watch > 0 else ())
         self._bind_batches()
-        self._live_rows = iter(self.dataset)
+        suspects, self._live_suspects = self._live_suspects, []
+        if suspects:
+            in_worker = self.worker is not None
+            self._live_rows = shuffles.watched_rows(self.dataset, suspects, self._say, in_worker=in_worker)
+        else:
+            self._live_rows = iter(self.dataset)
+
+    def _say(self, text: str) -> None:
+        self.survey.notes.append(text)
 
     def _start(self, bookmark: dict[str, Any] | None) -> None:
         """Open the pass, at `bookmark` if there is one.
@@ -230,12 +275,15 @@ class StreamFetcher(Fetcher):
         before, self._live_state = getattr(self, "_live_state", None), state
         return {"count": self._count, "state": before, "check": digest([state, running]).hex()}
 
-    def _next(self) -> tuple[bool, Any]:
-        """Whether the pass has ended, and if not its next batch."""
+    def _next(self, drawn: set[str] | None = None) -> tuple[bool, Any]:
+        """Whether the pass has ended, and if not its next batch. `drawn` gets the paths that it drew from."""
         assert self._live_rows is not None
         self._live_by_batch.apply(self._count)
         wanted = self._batch_size or 1
         rows = list(take(self._live_rows, wanted))
+        if self._rows_to_note > 0:
+            self._noted += map(shuffles.fields_of, rows[: self._rows_to_note])
+            self._rows_to_note -= len(rows)
         if len(rows) < wanted:
             close = getattr(self._live_rows, "close", None) if self._foreign else None
             self._live_rows = iter(())
@@ -243,19 +291,25 @@ class StreamFetcher(Fetcher):
                 close()
             if not rows or self._drop_last:
                 return True, None
-        for source in self._adopt():
-            self.survey.notes.append(
-                f"{source.path} was created or replaced while the dataset was being iterated, so "
-                + ("the first batch after that does" if source.found.in_transform else "its draws do")
-                + " not follow the seed. Create it in __init__, or declare "
-                f"scopes={{{source.path!r}: 'off'}} if you seed it yourself."
+        if new := self._adopt():
+            text = (
+                f"{new[0].path} was created or replaced while the dataset was being iterated, so it starts "
+                "from a seed that may not be the run's, or not the same after a resume. Create it in "
+                f"__init__, or declare scopes={dict.fromkeys((s.path for s in new), 'off')} if you seed it "
+                "yourself."
             )
+            self._say(text)
         self._live_collating = True
         batch = self.collate_fn(list(rows) if self._batch_size else rows[0])
         if self._adopt():
             self._live_by_batch.apply(self._count)
+            self._live_place.restart_entropy()
             batch = self.collate_fn(rows if self._batch_size else rows[0])
         self._live_collating = False
+        self._live_place.restart_entropy()
+        if drawn is not None:
+            drawn.update(source.path for source in self._live_activity.drawn())
+            drawn.update([""] if self._live_place.was_used else [])
         self._count += 1
         return False, batch
 

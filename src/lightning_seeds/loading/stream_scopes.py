@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from lightning_seeds.errors import any_member
 from lightning_seeds.generators.bank import Bank, Rule
 from lightning_seeds.generators.search import Found
-from lightning_seeds.generators.settings import Settings
-from lightning_seeds.generators.shuffles import global_shuffles
+from lightning_seeds.generators.sources import Source
 
 _ALLOWED = ("worker", "rank", "shared", "off")
 
@@ -19,21 +19,27 @@ def rule_for(found: Found, *, foreign: bool, reseeded: bool) -> Rule:
     return Rule("order", "shared", _ALLOWED, guessed=True)
 
 
-def shared_by_guess(bank: Bank) -> Iterator[str]:
-    for path in (source.path for source in bank.sources if source.guessed):
-        yield (
-            f"{path} belongs to an iterable dataset, which may shuffle with it before sharding, so all ranks "
-            f"and workers share its draws. If that is right, declare scopes={{{path!r}: 'shared'}}; if each "
-            f"needs its own, scopes={{{path!r}: 'worker'}}."
-        )
+def shared_by_guess(bank: Bank, workers: int) -> Iterator[str]:
+    """One warning for all the generators whose scope is the safe guess."""
+    # Where the user seeded by rank, only a rank's workers are left to guess about.
+    guessed = [source for source in bank.sources if source.guessed and (source.rank is None or workers > 1)]
+    if not guessed:
+        return
+    paths = [source.path for source in guessed]
+    paths = sorted(set(map(any_member, paths))) if len(paths) > 1 else paths
+    now = guessed[0].scope
+
+    def line(scope: str) -> str:
+        return f"scopes={dict.fromkeys(paths, scope)}"
+
+    yield (
+        f"{' and '.join(paths)} may shuffle this iterable dataset before it shards, so "
+        f"{'all ranks and workers' if now == 'shared' else 'the workers of a rank'} share its draws. If that "
+        f"is right, declare {line(now)}; if each needs its own, {line('worker')}; if it decides which rows "
+        f"are held out, {line('off')}."
+    )
 
 
-def shuffled_apart(bank: Bank, settings: Settings) -> Iterator[str]:
-    for function_path, function in bank.search.own_code:
-        for path in (f"global.{name}" for name in sorted(global_shuffles(function))):
-            if settings.declaration([path]) is None:
-                yield (
-                    f"{function_path} shuffles with {path}, which differs for each rank and worker. If it "
-                    f"shards after that, rows are lost: declare scopes={{{path!r}: 'shared'}}, or give the "
-                    f"dataset a generator of its own. If it shards first, scopes={{{path!r}: 'worker'}}."
-                )
+def undeclared_apart(bank: Bank) -> list[Source]:
+    """The generators that each worker has its own of, only because nobody said otherwise."""
+    return [s for s in bank.sources if s.scope == "worker" and s.pattern is None and s.found.scope is None]

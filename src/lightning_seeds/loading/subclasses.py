@@ -1,5 +1,6 @@
 """Runs a DataLoader subclass's own `__iter__` on top of seeded batches."""
 
+import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator
@@ -8,19 +9,27 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_seeds.errors import SeedError
+from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.bank import Bank, Rule, Survey
-from lightning_seeds.generators.sources import Reseeder, Saved
+from lightning_seeds.generators.origins import seed_of
+from lightning_seeds.generators.place import Place
+from lightning_seeds.generators.relations import rank_key
+from lightning_seeds.generators.sources import Reseeder, Saved, Source
+from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading.fetcher import Fetcher
 from lightning_seeds.loading.readers import Batches, Mark, Reader
 
 _STOCK_ATTRIBUTES = frozenset(vars(DataLoader([0])))  # type: ignore[arg-type]
 _END = object()
+_RULE = Rule("augment", "rank", ("rank", "shared", "off"))
+_WATCHED_BATCHES = 32
 
 
 class SubclassReader(Reader):
     def __init__(self, inner: Reader) -> None:
         super().__init__(inner.loader, inner.settings, inner.site, inner.warn)
         self.inner, self.order, self.openings = inner, inner.order, inner.openings
+        self.relations, self.observed = inner.relations, inner.observed
 
     def _view(self, batches: Callable[[], Iterator[Any]]) -> Any:
         """The user's loader, with the same attributes, whose `super().__iter__()` calls `batches`."""
@@ -67,22 +76,29 @@ class SubclassReader(Reader):
                 pulled, inner_mark = pulled + 1, latest
                 yield batch
 
-        own = {
-            f"loader.{name}": value
-            for name, value in vars(self.loader).items()
-            if name not in _STOCK_ATTRIBUTES and "__" not in name
-        }
-        rule = Rule("augment", "rank", ("rank", "shared", "off"))
-        sources = Bank(
-            Survey(self.settings), own, lambda _: rule, globals_as="loader.global", skip_data=True
-        ).sources
+        sources = self._own_bank().sources
         seeds = Reseeder(sources, lambda source: self.site.key(source.scope, epoch, cycle))
-        with Saved(sources):
-            seeds.apply(0, 1)
+        doubtful = list(filter(self._ranks_may_have_to_agree, sources))
+        root = self.settings.root("augment")
+
+        @contextlib.contextmanager
+        def seeded(counter: int, repeat: int) -> Iterator[None]:
+            def tree(scope: str) -> SeedTree:
+                return root.child(
+                    "current", "loader", scope, *self.site.key(scope, epoch, cycle), counter, repeat
+                )
+
+            with Saved(sources), Place("a DataLoader subclass", ("rank", "shared"), tree):
+                seeds.apply(counter, repeat)
+                activity = Activity(doubtful if counter < skip + _WATCHED_BATCHES else ())
+                yield
+                for source in activity.drawn() if laps else ():  # or they are the dataset's own draws
+                    self._warn_of_draws(source.path)
+
+        with seeded(0, 1):
             outer = iter(self._view(batches))
         for number in itertools.count(skip):
-            with Saved(sources):
-                seeds.apply(number)
+            with seeded(number, 0):
                 batch = next(outer, _END)
             if batch is _END:
                 return
@@ -90,6 +106,36 @@ class SubclassReader(Reader):
                 self._bypassed()
             # Skipping is right only while the subclass yields one batch for each that it takes.
             yield batch, {"inner": inner_mark} if laps == 1 and pulled == number + 1 else None
+
+    def _own_bank(self) -> Bank:
+        """What the subclass's own code can draw from."""
+        own = {
+            f"loader.{name}": value
+            for name, value in vars(self.loader).items()
+            if name not in _STOCK_ATTRIBUTES and "__" not in name
+        }
+        return Bank(Survey(self.settings), own, lambda _: _RULE, globals_as="loader.global", skip_data=True)
+
+    def own_sources(self) -> list[Source]:
+        return [*super().own_sources(), *self._own_bank().listed]
+
+    def inventory(self) -> tuple[list[Source], list[str]]:
+        sources, paths = super().inventory()
+        return sources, paths + self._own_bank().paths()
+
+    def _ranks_may_have_to_agree(self, source: Source) -> bool:
+        """Without us, ranks draw alike from the global generators and from one with a fixed seed."""
+        if self.site.world_size == 1 or source.pattern or rank_key(source.found) in self.relations.by_rank:
+            return False
+        return source.found.is_global or seed_of(source.found) is not None
+
+    def _warn_of_draws(self, path: str) -> None:
+        text = (
+            f"{type(self.loader).__name__}.__iter__ draws from {path}, which differs by rank. If the ranks "
+            f"must agree, as on a resolution or a task, declare scopes={{{path!r}: 'shared'}}. If it "
+            f"augments, scopes={{{path!r}: 'rank'}}."
+        )
+        self.warn(text)
 
     def _bypassed(self) -> None:
         message = f"{type(self.loader).__name__}.__iter__ never calls DataLoader.__iter__, so its samples "

@@ -14,8 +14,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from lightning_seeds.generators import registry
+from lightning_seeds.generators.place import Place
 from lightning_seeds.generators.search import GLOBALS
 from lightning_seeds.generators.settings import Settings
+from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading.fetcher import Fetcher, Parcel
 from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.loading.site import Site
@@ -52,8 +54,10 @@ def _unpack(adapters: list[bytes], payload: bytes) -> "_Carrier":
 class _Carrier(Dataset[Parcel]):
     """All of the user's objects in one pickle, so that what they share stays shared."""
 
-    def __init__(self, fetcher: Fetcher, init: Callable[[int], None] | None, first: tuple[int, int]) -> None:
-        self.fetcher, self.init, self.first = fetcher, init, first
+    def __init__(
+        self, fetcher: Fetcher, init: Callable[[int], None] | None, first: tuple[int, int], parent: int
+    ) -> None:
+        self.fetcher, self.init, self.first, self.parent = fetcher, init, first, parent
 
     def __getitem__(self, ticket: Any) -> Parcel:
         return self.fetcher.fetch(ticket)
@@ -66,7 +70,7 @@ class _Carrier(Dataset[Parcel]):
         buffer = io.BytesIO()
         pickler: Any = ForkingPickler(buffer)
         pickler.dispatch_table.update({np.random.RandomState: _reduce, random.Random: _reduce})
-        pickler.dump((self.fetcher, self.init, self.first))
+        pickler.dump((self.fetcher, self.init, self.first, self.parent))
         return _unpack, (adapters, buffer.getvalue())
 
 
@@ -88,7 +92,19 @@ def _enter_worker(worker: int) -> None:
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
     torch.default_generator.manual_seed(seed)
-    fetcher.enter_worker(worker, carrier.init)
+    if os.getpid() == carrier.parent:
+        fetcher.survey.notes.append(
+            "Its workers are threads, which share the generators with each other and with the model, so "
+            "draws depend on timing. Use worker processes, or num_workers=0."
+        )
+
+    def tree(scope: str) -> SeedTree:
+        root = fetcher.survey.settings.root("order" if scope == "shared" else "augment")
+        own = (worker,) if scope == "worker" else ()
+        return root.child("current", "worker_init_fn", scope, *fetcher.site.key(scope, *carrier.first), *own)
+
+    with Place("a worker_init_fn", ("worker", "rank", "shared"), tree):
+        fetcher.enter_worker(worker, carrier.init)
 
 
 class _Feed:
@@ -107,7 +123,7 @@ class Workers:
         self._feed, self._pid = _Feed(), os.getpid()
         self._iterator: Any = None
         self._engine: DataLoader[Parcel] = DataLoader(
-            _Carrier(fetcher, loader.worker_init_fn, first),
+            _Carrier(fetcher, loader.worker_init_fn, first, self._pid),
             batch_size=None,
             sampler=self._feed,
             collate_fn=unchanged,

@@ -1,50 +1,136 @@
-"""Checks across ranks that a loader's samples are shared out as its kind promises."""
+"""Checks across ranks that a loader's samples are shared out as its kind promises. All ranks call each."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Hashable
 from typing import Any
 
-from lightning_seeds.errors import SeedError
+from torch.utils.data import DistributedSampler, SequentialSampler
+
+from lightning_seeds.errors import SeedError, note
+from lightning_seeds.keys.digest import digest
+from lightning_seeds.loading import copies, shuffles
+from lightning_seeds.loading.contents import content_digest
+from lightning_seeds.loading.order import FIRST_UNITS, Order
 from lightning_seeds.loading.readers import Reader
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.plugin import ranks
 
+_COMPARED_SHARDS = 4  # so many ranks, and workers of each, show an overlap as well as all would
 
-def check_lengths(trainer: Any, reader: Reader, warn: Callable[[str], None]) -> None:
+
+def check_dealing(trainer: Any, reader: Reader) -> None:
+    """Before a loader's first pass: ranks that each take a share of one order need the same dataset."""
     order, site = reader.order, reader.site
-    if order is None or not order.is_dealt:
+    if order is None or order.world_size == 1:
         return
-    sizes = ranks.gather(trainer, (length_of(reader.loader.dataset), length_of(order)))
-    if len({size for size, _ in sizes}) > 1 or (site.stage != "predict" and len(set(sizes)) > 1):
-        raise SeedError(
-            f"The {site} has another dataset or sampler length on each rank ({sizes[:8]}), so dealing it "
-            "out would lose samples. If each rank already holds its own share, pass "
-            "Trainer(use_distributed_sampler=False)."
+    if order.is_dealt:
+        sizes = ranks.gather(trainer, (length_of(reader.loader.dataset), length_of(order)))
+        if len({size for size, _ in sizes}) > 1 or (site.stage != "predict" and len(set(sizes)) > 1):
+            raise SeedError(
+                f"The {site} has another dataset or sampler length on each rank ({sizes[:8]}), so dealing "
+                "it out would lose samples. If each rank already holds its own share, pass "
+                "Trainer(use_distributed_sampler=False)."
+            )
+        if site.stage == "train" and not trainer.overfit_batches:
+            _warn_if_unshuffled(reader, order)
+    if not order.per_rank and (difference := _difference(trainer, reader)):
+        text = (
+            f"The ranks' copies of its dataset differ: {difference}. Each rank takes its share by position, "
+            "so some rows are read twice and others never. Sort file lists, and make splits from one seed. "
+            "If each rank holds its own rows, pass Trainer(use_distributed_sampler=False)."
         )
-    if site.stage == "train" and order.shuffled is False and not trainer.overfit_batches:
-        warn(
-            f"The {site} has shuffle=False, and is read in order. Without lightning-seeds, Lightning "
-            "would shuffle it under DDP. Pass shuffle=True if you relied on that."
+        reader.warn(note(text, "the ranks' datasets differ"))
+
+
+def _warn_if_unshuffled(reader: Reader, order: Order) -> None:
+    if order.shuffled is False:
+        reader.warn(
+            "It has shuffle=False, and is read in order. Without lightning-seeds, Lightning would shuffle "
+            "it under DDP. Pass shuffle=True if you relied on that."
         )
+    inner = getattr(order.sampler, "sampler", None) if order.path == "batch_sampler" else None
+    if isinstance(inner, (SequentialSampler, range, list)) and not reader.settings.declaration([order.path]):
+        reader.warn(
+            "Its batch sampler takes the indices in order. Without lightning-seeds, Lightning would give it "
+            "a shuffled sampler under DDP. Give it a RandomSampler if you relied on that; if not, declare "
+            "scopes={'batch_sampler': 'shared'}."
+        )
+
+
+def _difference(trainer: Any, reader: Reader) -> str | None:
+    """The first way in which another rank's dataset differs from rank 0's."""
+    ours = copies.columns_of(reader.loader.dataset)
+    if len(set(ranks.gather(trainer, digest(ours)))) == 1:
+        return None
+    first, *others = ranks.gather(trainer, ours)
+    found = (
+        f"on rank {n}, {way}" for n, other in enumerate(others, 1) for way in copies.differences(first, other)
+    )
+    return next(found, None)
 
 
 def check_openings(trainer: Any, readers: list[Reader], epoch: int) -> None:
-    """Compare the first step that each rank's sampler gave. Call it after the epoch's first step."""
+    """A sampler whose draw is dealt out must begin alike on all ranks. Call it after the first step."""
     for reader in readers:
         order, site = reader.order, reader.site
-        if order is None or order.shuffled is not None or site.world_size == 1:
+        if order is None or order.shuffled is not None or not order.is_dealt:
             continue
-        openings = ranks.gather(trainer, reader.openings.get((epoch, 0)))
-        if None in openings:
+        # The stored digest takes all objects for equal. The other looks inside, and may see a mere cache.
+        ours = reader.openings.get((epoch, 0)), content_digest(order.first_units[: order.world_size])
+        openings, contents = map(set, zip(*ranks.gather(trainer, ours), strict=True))
+        if None in openings or len(openings) == len(contents) == 1:
             continue
-        if order.is_dealt and len(set(openings)) > 1:
-            raise SeedError(
-                f"The sampler of the {site} gives each rank another order, so dealing it out would lose "
-                "samples. If it shards itself, pass Trainer(use_distributed_sampler=False). If not, let it "
-                "draw from a generator that it holds, or from current_seeds()."
-            )
-        undeclared = reader.settings.declaration([order.path]) is None
-        if order.per_rank and len(set(openings)) == 1 and undeclared and site.stage == "train":
-            reader.warn(
-                "Its sampler gives all ranks the same indices. If each should draw its own, declare "
-                f"scopes={{{order.path!r}: 'rank'}}; if not, scopes={{{order.path!r}: 'shared'}}."
-            )
+        text = (
+            "gives each rank another order, so dealing it out would lose samples. If it shards itself, pass "
+            "Trainer(use_distributed_sampler=False). If not, let it draw from a generator that it holds, or "
+            "from current_seeds()."
+        )
+        if len(openings) > 1:
+            raise SeedError(f"The sampler of the {site} {text}")
+        reader.warn(f"Its sampler {text}")
+
+
+def _own_order(order: Order, *, is_over: bool) -> Hashable | None:
+    """What is equal on two ranks that read the same indices. None if too few have been drawn to tell."""
+    if type(order.sampler) is DistributedSampler:
+        return order.rank, order.world_size
+    if order.shuffled is None and (is_over or len(order.first_units) == FIRST_UNITS):
+        return content_digest(order.first_units)
+    return None
+
+
+def check_peers(trainer: Any, reader: Reader, *, is_over: bool) -> None:
+    """Warn if a sampler of the user's gives two ranks the same rows, for which they then draw apart."""
+    order = reader.order
+    if order is None or not order.per_rank or reader.settings.declaration([order.path]):
+        return
+    everyone = ranks.gather(trainer, (reader.site.rank, _own_order(order, is_over=is_over)))
+    first_with = {key: rank for rank, key in reversed(everyone)}
+    peers = [(first_with[key], rank) for rank, key in everyone if key is not None and first_with[key] != rank]
+    if not peers:
+        return
+    datasets = dict(
+        ranks.gather(trainer, (reader.site.rank, digest(copies.columns_of(reader.loader.dataset))))
+    )
+    if datasets[peers[0][0]] != datasets[peers[0][1]]:
+        return
+    own = f"If each should read its own, declare scopes={{{order.path!r}: 'rank'}}. "
+    text = (
+        f"Its sampler gives ranks {peers[0][0]} and {peers[0][1]} the same indices, and each draws its own "
+        f"augmentations and dropout for them. If that is meant, declare scopes={{{order.path!r}: 'shared'}}. "
+        f"{own if order.shuffled is None else ''}If they are model-parallel peers and must draw alike, let "
+        "the strategy's distributed_sampler_kwargs give the data-parallel rank and size."
+    )
+    reader.warn(note(text, f"peers by {order.path}"))
+
+
+def check_shards(trainer: Any, reader: Reader) -> None:
+    """Warn if the ranks' shards of an iterable overlap."""
+    if reader.order is not None or reader.site.world_size == 1:
+        return
+    rank, shards = reader.site.rank, list(reader.observed.shards.values())
+    everyone = dict(
+        ranks.gather(trainer, (rank, shards[:_COMPARED_SHARDS] if rank < _COMPARED_SHARDS else []))
+    )
+    if text := shuffles.overlap(list(itertools.chain(*everyone.values()))):
+        reader.warn(text)

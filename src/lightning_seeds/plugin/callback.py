@@ -10,8 +10,10 @@ from lightning_seeds.generators.settings import check_scopes, check_streams
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.loading.state import check_format
 from lightning_seeds.plugin.options import Options
+from lightning_seeds.plugin.predictions import PredictionCount
 from lightning_seeds.plugin.resume import STATE_KEY
-from lightning_seeds.plugin.session import LOGGED_AS, open_session, session_of
+from lightning_seeds.plugin.session import open_session, session_of
+from lightning_seeds.plugin.summary import hyperparameters
 
 
 class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
@@ -27,6 +29,8 @@ class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         streams: Another seed for `split`, `order`, `augment`, `model`, or the generators at a path pattern.
         scopes: For a path pattern, who shares its draws: `sample`, `worker`, `rank`, `shared` or `off`.
         vary_eval: Draw anew in each epoch's validation too.
+        vary_predict: Draw anew in each call of `predict` that has this callback, as Monte Carlo dropout and
+            test-time augmentation need. A rerun of the program gives the same series of passes.
         strict_resume: If False, a checkpoint with another seed, dataset or layout is not refused,
             and its epoch starts again.
         verbose: Print the seed and the generators found.
@@ -39,12 +43,14 @@ class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         streams: Mapping[str, int | str] | None = None,
         scopes: Mapping[str, str | bool] | None = None,
         vary_eval: bool = False,
+        vary_predict: bool = False,
         strict_resume: bool = True,
         verbose: bool = True,
     ) -> None:
         root = None if seed is None else check_seed(seed)
+        predictions = PredictionCount() if vary_predict else None
         self._options = Options(
-            root, check_streams(streams), check_scopes(scopes), vary_eval, strict_resume, verbose
+            root, check_streams(streams), check_scopes(scopes), vary_eval, strict_resume, verbose, predictions
         )
 
     @property
@@ -56,7 +62,7 @@ class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         for logger in trainer.loggers:
             # TensorBoardLogger writes hparams.yaml once, before the run starts.
             if isinstance(hparams := getattr(logger, "hparams", None), dict):
-                hparams[LOGGED_AS] = session.settings.seed
+                hparams.update(hyperparameters(session.settings))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
@@ -65,7 +71,7 @@ class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # Not `state_dict`: the position belongs to the Trainer, and one callback may serve several.
         if session := session_of(trainer):
-            checkpoint["callbacks"][STATE_KEY] = session.progress.state()
+            checkpoint["callbacks"][STATE_KEY] = session.state()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
@@ -74,6 +80,7 @@ class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         if (state := checkpoint["callbacks"].get(STATE_KEY)) is not None:
             check_format(state)
             session.progress.load(state, strict=self._options.strict_resume)
+            session.guards.load_checkpoint(state)
         else:
             session.warn(
                 "The checkpoint was made without SeedCallback. Training goes on with seeded data, but in "

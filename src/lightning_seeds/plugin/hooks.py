@@ -5,12 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_seeds.generators.bank import Bank, Rule, Survey
+from lightning_seeds.generators.naming import state_digest
+from lightning_seeds.generators.origins import seed_of
 from lightning_seeds.generators.place import Place
 from lightning_seeds.generators.registry import adapter_for
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.generators.sources import Reseeder, Saved
+from lightning_seeds.memo import ObjectMemo
 
 _RULE = Rule("split", "shared", ("shared", "off"))
+_DRAWING_HOOKS: ObjectMemo[set[str | int]] = ObjectMemo()
 
 
 def datamodule_bank(settings: Settings, datamodule: Any) -> Bank:
@@ -28,13 +32,30 @@ def _is_generator(value: Any) -> bool:
     return bool(adapter and adapter.get_state)
 
 
+def has_drawn(datamodule: Any) -> bool:
+    """Whether any hook of `datamodule` has drawn from the generators that we seeded for it."""
+    return bool(_DRAWING_HOOKS.get(datamodule, set))
+
+
 @contextlib.contextmanager
 def split_stream(settings: Settings, datamodule: Any, *where: str | int) -> Iterator[None]:
+    """Run a hook on the `split` stream. A seed that the hook gives a global generator outlasts it."""
     sources = datamodule_bank(settings, datamodule).sources
     tree = settings.root("split").child("current", *where)
-    with Saved(sources), Place("a DataModule's hooks", ("shared",), lambda scope: tree):
-        Reseeder(sources, lambda source: where).apply()
-        yield
+    outside = {source: Saved([source]) for source in sources}
+    Reseeder(sources, lambda source: where).apply()
+    ours = {s: (state_digest(s.found), seed_of(s.found)) for s in sources if s.found.adapter.get_state}
+    try:
+        with Place("a DataModule's hooks", ("shared",), lambda scope: tree):
+            yield
+    finally:
+        for source, (state, seed) in ours.items():
+            has_moved = state_digest(source.found) != state
+            is_reseeded = has_moved and seed_of(source.found) not in (seed, None)
+            if has_moved and not is_reseeded:
+                _DRAWING_HOOKS.get(datamodule, set).add(where[0])
+            if not (is_reseeded and source.found.is_global):
+                outside[source].restore()
 
 
 def reload_epoch(trainer: Any, epoch: int | None = None) -> int:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, Protocol
 from lightning.pytorch.utilities import CombinedLoader as _UnifiedCombined
 from pytorch_lightning.utilities import CombinedLoader as _StandaloneCombined
 
+from lightning_seeds.plugin.update import Update
+
 COMBINED = (_UnifiedCombined, _StandaloneCombined)
 
 
@@ -27,6 +29,7 @@ class Guest(Protocol):
     def run_epoch(self, run: Callable[[], None]) -> None: ...
     def train_step(self, run: Callable[[], None]) -> None: ...
     def evaluate(self, stage: str, run: Callable[[], Any]) -> Any: ...
+    def start_evaluation(self, stage: str, run: Callable[[], None]) -> None: ...
     def eval_step(self, stage: str, loader: int, batch: int, run: Callable[[], None]) -> None: ...
     def end_evaluation(self, stage: str, run: Callable[[], Any]) -> Any: ...
     def set_sampler_epoch(self, run: Callable[[], None], loader: Any, epoch: int) -> None: ...
@@ -103,11 +106,26 @@ class Host:
         self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._patches: list[_Patch] = []
 
+    def _patch(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        self._patches.append(_Patch(owner, name, around))
+
+    def follow_updates(self, update: Update) -> None:
+        """Tell `update` where in a training step the forward passes, backward and the optimizers are."""
+        strategy = self.trainer.strategy
+        for loop in (self._epoch.automatic_optimization, self._epoch.manual_optimization):
+            self._patch(loop, "run", lambda run, *_: update.optimization(run))
+        self._patch(strategy, "training_step", lambda run, *_: update.training_step(run))
+        self._patch(strategy.precision_plugin, "post_backward", lambda run, *_: update.after_backward(run))
+        self._patch(
+            strategy,
+            "optimizer_step",
+            lambda run, *args: update.optimizer_step(run.func, *args, **run.keywords),
+        )
+
     def install(self, guest: Guest) -> None:
         trainer, fit, epoch = self.trainer, self._fit, self._epoch
 
-        def patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
-            self._patches.append(_Patch(owner, name, around))
+        patch = self._patch
 
         def teardown(run: Callable[[], None]) -> None:
             try:
@@ -120,6 +138,7 @@ class Host:
             if stage != "train":
                 step = "_predict_step" if stage == "predict" else "_evaluation_step"
                 patch(loop, "run", lambda run: guest.evaluate(stage, run))
+                patch(loop, "on_run_start", lambda run: guest.start_evaluation(stage, run))
                 patch(loop, "on_run_end", lambda run: guest.end_evaluation(stage, run))
                 patch(
                     loop, step, lambda run, _, batch, loader, *__: guest.eval_step(stage, loader, batch, run)
@@ -180,6 +199,17 @@ class Host:
     @property
     def finds_unused_parameters(self) -> bool:
         return bool(getattr(self.trainer.strategy, "_ddp_kwargs", {}).get("find_unused_parameters"))
+
+    @property
+    def averages_weights(self) -> bool:
+        """Whether DDP runs local SGD, whose replicas differ between the averagings."""
+        return getattr(self.trainer.strategy, "_model_averaging_period", None) is not None
+
+    @property
+    def evaluates_on_all_ranks(self) -> bool:
+        """Whether each rank is sure to run the hooks of a validation or a test. Lightning checks that."""
+        hooks = (self.trainer.lightning_module, self.trainer.datamodule)
+        return not any(getattr(h, "allow_zero_length_dataloader_with_multiple_devices", False) for h in hooks)
 
     @property
     def training_data(self) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -10,15 +10,28 @@ from torch.utils.data import DataLoader
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.loader import SeededLoader, unwrap, wrap
+from lightning_seeds.loading.pairs import Pairs
 from lightning_seeds.loading.readers import Reader
 from lightning_seeds.loading.site import Site
 from lightning_seeds.plugin import ranks
-from lightning_seeds.plugin.agreement import check_lengths
-from lightning_seeds.plugin.host import Host, combine, leaf_names, recombine
+from lightning_seeds.plugin.agreement import check_dealing
+from lightning_seeds.plugin.by_rank import seeded_by_rank
+from lightning_seeds.plugin.host import Host, combine, leaf_names, mode_of, recombine
+
+
+def pairs_of(combined: Any) -> Pairs | None:
+    """What relates the leaves of a CombinedLoader, if it has several."""
+    return Pairs(zipped=mode_of(combined) != "sequential") if len(combined.flattened) > 1 else None
 
 
 class Loaders:
-    def __init__(self, host: Host, settings: Settings, warn: Callable[[str], None]) -> None:
+    """The seeded loaders of one run, by stage. `by_rank` has the global generators seeded by rank."""
+
+    def __init__(
+        self, host: Host, settings: Settings, by_rank: Mapping[str, int], warn: Callable[[str], None]
+    ) -> None:
+        self._by_rank = by_rank
+        self._pairs: Pairs | None = None
         self._host, self._trainer, self._settings, self._warn = host, host.trainer, settings, warn
         self._waiting: deque[tuple[str, Settings]] = deque()
         self.by_stage: dict[str, list[SeededLoader]] = {}
@@ -32,6 +45,7 @@ class Loaders:
         self.by_stage[stage] = []
         combined = combine(loaders, stage)
         self._waiting.clear()
+        self._pairs = pairs_of(combined)
         leaves = []
         for name, leaf in zip(leaf_names(combined), combined.flattened, strict=True):
             self._waiting.append((name, self._settings_for(leaf)))
@@ -72,9 +86,21 @@ class Loaders:
         seeded = loader if isinstance(loader, SeededLoader) else self._wrap(stage, loader, name, settings)
         seeded._paused = stage == "train"
         self.by_stage[stage].append(seeded)
+        reader = seeded._reader
+        if stage == "train":
+            reader.rows()  # before any hook changes them, as a resumed run will see them
+        if self._pairs:
+            self._pairs.add(reader)
+        if reader.site.world_size > 1:
+            held = (source.found for source in reader.own_sources() if not source.found.is_global)
+            reader.relations.by_rank.update({**self._by_rank, **seeded_by_rank(self._trainer, held)})
         self.set_epoch(seeded)
-        check_lengths(self._trainer, seeded._reader, self._warn)
+        check_dealing(self._trainer, reader)
         return seeded
+
+    def share_seeds_by_rank(self) -> None:
+        for reader in self.readers(*self.by_stage):
+            reader.relations.by_rank.update(self._by_rank)
 
     def set_epoch(self, loader: SeededLoader) -> None:
         """In place of Lightning's call, which comes unseeded, and with the epoch for evaluation too."""

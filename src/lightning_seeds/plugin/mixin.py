@@ -14,6 +14,7 @@ from lightning_seeds.loading.loader import SeededLoader, process_layout, unwrap,
 from lightning_seeds.loading.site import STAGES, Site
 from lightning_seeds.plugin.hooks import reload_epoch, split_stream
 from lightning_seeds.plugin.host import COMBINED, combine, leaf_names, recombine
+from lightning_seeds.plugin.loaders import pairs_of
 from lightning_seeds.plugin.options import PINNED, options_of, resolve
 from lightning_seeds.plugin.ranks import data_parallel_layout
 from lightning_seeds.plugin.session import open_session, session_of
@@ -54,6 +55,10 @@ def _seed_loaders(loaders: Any, stage: str, settings: Settings, trainer: Any) ->
         else leaf
         for name, leaf in zip(leaf_names(combined), combined.flattened, strict=True)
     ]
+    if pairs := pairs_of(combined):
+        for leaf in leaves:
+            if isinstance(leaf, SeededLoader) and not leaf._explicit:
+                pairs.add(leaf._reader)
     seeded = recombine(combined, leaves)
     return seeded if isinstance(loaders, COMBINED) else seeded.iterables
 

@@ -1,17 +1,20 @@
 """The `model` stream: what steps, batch-transfer hooks and the module's own generators draw from."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from lightning_seeds.errors import any_member
 from lightning_seeds.generators.bank import Bank, Rule, Survey
 from lightning_seeds.generators.place import Place
 from lightning_seeds.generators.registry import Adapter
+from lightning_seeds.generators.relations import rank_key
 from lightning_seeds.generators.search import Found
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.generators.sources import Reseeder, Saved
+from lightning_seeds.generators.sources import Reseeder, Saved, Source
 from lightning_seeds.keys.tree import SeedTree
 
 _RULE = Rule("model", "rank", ("rank", "shared", "off"))
@@ -24,10 +27,6 @@ _DEVICE = Adapter(
     bits=32,
     get_state=lambda backend: backend.get_rng_state(),
     set_state=lambda backend, state: backend.set_rng_state(state),
-    prepare=None,
-    scopes={},
-    replay=False,
-    versions=None,
 )
 
 
@@ -46,9 +45,30 @@ def _transfers_batches(datamodule: Any) -> bool:
     return any(hook and "DataHooks" not in getattr(hook, "__qualname__", "") for hook in hooks)
 
 
+@dataclass
+class _Step:
+    """The step that is running, and its switches between the rank's stream and the one that ranks share."""
+
+    where: tuple[str | int, ...]
+    number: int
+    place: Place
+    switches: int = 0
+    own_states: dict[Source, Saved] | None = None  # while the ranks draw alike
+
+
 class ModelStream:
-    def __init__(self, trainer: Any, settings: Settings, rank: int, warn: Callable[[str], None]) -> None:
-        self._settings, self._rank, self._warn = settings, rank, warn
+    """`by_rank` is as in `Relations`. Its owner adds to it as the run goes on."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        settings: Settings,
+        rank: int,
+        by_rank: Mapping[str, int],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._settings, self._rank, self._by_rank, self._warn = settings, rank, by_rank, warn
+        self._step: _Step | None = None
         roots = {"model": trainer.lightning_module}
         if _transfers_batches(trainer.datamodule):
             roots["datamodule"] = trainer.datamodule
@@ -85,20 +105,61 @@ class ModelStream:
             seeds = Reseeder(self.bank.sources, lambda source: self._key(where, source.scope))
             self._bound[where] = seeds
         seeds.apply(step)
-        return Place("a step", ("rank", "shared"), functools.partial(self._tree, where, step))
+        place = Place("a step", ("rank", "shared"), functools.partial(self._tree, where, step))
+        self._step = _Step(where, step, place)
+        return place
+
+    def draw_alike(self) -> None:
+        """Within a step, put the rank's generators aside for a stream that all ranks share.
+
+        One that the user has declared to be the rank's stays so.
+        """
+        if (step := self._step) is None or step.own_states is not None:
+            return
+        sources = [source for source in self.bank.sources if source.scope == "rank" and not source.pattern]
+        where = (*step.where[:-1], "update")
+        if where not in self._bound:
+            self._bound[where] = Reseeder(sources, lambda source: where)
+        step.own_states = {source: Saved([source]) for source in sources}
+        self._bound[where].apply(step.number, step.switches)
+        step.switches += 1
+        step.place.scopes = ("shared", "rank")
+
+    def draw_apart(self) -> None:
+        """Go on with the rank's own stream, from where `draw_alike` left it."""
+        if (step := self._step) is not None and step.own_states is not None:
+            for saved in step.own_states.values():
+                saved.restore()
+            step.own_states, step.place.scopes = None, ("rank", "shared")
+
+    def part_what_the_user_parted(self) -> None:
+        """For the hooks after an update: a generator that the user seeded by rank is the rank's again."""
+        for source, saved in ((self._step and self._step.own_states) or {}).items():
+            if rank_key(source.found) in self._by_rank:
+                saved.restore()
 
     def between_steps(self, *where: str | int) -> Place:
-        """Reseed alike on all ranks: these hooks may resample or shuffle the data that the ranks share."""
+        """Reseed alike on all ranks: these hooks may resample or shuffle the data that the ranks share.
+
+        What differs by rank without us still does: a generator that the user seeded by rank, or not at all.
+        """
+
+        def key(source: Source) -> tuple[str | int, ...]:
+            rank = self._by_rank.get(rank_key(source.found)) if source.scope == "rank" else None
+            return where if rank is None else (*where, rank)
+
         self.rescan()
-        Reseeder(self.bank.sources, lambda source: where).apply()
-        return Place("an epoch's hooks", ("shared", "rank"), functools.partial(self._tree, where, 0))
+        Reseeder(self.bank.sources, key).apply()
+        tree = functools.partial(self._tree, where, 0)
+        return Place("an epoch's hooks", ("shared", "rank"), tree, lambda: tree("rank"))
 
     def after_step(self) -> None:
+        self._step = None
         for source in self.bank.refresh():
             self._bound = {}
             if not source.found.is_global:
                 self._warn(
-                    f"{source.path} was created or replaced during a step, so that step did not follow the "
-                    f"seed. Create it in __init__ or setup, or declare scopes={{{source.path!r}: 'off'}} "
-                    "if you seed it yourself."
+                    f"{source.path} was created or replaced during a step, so that step may draw otherwise "
+                    "in another run or after a resume. Create it in __init__ or setup, or declare "
+                    f"scopes={{{any_member(source.path)!r}: 'off'}} if you seed it yourself."
                 )

@@ -10,6 +10,7 @@ from typing import Any
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings, check_scopes
 from lightning_seeds.keys.tree import check_seed
+from lightning_seeds.plugin.predictions import PredictionCount
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Options:
     vary_eval: bool
     strict_resume: bool
     verbose: bool
+    predictions: PredictionCount | None = None  # with `vary_predict`
 
 
 PINNED: ContextVar[tuple[Settings, int] | None] = ContextVar("pinned", default=None)

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from lightning_seeds.errors import SeedError, Warner
+from lightning_seeds.generators.activity import Activity
+from lightning_seeds.generators.place import running_job
+from lightning_seeds.generators.search import global_generators
 from lightning_seeds.generators.settings import Settings, refuse_unmatched
 from lightning_seeds.generators.sources import Source
 from lightning_seeds.loading.readers import MapReader
 from lightning_seeds.loading.state import check_format, seed_changes
-from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin import predictions, ranks
 from lightning_seeds.plugin.agreement import check_openings
+from lightning_seeds.plugin.by_rank import seeded_by_rank
+from lightning_seeds.plugin.guards import Guards
 from lightning_seeds.plugin.hooks import datamodule_bank, reload_epoch, split_stream
 from lightning_seeds.plugin.host import Host
 from lightning_seeds.plugin.loaders import Loaders
@@ -21,10 +27,11 @@ from lightning_seeds.plugin.model import ModelStream
 from lightning_seeds.plugin.options import options_of, resolve
 from lightning_seeds.plugin.rerun import keeping_saved_state
 from lightning_seeds.plugin.resume import STATE_KEY, Progress
-from lightning_seeds.plugin.summary import summary
+from lightning_seeds.plugin.summary import hyperparameters, summary
+from lightning_seeds.plugin.update import Update
 
 _ATTRIBUTE = "_lightning_seeds"
-LOGGED_AS = "lightning_seeds/seed"
+_WATCHED_STEPS = 4  # of each predict loader, to see whether the model draws
 
 
 def session_of(trainer: Any) -> Session | None:
@@ -41,7 +48,10 @@ def open_session(trainer: Any) -> Session:
 
 
 def _agreed_settings(trainer: Any) -> Settings:
-    everyone = ranks.on_all_ranks(trainer, lambda: resolve(options_of(trainer), trainer.datamodule))
+    options = options_of(trainer)
+    count = options.predictions if options and trainer.state.fn == "predict" else None
+    earlier = count.get() if count else 0
+    everyone = ranks.on_all_ranks(trainer, lambda: resolve(options, trainer.datamodule))
     if any(settings.seed != everyone[0].seed for settings in everyone):
         raise SeedError(
             f"The ranks have different seeds: {[settings.seed for settings in everyone][:8]}. Give them all "
@@ -49,7 +59,9 @@ def _agreed_settings(trainer: Any) -> Settings:
         )
     if any(settings != everyone[0] for settings in everyone):
         raise SeedError("The ranks have different streams or scopes. Give them all the same.")
-    return everyone[0]
+    if count:  # ranks may share the count, and by now all have read it
+        count.set(earlier + 1)
+    return dataclasses.replace(everyone[0], predictions=earlier)
 
 
 class Session:
@@ -60,15 +72,21 @@ class Session:
         self.options = options_of(trainer)
         self.warn = Warner(trainer.global_rank)
         self._host = Host(trainer)
-        self._loaders = Loaders(self._host, self.settings, self.warn)
+        self._by_rank: dict[str, int] = {}  # as in `Relations`, for the global generators and the model's
+        self._loaders = Loaders(self._host, self.settings, self._by_rank, self.warn)
+        self.guards = Guards(self._host, self.warn)
         self._is_fit = trainer.state.fn == "fit"
         # A checkpoint saved after `test` still describes the last `fit`.
         keep = earlier is not None and not self._is_fit
         self.progress: Progress = (
             earlier.progress if earlier and keep else Progress(self._host, self.settings, self.warn)
         )
-        self._announced = self._unchecked = False
+        self._announced = self._epoch_is_new = self._model_has_drawn = False
         self._host.install(self)
+        if self._is_fit and self.options and ranks.data_parallel_layout(trainer)[1] > 1:
+            self._host.follow_updates(Update(trainer, lambda: cast(ModelStream, self._model)))
+        self._job = contextlib.ExitStack()
+        self._job.enter_context(running_job())
         self.is_open = True
 
     def __reduce__(self) -> Any:
@@ -77,15 +95,28 @@ class Session:
     def close(self) -> None:
         self.is_open = False
         self._host.uninstall()
+        self._job.close()
         self._loaders.close()
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds."""
+        self.guards.note_training_rows(self._loaders.readers("train"))
+        return {**self.progress.state(), "trained": self.guards.trained.state()}
 
     @functools.cached_property
     def _model(self) -> ModelStream | None:
         if self.options is None:
             return None
-        return ModelStream(
-            self.trainer, self.settings, ranks.data_parallel_layout(self.trainer)[0], self.warn
-        )
+        rank = ranks.data_parallel_layout(self.trainer)[0]
+        return ModelStream(self.trainer, self.settings, rank, self._by_rank, self.warn)
+
+    def _find_seeds_by_rank(self) -> None:
+        """Call it after hooks that may have seeded, and never right after a step, whose seeds are ours."""
+        if self.trainer.world_size == 1:
+            return
+        held = [source.found for source in self._model.bank.sources] if self._model else global_generators("")
+        self._by_rank.update({**seeded_by_rank(self.trainer, held), **self._by_rank})
+        self._loaders.share_seeds_by_rank()
 
     def _seeded(self, run: Callable[[], Any], *where: str | int) -> Any:
         """Run hooks that lie between steps."""
@@ -99,8 +130,13 @@ class Session:
             return run()
         if step == 0 and where[0] != "train":  # the hooks before it may have made generators
             model.rescan()
-        with model.at(*where, step=step):
+        place = model.at(*where, step=step)
+        is_watched = where[0] == "predict" and step < _WATCHED_STEPS and not self._model_has_drawn
+        activity = Activity(model.bank.sources) if is_watched else None
+        with place:
             run()
+        if activity:
+            self._model_has_drawn = place.was_used or bool(activity.drawn())
         model.after_step()
 
     def request(self, stage: str, run: Callable[[], Any]) -> Any:
@@ -132,6 +168,7 @@ class Session:
             self._announce("train", "val")
         with self._model.saved() if self._model else contextlib.nullcontext():
             run()
+        self.guards.note_training_rows(self._loaders.readers("train"))
 
     def _announce(self, *stages: str) -> None:
         """Check the patterns, print the summary and log the seed."""
@@ -163,12 +200,14 @@ class Session:
         if self.options and self.options.verbose and trainer.is_global_zero:
             print(summary(settings, self.options.seed is not None, sections), flush=True)
         for logger in trainer.loggers if self.options else ():
-            logger.log_hyperparams({LOGGED_AS: settings.seed})
+            logger.log_hyperparams(hyperparameters(settings))
 
     def start_epoch(self, run: Callable[[], None]) -> None:
         again = self.progress.starts_again
+        self._find_seeds_by_rank()
         with keeping_saved_state(self.trainer, self.warn) if again else contextlib.nullcontext():
             self._seeded(run, "train", self.trainer.current_epoch, "start")
+        self._find_seeds_by_rank()
 
     def set_sampler_epoch(self, run: Callable[[], None], loader: Any, epoch: int) -> None:
         if any(loader is ours for loaders in self._loaders.by_stage.values() for ours in loaders):
@@ -177,49 +216,69 @@ class Session:
             run()
 
     def evaluate_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
-        if (state := checkpoint.get("callbacks", {}).get(STATE_KEY)) is not None:
+        state = checkpoint.get("callbacks", {}).get(STATE_KEY)
+        if state is not None:
             check_format(state)
             if change := next(seed_changes(state, self.settings), None):
                 self.warn(f"This checkpoint's results may not be comparable: {change}")
+        if checkpoint:
+            self.guards.load_checkpoint(state)
 
     def open_epoch(self) -> None:
         self.progress.open_epoch(self._loaders.readers("train"), checked=self.options is not None)
-        self._unchecked = True
+        self._epoch_is_new = True
         if self._model:
             self._model.rescan()
 
     def run_epoch(self, run: Callable[[], None]) -> None:
         run()
         self.progress.tracker.end_epoch()
+        self.guards.after_epoch(self._loaders.readers("train"))
         if self._model:  # for the hooks at the epoch's end, which a resume may reach without a step
             self._model.between_steps("train", self.trainer.current_epoch, "end")
 
     def train_step(self, run: Callable[[], None]) -> None:
         self.progress.tracker.begin_step()
         self._step(run, self._host.batches_taken, "train", self.trainer.current_epoch, "step")
-        if self._unchecked:
-            self._unchecked = False
-            check_openings(self.trainer, self._loaders.readers("train"), self.trainer.current_epoch)
+        is_first, self._epoch_is_new = self._epoch_is_new, False
+        self.guards.after_batch(self._loaders.readers("train"), is_first=is_first)
 
-    def _eval_epoch(self) -> int:
-        return int(self.trainer.current_epoch) if self.settings.vary_eval else 0
+    def _eval_epoch(self, stage: str) -> int:
+        return self.settings.varied(stage, self.trainer.current_epoch)
 
     def evaluate(self, stage: str, run: Callable[[], Any]) -> Any:
+        if not self._is_fit or self.trainer.sanity_checking:
+            self._find_seeds_by_rank()
         with self._model.saved() if self._model else contextlib.nullcontext():
-            return self._seeded(run, stage, self._eval_epoch(), "start")
+            result = self._seeded(run, stage, self._eval_epoch(stage), "start")
+        if stage == "predict":
+            self._warn_if_predict_repeats()
+        return result
+
+    def _warn_if_predict_repeats(self) -> None:
+        trainer = self.trainer
+        has_drawn = self._model_has_drawn or any(r.observed.drawn for r in self._loaders.readers("predict"))
+        if has_drawn and predictions.repeats_earlier(
+            trainer.lightning_module, self.settings, trainer.current_epoch
+        ):
+            self.warn(predictions.REPEATED)
+
+    def start_evaluation(self, stage: str, run: Callable[[], None]) -> None:
+        run()
+        if stage != "predict":  # there, a rank may have no batch and skip all this
+            self.guards.before_evaluation(self._loaders.readers(stage))
+            if self._host.evaluates_on_all_ranks:
+                self._find_seeds_by_rank()
 
     def eval_step(self, stage: str, loader: int, batch: int, run: Callable[[], None]) -> None:
-        self._step(run, batch, stage, self._eval_epoch(), "step", loader)
+        self._step(run, batch, stage, self._eval_epoch(stage), "step", loader)
         if batch == 0 and stage != "predict":  # there, a rank may have no batch
-            readers = self._loaders.readers(stage)[loader : loader + 1]
             check_openings(
-                self.trainer,
-                [r for r in readers if r.order is not None and r.order.is_dealt],
-                self._eval_epoch(),
+                self.trainer, self._loaders.readers(stage)[loader : loader + 1], self._eval_epoch(stage)
             )
 
     def end_evaluation(self, stage: str, run: Callable[[], Any]) -> Any:
-        return self._seeded(run, stage, self.trainer.current_epoch, "end")
+        return self._seeded(run, stage, self.trainer.current_epoch + self.settings.predictions, "end")
 
     def predicted_indices(self, loader: Any) -> list[list[Any]] | None:
         for seeded in self._loaders.by_stage["predict"]:

@@ -1,10 +1,10 @@
-"""The few lines that rank 0 prints at the start."""
+"""What a run says of its seeds at the start: the few lines that rank 0 prints, and what loggers get."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from lightning_seeds.errors import printable
+from lightning_seeds.errors import any_member, printable
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.generators.sources import Source
 
@@ -12,7 +12,7 @@ _MOST_ROWS = 16  # for one loader
 
 
 def _rows(sources: list[Source]) -> Iterator[tuple[str, str]]:
-    """One row a generator. The global ones share a row, as do the members of a long list."""
+    """One row a generator. The global ones share a row, as do a library's and a long list's."""
     sources = list({id(source.found.obj): source for source in reversed(sources)}.values())[::-1]
     process_wide: dict[tuple[str, str], list[str]] = {}
     held = [source for source in sources if not source.found.is_global]
@@ -22,18 +22,34 @@ def _rows(sources: list[Source]) -> Iterator[tuple[str, str]]:
     for (prefix, scope), names in process_wide.items():
         yield f"{prefix} ({', '.join(names)})", scope
     rows: Counter[tuple[str, str]] = Counter()
+    folded = [source for source in held if source.found.library]
+    held = [source for source in held if not source.found.library]
+    scopes_inside: dict[str, list[str]] = {}
+    for source in folded:
+        scopes_inside.setdefault(source.found.library, []).append(source.scope)
+    for library, scopes in scopes_inside.items():
+        path = any_member(library) if len(scopes_inside) > _MOST_ROWS else library
+        number = f"{len(scopes)} generator{'s' if len(scopes) > 1 else ''}"
+        rows[f"{path} ({number} inside)", ", ".join(dict.fromkeys(scopes))] += 1
     for source in held:
-        row = (
-            source.path,
-            source.scope + ("" if source.name == source.path else f", in step with {source.name}"),
-        )
+        twin = source.name + (f" of loader {source.loader!r}" if source.loader else "")
+        row = source.path, source.scope + ("" if twin == source.path else f", in step with {twin}")
         if len(held) > _MOST_ROWS:
-            row = re.sub(r"\[\d+\]", "[*]", row[0]), re.sub(r"\[\d+\]", "[*]", row[1])
+            row = any_member(row[0]), any_member(row[1])
         rows[row] += 1
     for (path, scope), count in list(rows.items())[:_MOST_ROWS]:
         yield path + (f" ({count})" if count > 1 else ""), scope
     if len(rows) > _MOST_ROWS:
         yield f"and {len(rows) - _MOST_ROWS} more", ""
+
+
+def hyperparameters(settings: Settings) -> dict[str, int]:
+    """A pattern's brackets and stars become underscores, since MLflow refuses them in a name."""
+    streams = {re.sub(r"[^\w.-]", "_", name): seed for name, seed in settings.streams.items()}
+    return {
+        "lightning_seeds/seed": settings.seed,
+        **{f"lightning_seeds/streams/{k}": v for k, v in streams.items()},
+    }
 
 
 def summary(settings: Settings, explicit: bool, sections: Mapping[str, list[Source]]) -> str:

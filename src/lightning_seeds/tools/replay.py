@@ -22,6 +22,7 @@ from lightning_seeds.loading.sequences import length_of, unchanged
 from lightning_seeds.loading.site import Site
 from lightning_seeds.plugin.hooks import split_stream
 from lightning_seeds.plugin.host import combine, leaf_names, mode_of, recombine
+from lightning_seeds.plugin.loaders import pairs_of
 from lightning_seeds.plugin.mixin import SeededDataMixin
 from lightning_seeds.plugin.options import pinned
 from lightning_seeds.tools.course import Course
@@ -192,8 +193,12 @@ def replay(
             datamodule, file, course.settings, first, checked=bool(course.loaders)
         )
         sites = [Site("train", name, rank, size, first_epoch=first) for name in leaf_names(combined)]
-        pairs = zip(combined.flattened, sites, strict=True)
-        return combined, [_reader(leaf, settings, site, course) for leaf, site in pairs]
+        leaves = zip(combined.flattened, sites, strict=True)
+        readers = [_reader(leaf, settings, site, course) for leaf, site in leaves]
+        if pairs := pairs_of(combined):
+            for reader in readers:
+                pairs.add(reader)
+        return combined, readers
 
     def loaders_of(epoch: int) -> tuple[Any, list[MapReader]]:
         return built_at(epoch // every * every if every else 0)

@@ -23,4 +23,5 @@ def _part_children(compose: Any) -> None:
             child.set_random_seed(seed)
 
 
-register_adapter("albumentations.BaseCompose", prepare=_part_children, versions=("2.0", "2.1"))
+# From 2.0.9 on the package is AlbumentationsX, which reseeds its children by itself in each worker.
+register_adapter("albumentations.BaseCompose", prepare=_part_children, versions=("2.0", "2.0.9"))

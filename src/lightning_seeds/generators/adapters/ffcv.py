@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_seeds.generators.adapters.numba import seed_thread
 from lightning_seeds.generators.place import current_seeds
-from lightning_seeds.generators.registry import register_adapter
+from lightning_seeds.generators.registry import Adapter, install
 
 _SEEDS = "_lightning_seeds"
 
@@ -64,4 +64,13 @@ def _check_threads(loader: Any) -> str | None:
     return None
 
 
-register_adapter("ffcv.Loader", seed=_seed, prepare=_check_threads, scope="shared", versions=("1.0", "1.1"))
+install(
+    Adapter(
+        "ffcv.Loader",
+        seed=_seed,
+        prepare=_check_threads,
+        scopes={"": "shared"},
+        versions=("1.0", "1.1"),
+        given_seed=lambda loader: loader.traversal_order.seed,
+    )
+)

@@ -1,25 +1,88 @@
-"""Streaming Hugging Face datasets shuffle before they shard, and their state leaves the buffer out."""
+"""A streaming Hugging Face dataset is a tree of stages. It shuffles before it shards.
 
+`set_epoch` shifts each generator in the tree and shuffles the shards, even of a stream that has no shuffle.
+So it is called only where the stream is shuffled and no hold-out depends on the order.
+A stream's state leaves its shuffle buffer out, so it resumes by replay.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
-from lightning_seeds.generators.registry import register_adapter
+from lightning_seeds.generators.entropy import BITS
+from lightning_seeds.generators.registry import Adapter, Structure, install
+
+_INPUTS = ("ex_iterable", "ex_iterables")
 
 
-def _check_shuffle(stage: Any) -> str | None:
+def _is(stage: Any, *kinds: str) -> bool:
+    return any(base.__name__ == f"{kind}ExamplesIterable" for base in type(stage).__mro__ for kind in kinds)
+
+
+def _stages(stage: Any) -> Iterator[Any]:
+    """`stage` and all beneath it."""
+    yield stage
+    held = vars(stage)
+    for inner in [held["ex_iterable"]] if "ex_iterable" in held else held.get("ex_iterables", ()):
+        yield from _stages(inner)
+
+
+def _is_unseeded(stage: Any) -> bool:
     generator = vars(stage).get("generator")
-    entropy = generator and generator.bit_generator.seed_seq.entropy
-    if isinstance(entropy, int) and entropy >= 2**64:
+    entropy = generator and getattr(generator.bit_generator.seed_seq, "entropy", None)
+    return isinstance(entropy, int) and entropy >= 2**BITS
+
+
+def _picks_by_position(stage: Any) -> bool:
+    """Whether the order of the rows beneath `stage` decides which of them come out."""
+    if _is(stage, "Filtered"):
+        return any(vars(inner).get("with_indices") for inner in _stages(stage))
+    return _is(stage, "Take", "Skip", "Step", "CyclingMultiSources")
+
+
+def _stage_structure(stage: Any, ranks: int) -> Structure:
+    if not _picks_by_position(stage):
+        return Structure()
+    return Structure(fixed=_INPUTS if _is_unseeded(stage) else (*_INPUTS, "generator"))
+
+
+def _may_move(top: Any) -> bool:
+    """Whether `set_epoch` only reorders rows that the user has shuffled."""
+    stages = list(_stages(top))
+    for stage in filter(_picks_by_position, stages):
+        # `take` and `skip` keep the shards beneath them in order. The others do not.
+        if not _is(stage, "Take", "Skip") or any("generator" in vars(inner) for inner in _stages(stage)):
+            return False
+    # The stages come from the top down, so this is a shuffle that all rows pass through.
+    decisive = (s for s in stages if _is(s, "BufferShuffled") or "ex_iterables" in vars(s))
+    return _is(next(decisive, None), "BufferShuffled")
+
+
+def _dataset_structure(dataset: Any, ranks: int) -> Structure:
+    split = vars(dataset).get("_distributed")
+    if split and split.world_size > ranks:  # some parts go to no rank, so `split_dataset_by_node` holds out
+        return Structure(fixed=("_ex_iterable",), keeps_epoch=True)
+    return Structure(keeps_epoch=not _may_move(dataset._ex_iterable))
+
+
+def _check_seeds(dataset: Any) -> str | None:
+    if any(map(_is_unseeded, _stages(dataset._ex_iterable))):
         return (
-            "built with no seed, so datasets has already ordered its shards from OS entropy. Runs will "
-            "differ, and ranks can lose rows. Pass any fixed seed, as in shuffle(seed=0)."
+            "shuffled or interleaved with no seed, so datasets has already drawn from the system's entropy. "
+            "Runs can differ, and ranks can lose rows. Pass any fixed seed, as in shuffle(seed=0)."
         )
     return None
 
 
-register_adapter(
-    "datasets._BaseExamplesIterable",
-    prepare=_check_shuffle,
-    scope={"generator": "shared"},
-    replay=True,
-    versions=("3", "6"),
+install(
+    Adapter(
+        "datasets.IterableDataset", prepare=_check_seeds, structure=_dataset_structure, versions=("3", "6")
+    )
+)
+install(
+    Adapter(
+        "datasets._BaseExamplesIterable",
+        scopes={"generator": "shared"},
+        replay=True,
+        structure=_stage_structure,
+    )
 )

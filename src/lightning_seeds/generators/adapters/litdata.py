@@ -1,18 +1,57 @@
-"""litdata derives its order from an integer `seed`, on which all ranks and workers must agree."""
+"""litdata orders by the epoch and an integer `seed`, on which all ranks and workers must agree."""
 
 from typing import Any
 
-from lightning_seeds.generators.registry import register_adapter
+from lightning_seeds.generators.registry import Adapter, Structure, install
+
+_SHARED = {"": "shared"}
 
 
 def _seed(dataset: Any, value: int) -> None:
     dataset.seed = value >> 2  # litdata adds to it, and the sum must fit 32 bits
 
 
-register_adapter("litdata.StreamingDataset", seed=_seed, scope="shared", replay=True, versions=("0.2", "0.3"))
-register_adapter(
-    "litdata._BaseStreamingDatasetWrapper",
-    seed=lambda dataset, value: setattr(dataset, "_seed", value),
-    scope="shared",
-    replay=True,
+def _seed_wrapper(dataset: Any, value: int) -> None:
+    dataset._seed = value
+
+
+def _given_seed(dataset: Any) -> Any:
+    """Two datasets are read in one order if their seeds and their chunks' sizes are equal."""
+    return (dataset.seed, dataset.region_of_interest) if dataset.shuffle else None
+
+
+def _structure(dataset: Any, ranks: int) -> Structure:
+    """A node keeps its chunks, and so its cache, only while the seed stays."""
+    return Structure(steady=dataset.distributed_env.num_nodes > 1)
+
+
+def _parallel_structure(dataset: Any, ranks: int) -> Structure:
+    """With a `length`, an epoch goes on where the last one stopped, in the same order."""
+    return Structure(steady=dataset.is_cycling())
+
+
+def _combined_structure(dataset: Any, ranks: int) -> Structure:
+    return Structure(members="_datasets")
+
+
+install(
+    Adapter(
+        "litdata.StreamingDataset",
+        seed=_seed,
+        scopes=_SHARED,
+        replay=True,
+        versions=("0.2.76", "0.3"),
+        given_seed=_given_seed,
+        structure=_structure,
+    )
 )
+for _name, _wrapper_structure in (("Parallel", _parallel_structure), ("Combined", _combined_structure)):
+    install(
+        Adapter(
+            f"litdata.{_name}StreamingDataset",
+            seed=_seed_wrapper,
+            scopes=_SHARED,
+            replay=True,
+            structure=_wrapper_structure,
+        )
+    )

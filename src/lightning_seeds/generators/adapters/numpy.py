@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 import numpy as np
-from numpy.random import MT19937, PCG64, PCG64DXSM, BitGenerator, Generator, RandomState
+from numpy.random import MT19937, PCG64, PCG64DXSM, BitGenerator, Generator, RandomState, SeedSequence
 
 from lightning_seeds.generators.registry import register_adapter
 
@@ -13,9 +13,46 @@ _INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
 _Twister = ctypes.c_char * (625 * 4)  # 624 words and a position
 
 
+class _Spawner(SeedSequence):
+    """Stands in for a generator's seed sequence, from which `spawn` derives and which a reseed leaves.
+
+    While `reseeded` holds our seed and a count of its children, they derive from that seed.
+    """
+
+    original: SeedSequence
+    reseeded: tuple[int, int] | None = None
+
+    def _current(self) -> SeedSequence:
+        if self.reseeded is None:
+            return self.original
+        return SeedSequence(self.reseeded[0], n_children_spawned=self.reseeded[1])
+
+    def spawn(self, n_children: int) -> list[Any]:
+        children = self._current().spawn(n_children)
+        if self.reseeded:
+            self.reseeded = self.reseeded[0], self.reseeded[1] + n_children
+        return children
+
+    def __reduce__(self) -> Any:
+        """Copies and pickles hold NumPy's own class, so they open without this package."""
+        return functools.partial(SeedSequence, **self._current().state), ()
+
+
+class _State(dict[str, Any]):
+    """A bit generator's state. `reseeded` is no item, because checkpoints hold digests of the items."""
+
+    reseeded: tuple[int, int] | None = None
+
+
 def _seed_bits(rng: Any, value: int) -> None:
     bits = getattr(rng, "bit_generator", rng)
-    kind = type(bits)
+    kind, sequence = type(bits), bits.seed_seq
+    if type(sequence) is SeedSequence and kind.__module__.startswith("numpy."):
+        original, sequence = sequence, _Spawner(**sequence.state)
+        sequence.original = original
+        kind.__init__(bits, sequence)  # the one way to set it that NumPy 1 and 2 share
+    if type(sequence) is _Spawner:
+        sequence.reseeded = value, 0
     if kind is PCG64 or kind is PCG64DXSM:
         bits.state = {
             "bit_generator": "PCG64" if kind is PCG64 else "PCG64DXSM",
@@ -25,6 +62,20 @@ def _seed_bits(rng: Any, value: int) -> None:
         }
     else:
         bits.state = kind(value).state
+
+
+def _get_bits(rng: Any) -> _State:
+    bits = getattr(rng, "bit_generator", rng)
+    state = _State(bits.state)
+    state.reseeded = getattr(bits.seed_seq, "reseeded", None)
+    return state
+
+
+def _set_bits(rng: Any, state: _State) -> None:
+    bits = getattr(rng, "bit_generator", rng)
+    bits.state = state
+    if type(bits.seed_seq) is _Spawner:
+        bits.seed_seq.reseeded = state.reseeded
 
 
 def _seed_legacy(rng: Any, value: int) -> None:
@@ -59,6 +110,8 @@ def _get_legacy(rng: Any) -> Any:
 
 
 def _set_legacy(rng: Any, state: Any) -> None:
+    if type(rng._bit_generator).__name__ != (state["bit_generator"] if type(state) is dict else "MT19937"):
+        return  # `np.random.set_bit_generator` has put in another kind since, and the user's choice stays
     if isinstance(state, dict):
         rng.set_state(state)
         return
@@ -72,17 +125,5 @@ def _set_legacy(rng: Any, state: Any) -> None:
 
 
 register_adapter(RandomState, seed=_seed_legacy, get_state=_get_legacy, set_state=_set_legacy)
-register_adapter(
-    Generator,
-    seed=_seed_bits,
-    bits=128,
-    get_state=lambda rng: rng.bit_generator.state,
-    set_state=lambda rng, state: setattr(rng.bit_generator, "state", state),
-)
-register_adapter(
-    BitGenerator,
-    seed=_seed_bits,
-    bits=128,
-    get_state=lambda bits: bits.state,
-    set_state=lambda bits, state: setattr(bits, "state", state),
-)
+for _kind in (Generator, BitGenerator):
+    register_adapter(_kind, seed=_seed_bits, bits=128, get_state=_get_bits, set_state=_set_bits)

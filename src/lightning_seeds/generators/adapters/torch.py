@@ -3,7 +3,7 @@
 import torch
 from torch.utils.data import DistributedSampler
 
-from lightning_seeds.generators.registry import register_adapter
+from lightning_seeds.generators.registry import Adapter, install, register_adapter
 
 register_adapter(
     torch.Generator,
@@ -11,6 +11,11 @@ register_adapter(
     get_state=torch.Generator.get_state,
     set_state=torch.Generator.set_state,
 )
-register_adapter(
-    DistributedSampler, seed=lambda sampler, value: setattr(sampler, "seed", value), scope="shared"
+install(
+    Adapter(
+        DistributedSampler,
+        seed=lambda sampler, value: setattr(sampler, "seed", value),
+        scopes={"": "shared"},
+        given_seed=lambda sampler: vars(sampler).get("seed") if vars(sampler).get("shuffle") else None,
+    )
 )

@@ -3,17 +3,47 @@
 A shuffle may come before the split by worker or node, so all of them are shared.
 """
 
+import itertools
 import random
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from lightning_seeds.generators.registry import register_adapter
+from lightning_seeds.generators.registry import Adapter, Structure, install, register_adapter
+
+
+def _function_name(stage: Any) -> str:
+    return getattr(stage.f, "__name__", "") if type(stage).__name__ == "FilterFunction" else ""
+
+
+def _fixed_stages(pipeline: Any) -> int:
+    """How many stages come before the last `slice`, and so decide which rows it keeps."""
+    names = list(map(_function_name, pipeline.pipeline))
+    return max((number for number, name in enumerate(names) if name == itertools.islice.__name__), default=0)
+
+
+def _structure(pipeline: Any, ranks: int) -> Structure:
+    return Structure(fixed=tuple(f"pipeline[{number}]" for number in range(_fixed_stages(pipeline))))
+
+
+def _given_seeds(pipeline: Any) -> list[Any] | None:
+    """The integer seed of each stage that shuffles, if all of them have one."""
+    seeds = []
+    for stage in pipeline.pipeline:
+        if _function_name(stage) == "_shuffle":
+            seeds.append(stage.kw.get("seed"))
+        elif type(stage).__name__ in ("detshuffle", "SimpleShardList") and stage.seed is not None:
+            seeds.append(stage.seed)
+    return seeds if seeds and None not in seeds else None
 
 
 def _seed_pipeline(pipeline: Any, value: int) -> None:
-    seeds = random.Random(value)
-    for stage in pipeline.pipeline:
+    seeds, fixed = random.Random(value), _fixed_stages(pipeline)
+    for number, stage in enumerate(pipeline.pipeline):
         kind, seed = type(stage).__name__, seeds.getrandbits(62)
-        if kind == "FilterFunction" and getattr(stage.f, "__name__", "") == "_shuffle":
+        if number < fixed:
+            continue
+        if _function_name(stage) == "_shuffle":
             stage.kw.update(seed=None, rng=random.Random(seed))
         elif kind == "detshuffle":
             stage.seed, stage.epoch = seed, -1
@@ -21,15 +51,39 @@ def _seed_pipeline(pipeline: Any, value: int) -> None:
             stage.seed = seed
 
 
+def _resampled(source: Iterable[Any], n: int = sys.maxsize) -> Iterator[Any]:
+    """The `resampled` filter, with a generator that follows the seed. The original reads /dev/random."""
+    rng, shards = random.Random(), list(source)
+    return (rng.choice(shards) for _ in range(n))
+
+
+def _prepare(pipeline: Any) -> str | None:
+    for stage in pipeline.pipeline:
+        if _function_name(stage) == "resampled_":
+            stage.f = _resampled
+    for stage in pipeline.pipeline[: _fixed_stages(pipeline)]:
+        if _function_name(stage) == "_shuffle" and stage.kw.get("seed") is stage.kw.get("rng") is None:
+            return (
+                "it shuffles with no seed before a slice, so the slice holds other rows in each pass. Pass "
+                "any fixed seed, as in shuffle(1000, seed=0), or slice first."
+            )
+    return None
+
+
 def _seed_resampled(shards: Any, value: int) -> None:
     vars(shards).update(seed=value, epoch=-1, deterministic=True)
 
 
-register_adapter(
-    "webdataset.DataPipeline",
-    seed=_seed_pipeline,
-    bits=128,
-    scope={"": "shared", "pipeline[*].kw['rng']": "off"},
-    versions=("0.2", "1.1"),
+install(
+    Adapter(
+        "webdataset.DataPipeline",
+        seed=_seed_pipeline,
+        bits=128,
+        prepare=_prepare,
+        scopes={"": "shared", "pipeline[*].kw['rng']": "off"},
+        versions=("1.0", "1.1"),
+        given_seed=_given_seeds,
+        structure=_structure,
+    )
 )
 register_adapter("webdataset.ResampledShards", seed=_seed_resampled, scope={"": "worker", "rng": "off"})

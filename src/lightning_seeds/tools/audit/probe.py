@@ -3,11 +3,9 @@
 It alters the dataset's class, so it runs only in the audit's own processes.
 """
 
-import copy
 import functools
 import os
 import pickle
-import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from lightning_seeds.generators.bank import Bank, Rule, Survey
 from lightning_seeds.generators.edges import Transparent
+from lightning_seeds.generators.origins import words_drawn
 from lightning_seeds.generators.search import Found
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.digest import digest, is_tensor, parts
@@ -27,26 +26,6 @@ from lightning_seeds.tools.audit.records import Draw, Fetch, Lane
 _SPLIT_UP_TO = 16  # elements: a small array may hold a row's number beside its noise
 _VERDICTS = 3  # a seed set in the call may by chance be the one that the generator was built with
 _active: "Probe | None" = None
-
-
-def _outputs(found: Found, state: Any, words: int) -> bytes | None:
-    """The next raw outputs from `state`, drawn from a copy."""
-    assert found.adapter.set_state
-    if isinstance(found.obj, torch.Generator):
-        twin = torch.Generator().set_state(state)
-        return torch.empty(words, dtype=torch.int32).random_(generator=twin).numpy().tobytes()
-    if not isinstance(found.obj, (random.Random, np.random.RandomState, np.random.Generator)):
-        return None
-    rng = copy.deepcopy(found.obj)
-    found.adapter.set_state(rng, state)
-    if isinstance(rng, np.random.Generator):
-        return bytes(rng.bit_generator.random_raw(words).tobytes())
-    return rng.randbytes(4 * words) if isinstance(rng, random.Random) else rng.bytes(4 * words)
-
-
-def _runs_on(found: Found, before: Any, after: Any) -> bool:
-    ahead = _outputs(found, after, 4)
-    return ahead is None or any(ahead in (_outputs(found, before, n) or b"") for n in (2**12, 2**22))
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, bytes]]:
@@ -156,7 +135,7 @@ class Probe:
             if was != after:
                 verdicts = self._verdicts.setdefault(path, [])
                 if was and len(verdicts) < _VERDICTS and all(verdicts):
-                    verdicts.append(_runs_on(found, earlier, state))
+                    verdicts.append(words_drawn(found, earlier, state) is not None)
                 may_order = is_row and (found.is_global or not found.in_transform)
                 draws[path] = Draw(was, after, all(verdicts), may_order, found.scope)
         items = [] if not is_row else _unbatched(result) if self._yields_batches else [result]

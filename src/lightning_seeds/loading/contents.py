@@ -1,0 +1,130 @@
+"""Reads what a sample, an index or a dataset holds, without fetching anything and in bounded time.
+
+These digests are for comparing. Unlike `keys.digest` they look inside any object, and sample what is large.
+"""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_seeds.generators.edges import instance_dict, is_inert
+from lightning_seeds.generators.registry import adapter_for, package_of
+from lightning_seeds.keys.digest import digest, parts
+from lightning_seeds.loading.sequences import length_of
+
+SCALARS = (str, int, float, bytes, os.PathLike, type(None))
+_ARRAYS = (np.ndarray, torch.Tensor)
+_SMALL = 16  # items; a larger container is data, and is not searched for columns
+_ELEMENTS = 256  # of an array, that stand for all of it
+_PATHS = (str, os.PathLike)
+
+
+def spaced(size: int, most: int) -> range:
+    """At most `most` evenly spaced positions below `size`."""
+    return range(0, size, max(1, -(-size // most)))
+
+
+def _attributes(obj: Any) -> dict[str, Any]:
+    slots = (name for cls in type(obj).__mro__ for name in getattr(cls, "__slots__", ()))
+    return {**{name: getattr(obj, name, None) for name in slots}, **(instance_dict(obj) or {})}
+
+
+def leaves(value: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
+    """The numbers, texts and arrays in `value`, with their paths. A small array gives each number apart,
+    since it may hold a row's id beside its noise.
+    """
+    if isinstance(value, SCALARS):
+        yield path, value
+    elif isinstance(value, _ARRAYS) and value.dtype != object:
+        if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested):
+            return
+        flat = value.reshape(-1)
+        if len(flat) <= _SMALL:
+            yield from ((f"{path}/{number}", item) for number, item in enumerate(flat.tolist()))
+        else:
+            yield path, flat[:: spaced(len(flat), _ELEMENTS).step]
+    elif isinstance(value, (range, slice, np.generic, set, frozenset)):
+        yield path, value
+    elif isinstance(value, (list, tuple)) and len(value) > _SMALL and isinstance(value[0], (int, float)):
+        yield path, value[:: spaced(len(value), _ELEMENTS).step]
+    elif depth and not callable(value):
+        members = parts(value.tolist() if isinstance(value, np.ndarray) else value)
+        if members is None and not (is_inert(type(value)) or adapter_for(type(value))):
+            members = iter(_attributes(value).items())
+        for key, member in itertools.islice(members or (), _ELEMENTS):
+            yield from leaves(member, f"{path}/{key}", depth - 1)
+
+
+def content_digest(value: Any) -> bytes | None:
+    """None if nothing in `value` can be read."""
+    found = [leaf for _, leaf in leaves(value, depth=6)]
+    return digest(found) if found else None
+
+
+def is_column(value: Any) -> bool:
+    """Whether `value` is a sequence whose items can be read without running the user's code."""
+    if isinstance(value, _ARRAYS):
+        return value.ndim > 0 and not getattr(value, "is_meta", False)
+    is_table = package_of(type(value)) in ("pandas", "pyarrow") and hasattr(type(value), "take")
+    return is_table or type(value) in (list, tuple, range, dict)
+
+
+def is_dataset(value: Any) -> bool:
+    kind = type(value)
+    has_methods = hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
+    is_container = isinstance(value, (*SCALARS, Mapping, list, tuple)) or is_inert(kind) or is_column(value)
+    return has_methods and not (is_container or callable(value))
+
+
+def held(obj: Any, path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
+    """The columns and the torch datasets that `obj` holds, also in small containers and in helper objects."""
+    if is_column(obj):
+        yield path, obj
+        size = len(obj)
+        members = parts(obj) if size <= _SMALL or (type(obj) is list and is_dataset(obj[0])) else None
+    else:
+        members = iter(_attributes(obj).items())
+    for name, value in members or () if depth else ():
+        if isinstance(value, SCALARS) or callable(value) or adapter_for(type(value)):
+            continue
+        if isinstance(value, torch.utils.data.Dataset) or (is_dataset(value) and not _is_storage(value)):
+            yield f"{path}.{name}", value
+        elif is_column(value) or not is_inert(type(value)):
+            yield from held(value, f"{path}.{name}", depth - 1)
+
+
+def _is_storage(value: Any) -> bool:
+    """A thin cover over one table, such as Hugging Face's, is read as that table."""
+    tables = [v for v in _attributes(value).values() if package_of(type(v)) == "pyarrow" and is_column(v)]
+    return len(tables) == 1 and len(tables[0]) == length_of(value)
+
+
+def rows_at(column: Any, positions: range) -> list[Any]:
+    if type(column) is dict:
+        return list(itertools.islice(column.items(), 0, None, positions.step))
+    package = package_of(type(column))
+    if package == "pyarrow":  # `take` would join all chunks in memory
+        return [column.slice(position, 1).to_pylist() for position in positions]
+    if package == "pandas":
+        column = column.take(list(positions))
+        return list(column.itertuples(index=False) if hasattr(column, "itertuples") else column)
+    return list(column[:: positions.step])
+
+
+def row_digests(column: Any, most: int, *, relative: bool = False) -> list[bytes]:
+    """A digest for each of at most `most` rows. With `relative`, paths lose the folder that they share,
+    which may differ from node to node.
+    """
+    rows = [[leaf for _, leaf in leaves(row)] for row in rows_at(column, spaced(len(column), most))]
+    if relative:
+        paths = [
+            str(leaf) for row in rows for leaf in row if isinstance(leaf, _PATHS) and os.sep in str(leaf)
+        ]
+        # Not `commonpath`, which would turn the two slashes of a URL into one.
+        folder = os.path.commonprefix(paths).rpartition(os.sep)[0]  # noqa: RUF071
+        rows = [[str(v).removeprefix(folder) if isinstance(v, _PATHS) else v for v in row] for row in rows]
+    return list(map(digest, rows))

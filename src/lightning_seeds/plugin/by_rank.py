@@ -1,0 +1,27 @@
+"""Finds the generators that the user has seeded by rank, by comparing the ranks' seeds."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lightning_seeds.generators.origins import seed_of
+from lightning_seeds.generators.relations import rank_key
+from lightning_seeds.generators.search import Found
+from lightning_seeds.plugin import ranks
+
+
+def seeded_by_rank(trainer: Any, generators: Iterable[Found]) -> dict[str, int]:
+    """Entries for `Relations.by_rank`. All ranks must call this, when our own seeds are alike on them.
+
+    States would not do: they also differ where the system gave the seed, or where one rank has drawn more.
+    """
+    rank, size = ranks.data_parallel_layout(trainer)
+    if size == 1:
+        return {}
+    ours = {rank_key(found): seed_of(found) for found in generators if found.adapter.get_state}
+    everyone = ranks.gather(trainer, (rank, ours))
+    result = {}
+    for key, seed in ours.items():
+        seeds = {theirs.get(key) for _, theirs in everyone}
+        if None not in seeds and len(seeds) > 1:
+            result[key] = min(other for other, theirs in everyone if theirs[key] == seed)
+    return result

@@ -1,0 +1,87 @@
+"""Runs the checks on a run's outcome, each when it is due. None of them changes a draw."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from lightning_seeds.errors import note
+from lightning_seeds.loading.readers import Reader
+from lightning_seeds.plugin import agreement, hooks, replicas
+from lightning_seeds.plugin.holdout import Trained
+from lightning_seeds.plugin.host import Host
+
+# Optimizer steps of this process. The first may have a learning rate of 0, and the later ones see more rows.
+_CHECKED_STEPS = (1, 8, 64, 512)
+
+
+class Guards:
+    """For one call of `fit`, `validate` or `test`. All ranks must make the same calls."""
+
+    def __init__(self, host: Host, warn: Callable[[str], None]) -> None:
+        self._host, self._trainer, self._warn = host, host.trainer, warn
+        self.trained = Trained.of(self._trainer.lightning_module)
+        if self._trainer.state.fn == "fit" and not self._trainer.global_step:
+            self.trained.clear()  # as for the next fold, whose weights may have been reset
+        self._batches = self._epochs = 0
+        self._has_drifted = self._checkpoint_is_unrecorded = False
+        self._seen: list[Reader] = []
+
+    def _is_new(self, reader: Reader) -> bool:
+        is_new = reader not in self._seen
+        same_place = (reader.site.stage, reader.site.name)
+        self._seen = [reader, *(r for r in self._seen if (r.site.stage, r.site.name) != same_place)]
+        return is_new
+
+    def after_batch(self, readers: list[Reader], *, is_first: bool) -> None:
+        """After each training batch. `is_first`: of those that this process runs in this epoch."""
+        self._batches += 1
+        if is_first:
+            agreement.check_openings(self._trainer, readers, self._trainer.current_epoch)
+            self.note_training_rows(list(filter(self._is_new, readers)))
+        if self._batches / self._trainer.accumulate_grad_batches in _CHECKED_STEPS:
+            self._compare_ranks(readers, is_over=False)
+
+    def after_epoch(self, readers: list[Reader]) -> None:
+        self._compare_ranks(readers if self._batches else [], is_over=True)
+        self._epochs += bool(self._batches)
+
+    def _compare_ranks(self, readers: list[Reader], *, is_over: bool) -> None:
+        if self._trainer.world_size == 1:
+            return
+        for reader in readers if not self._epochs else ():
+            agreement.check_peers(self._trainer, reader, is_over=is_over)
+            agreement.check_shards(self._trainer, reader)
+        if not (self._has_drifted or self._host.averages_weights) and (text := replicas.drift(self._trainer)):
+            self._has_drifted = True
+            self._warn(text)
+
+    def note_training_rows(self, readers: list[Reader]) -> None:
+        for reader in readers if self._batches else ():
+            self.trained.add(reader.rows())
+
+    def load_checkpoint(self, state: Mapping[str, Any] | None) -> None:
+        """`state` is ours from the checkpoint, if it has any."""
+        self._checkpoint_is_unrecorded = state is None
+        self.trained.load(state or {})
+
+    def before_evaluation(self, readers: list[Reader]) -> None:
+        trainer = self._trainer
+        if trainer.sanity_checking or trainer.overfit_batches or not trainer.is_global_zero:
+            return
+        is_fit = trainer.state.fn == "fit"
+        if self._checkpoint_is_unrecorded and not is_fit and hooks.has_drawn(trainer.datamodule):
+            self._warn(
+                "The checkpoint was made without SeedCallback, and the DataModule's hooks draw from the "
+                "`split` stream. If that makes a split, it is not the one of a run without lightning-seeds, "
+                "and these rows may have been trained on. Evaluate with the DataModule that trained it, or "
+                "split with a generator of a fixed seed."
+            )
+        for reader in filter(self._is_new, readers) if self.trained else ():
+            leaked, total = self.trained.leak(reader.rows())
+            # Within a fit, a loader of training rows alone is there to measure the fit to them.
+            if leaked and not (is_fit and leaked == total):
+                text = (
+                    f"{leaked:,} of its {total:,} rows are in the split that these weights were trained "
+                    "on, so its results are too good. Make the split as the training run did: with the same "
+                    "seed, streams and fold, and in a setup() that the Trainer calls."
+                )
+                reader.warn(note(text, f"a leak into the {reader.site}"))

@@ -1,0 +1,45 @@
+"""Checks that DDP's replicas hold the same weights. DDP itself does so only at the start."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_seeds.keys.digest import digest
+from lightning_seeds.plugin import ranks
+
+_SAMPLED = 64  # elements of each parameter
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _replicated(ddp: DistributedDataParallel) -> Iterator[tuple[str, torch.Tensor]]:
+    """A subclass of Parameter's data, such as a DTensor, is sharded or quantised in a way of its own."""
+    for name, parameter in ddp.module.named_parameters():
+        is_plain = type(parameter.data) is torch.Tensor and parameter.layout == torch.strided
+        if parameter.requires_grad and is_plain and name not in ddp.parameters_to_ignore:
+            yield name, parameter.data
+
+
+def _checksum(weight: torch.Tensor) -> bytes:
+    """The sum of the bits sees a change anywhere, and the sample sees changes that cancel in that sum."""
+    weight = torch.view_as_real(weight) if weight.is_complex() else weight
+    bits = weight.view(_INTEGERS[weight.element_size()]).reshape(-1)
+    return digest(torch.cat([bits.sum(dtype=bits.dtype)[None], bits[:: len(bits) // _SAMPLED + 1]]))
+
+
+def drift(trainer: Any) -> str | None:
+    """A warning's text if the replicas differ. All ranks must call this."""
+    ddp = trainer.strategy.model
+    if not isinstance(ddp, DistributedDataParallel) or ddp.process_group.size() != trainer.world_size:
+        return None
+    ours = {name: _checksum(weight) for name, weight in _replicated(ddp)}
+    if len(set(ranks.gather(trainer, digest(ours)))) == 1:
+        return None
+    everyone = ranks.gather(trainer, ours)
+    name = next((name for name in ours if any(theirs.get(name) != ours[name] for theirs in everyone)), "")
+    return (
+        f"DDP's replicas differ at step {trainer.global_step}, first in {name}, so each rank trains a "
+        "model of its own. If code adds noise to the weights before backward, draw it from "
+        "current_seeds('shared'). If it changes them from a rank's own batch, all-reduce that change."
+    )
