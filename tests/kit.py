@@ -236,6 +236,22 @@ def ddp(ranks, *args, **options):
     return on_ranks(ranks, lambda: fit(*args, **options))
 
 
+def warned(ranks, *args, **options):
+    """Each rank's run, and the SeedWarnings of all ranks."""
+
+    def job():
+        with seed_warnings() as said:
+            run = fit(*args, **options)
+        return run, said
+
+    runs, said = zip(*on_ranks(ranks, job), strict=True)
+    return list(runs), [text for texts in said for text in texts]
+
+
+def rank():
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+
+
 def global_steps(runs, stage="train"):
     """For each step, the rows of all ranks, sorted."""
     together = zip(*(run.steps(stage) for run in runs), strict=True)

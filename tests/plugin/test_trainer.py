@@ -211,9 +211,12 @@ def test_the_summary_names_the_seed_and_each_generator(capsys):
     assert capsys.readouterr().out == ""
 
 
-def test_the_seed_reaches_the_logger():
-    fit(seed=77, logger=CSVLogger(".", version=0))
-    assert "lightning_seeds/seed: 77" in Path("lightning_logs/version_0/hparams.yaml").read_text()
+def test_the_seed_and_the_streams_reach_the_logger():
+    fit(seed=77, logger=CSVLogger(".", version=0), plugin={"streams": {"order": 3, "*.rng": 4}})
+    text = Path("lightning_logs/version_0/hparams.yaml").read_text()
+    assert all(
+        f"lightning_seeds/{line}" in text for line in ("seed: 77", "streams/order: 3", "streams/_.rng: 4")
+    )
 
 
 def test_the_mixin_works_without_a_trainer_and_through_super():

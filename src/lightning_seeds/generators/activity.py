@@ -5,26 +5,41 @@ from typing import Any
 
 from lightning_seeds.generators.origins import words_drawn
 from lightning_seeds.generators.sources import Source
-from lightning_seeds.keys.digest import digest
+from lightning_seeds.keys.digest import digest, is_tensor
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    try:
+        return bool(a.equal(b) if is_tensor(a) else a == b)
+    except ValueError:  # it holds arrays
+        return digest(a) == digest(b)
 
 
 class Activity:
     """Reading states is slow next to a sample's seeding, so use this on a few samples or steps only."""
 
     def __init__(self, sources: Iterable[Source]) -> None:
-        self._marks = {source: self._read(source) for source in sources if source.found.adapter.get_state}
+        self._states = {s: read(s.found.obj) for s in sources if (read := s.found.adapter.get_state)}
 
-    @staticmethod
-    def _read(source: Source) -> tuple[Any, bytes]:
-        assert source.found.adapter.get_state
-        state = source.found.adapter.get_state(source.found.obj)
-        return state, digest(state)
+    def moved(self) -> dict[Source, tuple[Any, Any]]:
+        """The earlier and the present state of each source whose state has changed since the last call."""
+        before, self._states = self._states, Activity(self._states)._states
+        return {s: (before[s], now) for s, now in self._states.items() if not _is_same(before[s], now)}
 
-    def drawn(self, most: int = 2**22) -> dict[Source, int]:
-        """The words that each source has given since the last call, unless the code reseeded it."""
-        counts = {}
-        for source, (before, was) in self._marks.items():
-            after, now = self._marks[source] = self._read(source)
-            if now != was and (count := words_drawn(source.found, before, after, most)):
-                counts[source] = count
-        return counts
+    def changes(self) -> dict[Source, bool]:
+        """For each source that has moved, whether it was reseeded. It is quick, and starts no new span.
+
+        torch's state begins with its seed. Any other that has run on very far counts as reseeded too.
+        """
+        states = self._states
+        moved, self._states = self.moved(), states
+        return {
+            source: not before[:8].equal(now[:8])
+            if is_tensor(now)
+            else words_drawn(source.found, before, now, 2**20) is None
+            for source, (before, now) in moved.items()
+        }
+
+    def drawn(self, most: int = 2**22) -> list[Source]:
+        """Those of `moved` that have run on, by at most `most` words. The others were reseeded."""
+        return [s for s, states in self.moved().items() if words_drawn(s.found, *states, most) is not None]

@@ -18,6 +18,7 @@ class Structure(NamedTuple):
     fixed: tuple[str, ...] = ()  # what orders rows there decides which rows are read, and is left alone
     steady: bool = False  # the library moves on by itself, so its seeds must be the same in each epoch
     keeps_epoch: bool = False  # its `set_epoch` would change what it means, and is not called
+    is_cut: bool = False  # it ends after a set number of rows
     members: str = ""  # a list of datasets that are read in turn, and so hold no twins of each other
 
 

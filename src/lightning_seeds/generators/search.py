@@ -56,6 +56,7 @@ class Found:
     scope: str | None = None  # what an adapter declared
     is_global: bool = False
     is_steady: bool = False  # it gets one seed for all epochs
+    may_be_cut: bool = False  # it orders a library's stream, of which other code may read only a part
     library: str = ""  # the path of the outermost object of an adapted library that holds it
 
 
@@ -227,7 +228,7 @@ class Search:
         structure = adapter.structure(obj, self.ranks) if adapter.structure else Structure()
         library = node.holders[0].path if node.holders else ""
         node = node._replace(holders=(*node.holders, _Holder(node.path, adapter.scopes, structure)))
-        if structure.keeps_epoch:
+        if structure.keeps_epoch or (adapter.structure and self._is_off(node.path)):
             self.keep_epoch.append(obj)
         if (
             self.prepare
@@ -240,7 +241,10 @@ class Search:
             found = Found([node.path], obj, adapter, node.in_transform, node.pipeline, node.scope)
             found.is_steady = not adapter.get_state and any(h.structure.steady for h in node.holders)
             # A user's transform keeps a line of its own in the summary, wherever a library holds it.
-            found.library = library if node.parent and adapter_for(type(node.parent.edge.value)) else ""
+            is_own = found.scope or (node.parent and adapter_for(type(node.parent.edge.value)))
+            found.library = library if is_own else ""
+            is_wrapped = "." in node.holders[0].path
+            found.may_be_cut = is_wrapped or any(holder.structure.is_cut for holder in node.holders)
             self.found[id(obj)] = found
             step: _Node | None = node if found.scope != "off" else None
             while step:

@@ -3,6 +3,7 @@
 These digests are for comparing. Unlike `keys.digest` they look inside any object, and sample what is large.
 """
 
+import collections
 import itertools
 import os
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from lightning_seeds.keys.digest import digest, parts
 from lightning_seeds.loading.sequences import length_of
 
 SCALARS = (str, int, float, bytes, os.PathLike, type(None))
+DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _ARRAYS = (np.ndarray, torch.Tensor)
 _SMALL = 16  # items; a larger container is data, and is not searched for columns
 _ELEMENTS = 256  # of an array, that stand for all of it
@@ -65,12 +67,25 @@ def content_digest(value: Any) -> bytes | None:
     return digest(found) if found else None
 
 
+def _is_kind(value: Any, package: str, *names: str) -> bool:
+    return any(package_of(cls) == package and cls.__name__ in names for cls in type(value).__mro__)
+
+
+def is_arrow(value: Any) -> bool:
+    return _is_kind(value, "pyarrow", "Table", "RecordBatch", "ChunkedArray", "Array")
+
+
+def is_pandas(value: Any) -> bool:
+    return _is_kind(value, "pandas", "DataFrame", "Series", "Index")
+
+
 def is_column(value: Any) -> bool:
     """Whether `value` is a sequence whose items can be read without running the user's code."""
-    if isinstance(value, _ARRAYS):
-        return value.ndim > 0 and not getattr(value, "is_meta", False)
-    is_table = package_of(type(value)) in ("pandas", "pyarrow") and hasattr(type(value), "take")
-    return is_table or type(value) in (list, tuple, range, dict)
+    if isinstance(value, torch.Tensor):
+        return value.layout == torch.strided and not (value.is_nested or value.is_meta) and value.ndim > 0
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return type(value) in (list, tuple, range, *DICTS) or is_pandas(value) or is_arrow(value)
 
 
 def is_dataset(value: Any) -> bool:
@@ -91,6 +106,8 @@ def held(obj: Any, path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
     for name, value in members or () if depth else ():
         if isinstance(value, SCALARS) or callable(value) or adapter_for(type(value)):
             continue
+        if hasattr(type(value), "train_dataloader"):  # its DataModule, which holds the other splits
+            continue
         if isinstance(value, torch.utils.data.Dataset) or (is_dataset(value) and not _is_storage(value)):
             yield f"{path}.{name}", value
         elif is_column(value) or not is_inert(type(value)):
@@ -99,20 +116,24 @@ def held(obj: Any, path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
 
 def _is_storage(value: Any) -> bool:
     """A thin cover over one table, such as Hugging Face's, is read as that table."""
-    tables = [v for v in _attributes(value).values() if package_of(type(v)) == "pyarrow" and is_column(v)]
+    tables = [v for v in _attributes(value).values() if is_arrow(v)]
     return len(tables) == 1 and len(tables[0]) == length_of(value)
 
 
 def rows_at(column: Any, positions: range) -> list[Any]:
-    if type(column) is dict:
+    if isinstance(column, dict):
         return list(itertools.islice(column.items(), 0, None, positions.step))
-    package = package_of(type(column))
-    if package == "pyarrow":  # `take` would join all chunks in memory
+    if is_arrow(column):  # `take` would join all chunks in memory
         return [column.slice(position, 1).to_pylist() for position in positions]
-    if package == "pandas":
+    if is_pandas(column):
         column = column.take(list(positions))
         return list(column.itertuples(index=False) if hasattr(column, "itertuples") else column)
     return list(column[:: positions.step])
+
+
+def first_leaves(column: Any) -> list[Any]:
+    """What the first row holds, which shows the kind of a column."""
+    return [leaf for _, leaf in leaves(rows_at(column, spaced(len(column), 1)))]
 
 
 def row_digests(column: Any, most: int, *, relative: bool = False) -> list[bytes]:

@@ -37,7 +37,10 @@ class _Loader:
         in_dataset = {id(source.found.obj) for source in fetching}
         ordering = [source for source in order.runner.bank.sources if id(source.found.obj) not in in_dataset]
         size = length_of(reader.loader.dataset)
-        return cls(reader, size, _by_state(ordering), _by_state(fetching), order.shuffled is False)
+        # A list, or a sampler of the user's that holds no generator, is taken to have an order of its own.
+        is_own = order.shuffled is None and not order.runner.is_stock
+        is_in_order = order.shuffled is False or (is_own and all(s.found.is_global for s in ordering))
+        return cls(reader, size, _by_state(ordering), _by_state(fetching), is_in_order)
 
 
 def _twins(ours: dict[Hashable, list[Source]], theirs: dict[Hashable, list[Source]]) -> dict[str, Source]:

@@ -5,22 +5,24 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
-from lightning_seeds.errors import SeedError
+from lightning_seeds.errors import SeedError, note
 from lightning_seeds.generators.bank import Survey
 from lightning_seeds.generators.relations import Relations
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.generators.sources import Source
-from lightning_seeds.loading import map_fetcher, shuffles, stream_fetcher
+from lightning_seeds.loading import first_row, map_fetcher, shuffles, stream_fetcher
 from lightning_seeds.loading.fetcher import Fetcher, Parcel
 from lightning_seeds.loading.order import Openings, Order, Step
 from lightning_seeds.loading.rows import Rows
 from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.loading.site import Site
 from lightning_seeds.loading.workers import Workers
+
+T = TypeVar("T")
 
 _WATCHED_BATCHES = 4
 
@@ -104,17 +106,26 @@ class Reader(ABC):
     def rows(self) -> Rows | None:
         """The rows that a map-style loader may read. They are looked up again in each pass."""
         seen = self.observed
-        if seen.rows is None and self.order is not None:
-            seen.rows = Rows.of(self.loader.dataset, self.order.sampler)
+        if seen.rows is None and (order := self.order) is not None:
+            seen.rows = self.inspect(lambda dataset: Rows.of(dataset, order.sampler))
             seen.first_rows = seen.first_rows or seen.rows
         return seen.rows
+
+    def inspect(self, look: Callable[[Any], T]) -> T | None:
+        """`look(dataset)`. A dataset can hold anything, and a check on it must not end a run."""
+        try:
+            return look(self.loader.dataset)
+        except Exception as error:
+            text = f"Its split and its ranks' copies are not checked: its dataset raised {error!r}."
+            self.warn(note(text, "the dataset cannot be inspected"))
+            return None
 
     def survey(self) -> Survey:
         return Survey(self.settings, self._barren, relations=self.relations, ranks=self.site.world_size)
 
     def _say(self, notes: list[str]) -> None:
-        for note in notes:
-            self.warn(note)
+        for text in notes:
+            self.warn(text)
 
     def _receive(self, parcel: Parcel) -> None:
         self._say(parcel.notes)
@@ -236,7 +247,7 @@ class StreamReader(Reader):
         shards = self.observed.shards
         shards[report.worker].add(report.rows)
         # A pass that is cut after a few rows, as the sanity check's is, shows too little.
-        self._order_is_checked |= is_last or shards[report.worker].count >= shuffles.COMPARED_ROWS
+        self._order_is_checked |= is_last or shards[report.worker].count > first_row.LATER_ROWS
         is_done = is_last or all(shard.count >= shuffles.NOTED_ROWS for shard in shards.values())
         if is_done and (text := shuffles.overlap(list(shards.values()))):
             self.warn(text)

@@ -28,6 +28,7 @@ _LOADER = {
     "place": dict,
     "own_places": dict,
 }
+_FINGERPRINTS = ("members", "order")  # a state without them is of the first release
 
 
 def header(settings: Settings) -> dict[str, Any]:
@@ -61,10 +62,10 @@ def check_format(state: Any) -> None:
                 f"and this release reads up to {known}. Upgrade lightning-seeds."
             )
     check_fields(state, _HEADER)
+    check_fields({"by_rank": [], "trained": {}, **state}, {"by_rank": list, "trained": dict})
     for loader in state["loaders"].values():
         check_fields(loader, _LOADER)
-        for name in ("members", "order"):
-            check_fields({name: [], **loader}, {name: list})
+        check_fields({**dict.fromkeys(_FINGERPRINTS), **loader}, dict.fromkeys(_FINGERPRINTS, (str, _NONE)))
         check_fields(loader["own_places"], dict.fromkeys(loader["own_places"], dict))
         for place in (loader["place"], *loader["own_places"].values()):
             if set(place) - {"tail", "remembers"}:
@@ -108,8 +109,9 @@ def record(reader: Reader, place: dict[str, Any]) -> dict[str, Any]:
     """A loader's entry in the state. Only `own_places`, which is keyed by rank, differs between ranks."""
     entry = describe(reader)
     if (now := reader.rows()) and (first := reader.observed.first_rows):
-        # A hook may change the indices. A resumed run then builds the first again, or restores the latest.
-        entry.update(members=sorted({first.members, now.members}), order=sorted({first.order, now.order}))
+        # Indices that have changed since the loader was built are resampled, and are no split.
+        for name in _FINGERPRINTS:
+            entry[name] = getattr(now, name) if getattr(now, name) == getattr(first, name) else None
     if not is_plain(place):
         reader.warn(
             "The dataset's state_dict holds more than tensors, numbers, text, lists and dicts. It is left "
@@ -141,14 +143,14 @@ def seed_changes(state: Mapping[str, Any], settings: Settings) -> Iterator[str]:
 
 
 def _has_other_rows(saved: Mapping[str, Any], reader: Reader, fingerprint: str) -> bool:
-    """The first release saved no fingerprints. Where each rank has rows of its own, they are rank 0's."""
+    """Where each rank has rows of its own, the fingerprints are those of rank 0."""
     site, rows = reader.site, reader.rows()
     is_own = saved["per_rank"] or (reader.order is not None and reader.order.per_rank)
     if not (rows and saved.get(fingerprint)) or (
         is_own and (site.rank or saved["world_size"] != site.world_size)
     ):
         return False
-    return getattr(rows, fingerprint) not in saved[fingerprint]
+    return bool(getattr(rows, fingerprint) != saved[fingerprint])
 
 
 def data_changes(saved: Mapping[str, Any], reader: Reader) -> Iterator[str]:

@@ -20,7 +20,7 @@ from lightning_seeds.generators.search import Found
 from lightning_seeds.generators.sources import Reseeder, Saved, Source, Swap
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
-from lightning_seeds.loading import shuffles, stream_scopes
+from lightning_seeds.loading import first_row, shuffles, stream_scopes
 from lightning_seeds.loading.fetcher import Fetcher, Parcel
 from lightning_seeds.loading.sequences import take, unchanged
 from lightning_seeds.loading.site import Site
@@ -179,7 +179,7 @@ class StreamFetcher(Fetcher):
         self._rows_to_note = shuffles.NOTED_ROWS if self._checks_order and not samples else 0
         # One shard stands for all. A library that we know draws with its own generators, and reads ahead.
         is_first = not (self.site.rank or self.worker or adapter_for(type(self.dataset)))
-        self._live_suspects = suspects if is_first else []
+        self._live_suspects = [s for s in suspects if is_first and s.path not in self._reseeded]
 
     def fetch(self, ticket: Ticket) -> Parcel:
         if ticket.serial != self._serial:
@@ -238,12 +238,12 @@ class StreamFetcher(Fetcher):
         suspects, self._live_suspects = self._live_suspects, []
         if suspects:
             in_worker = self.worker is not None
-            self._live_rows = shuffles.watched_rows(self.dataset, suspects, self._say, in_worker=in_worker)
+            self._live_rows = first_row.watched_rows(self.dataset, suspects, self._found, in_worker=in_worker)
         else:
             self._live_rows = iter(self.dataset)
 
-    def _say(self, text: str) -> None:
-        self.survey.notes.append(text)
+    def _found(self, path: str, where: str) -> None:
+        self.survey.notes.append(shuffles.shuffles_apart(path, where))
 
     def _start(self, bookmark: dict[str, Any] | None) -> None:
         """Open the pass, at `bookmark` if there is one.
@@ -298,7 +298,7 @@ class StreamFetcher(Fetcher):
                 f"__init__, or declare scopes={dict.fromkeys((s.path for s in new), 'off')} if you seed it "
                 "yourself."
             )
-            self._say(text)
+            self.survey.notes.append(text)
         self._live_collating = True
         batch = self.collate_fn(list(rows) if self._batch_size else rows[0])
         if self._adopt():

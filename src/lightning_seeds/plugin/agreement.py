@@ -12,6 +12,7 @@ from lightning_seeds.loading import copies, shuffles
 from lightning_seeds.loading.contents import content_digest
 from lightning_seeds.loading.order import FIRST_UNITS, Order
 from lightning_seeds.loading.readers import Reader
+from lightning_seeds.loading.samplers import shards_itself
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.plugin import ranks
 
@@ -57,9 +58,13 @@ def _warn_if_unshuffled(reader: Reader, order: Order) -> None:
         )
 
 
+def _columns(reader: Reader) -> dict[str, copies.Column]:
+    return reader.inspect(copies.columns_of) or {}
+
+
 def _difference(trainer: Any, reader: Reader) -> str | None:
     """The first way in which another rank's dataset differs from rank 0's."""
-    ours = copies.columns_of(reader.loader.dataset)
+    ours = _columns(reader)
     if len(set(ranks.gather(trainer, digest(ours)))) == 1:
         return None
     first, *others = ranks.gather(trainer, ours)
@@ -109,9 +114,7 @@ def check_peers(trainer: Any, reader: Reader, *, is_over: bool) -> None:
     peers = [(first_with[key], rank) for rank, key in everyone if key is not None and first_with[key] != rank]
     if not peers:
         return
-    datasets = dict(
-        ranks.gather(trainer, (reader.site.rank, digest(copies.columns_of(reader.loader.dataset))))
-    )
+    datasets = dict(ranks.gather(trainer, (reader.site.rank, digest(_columns(reader)))))
     if datasets[peers[0][0]] != datasets[peers[0][1]]:
         return
     own = f"If each should read its own, declare scopes={{{order.path!r}: 'rank'}}. "
@@ -122,6 +125,24 @@ def check_peers(trainer: Any, reader: Reader, *, is_over: bool) -> None:
         "the strategy's distributed_sampler_kwargs give the data-parallel rank and size."
     )
     reader.warn(note(text, f"peers by {order.path}"))
+
+
+def check_own_rows(trainer: Any, reader: Reader) -> None:
+    """After hooks that made an unseeded generator: warn if ranks that share nothing out hold equal rows."""
+    order, site = reader.order, reader.site
+    if site.world_size == 1 or (order is not None and (not order.per_rank or shards_itself(order.sampler))):
+        return
+    if order is None:
+        ours: Hashable = next(iter(reader.openings.values()), None)
+    else:
+        columns = {path: column for path, column in _columns(reader).items() if column.has_a_row_a_sample}
+        ours = digest(columns) if columns else None
+    if set(ranks.gather(trainer, ours)) == {ours} != {None}:
+        reader.warn(
+            "All ranks read the same rows, and a hook that built them made a generator with no seed. In "
+            "setup() and the dataloader hooks, that gets one seed on all ranks, as a split needs. For rows "
+            "of each rank's own, seed it by rank: current_seeds().child(trainer.global_rank).numpy()."
+        )
 
 
 def check_shards(trainer: Any, reader: Reader) -> None:

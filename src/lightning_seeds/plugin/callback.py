@@ -8,7 +8,6 @@ import pytorch_lightning
 
 from lightning_seeds.generators.settings import check_scopes, check_streams
 from lightning_seeds.keys.tree import check_seed
-from lightning_seeds.loading.state import check_format
 from lightning_seeds.plugin.options import Options
 from lightning_seeds.plugin.predictions import PredictionCount
 from lightning_seeds.plugin.resume import STATE_KEY
@@ -78,9 +77,7 @@ class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             return
         session = open_session(trainer)
         if (state := checkpoint["callbacks"].get(STATE_KEY)) is not None:
-            check_format(state)
-            session.progress.load(state, strict=self._options.strict_resume)
-            session.guards.load_checkpoint(state)
+            session.resume(state, strict=self._options.strict_resume)
         else:
             session.warn(
                 "The checkpoint was made without SeedCallback. Training goes on with seeded data, but in "

@@ -1,12 +1,12 @@
 """Runs the checks on a run's outcome, each when it is due. None of them changes a draw."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from lightning_seeds.errors import note
 from lightning_seeds.loading.readers import Reader
-from lightning_seeds.plugin import agreement, hooks, replicas
+from lightning_seeds.plugin import agreement, replicas
 from lightning_seeds.plugin.holdout import Trained
+from lightning_seeds.plugin.hooks import hook_use
 from lightning_seeds.plugin.host import Host
 
 # Optimizer steps of this process. The first may have a learning rate of 0, and the later ones see more rows.
@@ -18,11 +18,10 @@ class Guards:
 
     def __init__(self, host: Host, warn: Callable[[str], None]) -> None:
         self._host, self._trainer, self._warn = host, host.trainer, warn
-        self.trained = Trained.of(self._trainer.lightning_module)
-        if self._trainer.state.fn == "fit" and not self._trainer.global_step:
-            self.trained.clear()  # as for the next fold, whose weights may have been reset
+        self.trained = Trained.of(self._trainer)
         self._batches = self._epochs = 0
         self._has_drifted = self._checkpoint_is_unrecorded = False
+        self.hooks_took_entropy = False  # those of the module; a DataModule's are on record in `hook_use`
         self._seen: list[Reader] = []
 
     def _is_new(self, reader: Reader) -> bool:
@@ -36,7 +35,11 @@ class Guards:
         self._batches += 1
         if is_first:
             agreement.check_openings(self._trainer, readers, self._trainer.current_epoch)
-            self.note_training_rows(list(filter(self._is_new, readers)))
+            new = list(filter(self._is_new, readers))
+            self.note_training_rows(new)
+            if self.hooks_took_entropy or hook_use(self._trainer.datamodule).took_entropy:
+                for reader in new if not self._epochs else ():
+                    agreement.check_own_rows(self._trainer, reader)
         if self._batches / self._trainer.accumulate_grad_batches in _CHECKED_STEPS:
             self._compare_ranks(readers, is_over=False)
 
@@ -55,28 +58,33 @@ class Guards:
             self._warn(text)
 
     def note_training_rows(self, readers: list[Reader]) -> None:
-        for reader in readers if self._batches else ():
-            self.trained.add(reader.rows())
+        for reader in readers if self._batches or self._trainer.global_step else ():
+            self.trained.add(reader)
 
-    def load_checkpoint(self, state: Mapping[str, Any] | None) -> None:
-        """`state` is ours from the checkpoint, if it has any."""
-        self._checkpoint_is_unrecorded = state is None
-        self.trained.load(state or {})
+    def note_training_orders(self, readers: list[Reader]) -> None:
+        """Call it before the first pass, while the generators are as the user seeded them."""
+        for reader in readers:
+            self.trained.add_orders(reader)
+
+    def load_checkpoint(self, record: Mapping[str, str] | None) -> None:
+        """`record` is None for a checkpoint that was made without the plugin."""
+        self._checkpoint_is_unrecorded = record is None
+        self.trained.load(record or {})
 
     def before_evaluation(self, readers: list[Reader]) -> None:
         trainer = self._trainer
         if trainer.sanity_checking or trainer.overfit_batches or not trainer.is_global_zero:
             return
         is_fit = trainer.state.fn == "fit"
-        if self._checkpoint_is_unrecorded and not is_fit and hooks.has_drawn(trainer.datamodule):
+        if self._checkpoint_is_unrecorded and not is_fit and hook_use(trainer.datamodule).has_drawn:
             self._warn(
-                "The checkpoint was made without SeedCallback, and the DataModule's hooks draw from the "
-                "`split` stream. If that makes a split, it is not the one of a run without lightning-seeds, "
+                "The checkpoint was made without lightning-seeds, and the DataModule's hooks draw from the "
+                "`split` stream. If that makes a split, it is not the one that the training run had, "
                 "and these rows may have been trained on. Evaluate with the DataModule that trained it, or "
                 "split with a generator of a fixed seed."
             )
         for reader in filter(self._is_new, readers) if self.trained else ():
-            leaked, total = self.trained.leak(reader.rows())
+            leaked, total = self.trained.leak(reader)
             # Within a fit, a loader of training rows alone is there to measure the fit to them.
             if leaked and not (is_fit and leaked == total):
                 text = (
@@ -85,3 +93,9 @@ class Guards:
                     "seed, streams and fold, and in a setup() that the Trainer calls."
                 )
                 reader.warn(note(text, f"a leak into the {reader.site}"))
+            if path := self.trained.shared_order(reader):
+                reader.warn(
+                    f"{path} is shuffled with the seed of a training stream, but each gets an order of its "
+                    "own. If they are one stream, from which your code takes or skips rows, these rows are "
+                    f"trained on: declare scopes={{{path!r}: 'off'}}. If not, scopes={{{path!r}: 'shared'}}."
+                )

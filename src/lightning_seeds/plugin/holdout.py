@@ -1,18 +1,23 @@
 """Keeps the rows that a model was trained on, and sees whether an evaluation reads any of them."""
 
 import base64
+import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from lightning_seeds.errors import SeedError
-from lightning_seeds.loading.rows import Part, Positions, Rows, distinct
-from lightning_seeds.loading.state import check_fields
+from lightning_seeds.generators.naming import users_state
+from lightning_seeds.generators.sources import Source
+from lightning_seeds.loading.readers import Reader
+from lightning_seeds.loading.rows import Part, Positions, distinct
 from lightning_seeds.memo import ObjectMemo
 
-_ALL = "all"
+# What is on record for a base dataset that no index selects from: read alone, or in a concatenation.
+_ALL, _MEMBER = "all", "member"
+_ORDER = "order "  # before the digest of a stream's seed, in place of a base dataset
 
 
 def _packed(positions: Positions) -> str:
@@ -26,68 +31,102 @@ def _unpacked(text: str) -> Positions:
     return np.cumsum(gaps.T.copy().view("<u8")).astype(np.int64)
 
 
-class Trained:
-    """For each base dataset, the positions that training has read from. None stands for all of them."""
+def _library_orders(reader: Reader) -> Iterator[tuple[str, Source]]:
+    """The generators with which a library orders a stream, each under a name for the user's seed of it."""
+    for source in reader.fetching_sources() if reader.order is None else ():
+        if source.found.scope in ("shared", "off") and (state := users_state(source.found)):
+            yield _ORDER + state.hex(), source
 
-    _OF_MODULES: ObjectMemo["Trained"] = ObjectMemo()
+
+class Trained:
+    """For each base dataset, the positions that training has read from; for streams, their seeds."""
 
     def __init__(self) -> None:
-        self._rows: dict[str, Positions | None] = {}
+        self._rows: dict[str, Positions | str] = {}
         self._texts: dict[str, str] = {}  # packing a million positions takes too long for each checkpoint
+        self.only_for: weakref.ref[Any] | None = None
 
-    @classmethod
-    def of(cls, module: object) -> "Trained":
-        """The record of this module's weights. It outlives the Trainer, as they do."""
-        return cls._OF_MODULES.get(module, cls)
+    @staticmethod
+    def of(trainer: Any) -> "Trained":
+        """The record of the module's weights. It outlives the Trainer, as they do.
+
+        A module that is trained afresh, as for the next fold, may get any fold's weights back by hand. From
+        then on, a record holds only for the Trainer that made it.
+        """
+        module = trainer.lightning_module
+        records = _RECORDS.get(module, lambda: [Trained()])
+        if trainer.state.fn == "fit" and not trainer.global_step and records[0]:
+            records[0] = Trained()
+            records[0].only_for = weakref.ref(trainer)
+        owner = records[0].only_for
+        return records[0] if owner is None or owner() is trainer else Trained()
 
     def __bool__(self) -> bool:
         return bool(self._rows)
 
-    def clear(self) -> None:
-        self._rows, self._texts = {}, {}
-
-    def add(self, rows: Rows | None) -> None:
+    def add(self, reader: Reader) -> None:
+        rows = reader.rows()
         for part in rows.parts if rows else ():
             assert part.base
             before = self._rows.get(part.base, np.empty(0, np.int64))
-            if before is None:
+            if isinstance(before, str):
                 continue
-            after = None if part.positions is None else distinct(np.concatenate([before, part.positions]))
-            if after is None or len(after) > len(before):
-                self._rows[part.base] = after
-                self._texts.pop(part.base, None)
+            if part.positions is None:
+                self._set(part.base, _MEMBER if part.is_member else _ALL)
+            elif len(after := distinct(np.concatenate([before, part.positions]))) > len(before):
+                self._set(part.base, after)
+
+    def add_orders(self, reader: Reader) -> None:
+        for name, _ in _library_orders(reader):
+            self._set(name, _ALL)
+
+    def _set(self, base: str, rows: Positions | str) -> None:
+        self._rows[base] = rows
+        self._texts.pop(base, None)
 
     def state(self) -> dict[str, str]:
-        for base, positions in self._rows.items():
+        for base, rows in self._rows.items():
             if base not in self._texts:
-                self._texts[base] = _ALL if positions is None else _packed(positions)
+                self._texts[base] = rows if isinstance(rows, str) else _packed(rows)
         return dict(self._texts)
 
-    def load(self, state: Mapping[str, Any]) -> None:
-        """Take the record from a checkpoint's state. The first release saved none."""
-        check_fields({"trained": {}, **state}, {"trained": dict})
-        texts = dict(state.get("trained", {}))
+    def load(self, texts: Mapping[str, str]) -> None:
         try:
-            self._rows = {base: None if text == _ALL else _unpacked(text) for base, text in texts.items()}
-        except (TypeError, ValueError, zlib.error):
+            self._rows = {base: t if t in (_ALL, _MEMBER) else _unpacked(t) for base, t in texts.items()}
+        except (AttributeError, TypeError, ValueError, zlib.error):
             raise SeedError(
                 "The saved lightning-seeds state is damaged: 'trained' cannot be read. "
                 "Use another checkpoint."
             ) from None
-        self._texts = texts
+        self._texts = dict(texts)
 
     def _among(self, part: Part) -> int:
-        if part.base not in self._rows:
+        if (trained := self._rows.get(part.base or "")) is None:
             return 0
-        trained = self._rows[part.base]
-        if part.positions is None:
+        if isinstance(trained, str):
             # With no index on either side there is no split: the user has passed one dataset twice.
-            return 0 if trained is None else len(trained)
-        return len(part.positions) if trained is None else int(np.isin(part.positions, trained).sum())
+            is_chosen = part.positions is not None or part.is_member or trained == _MEMBER
+            return part.count if is_chosen else 0
+        return len(trained) if part.positions is None else int(np.isin(part.positions, trained).sum())
 
-    def leak(self, rows: Rows | None) -> tuple[int, int]:
-        """How many of `rows` were trained on, and how many there are."""
-        parts = rows.parts if rows else ()
-        return sum(map(self._among, parts)), sum(
-            p.size if p.positions is None else len(p.positions) for p in parts
-        )
+    def leak(self, reader: Reader) -> tuple[int, int]:
+        """How many of the reader's rows were trained on, and how many there are."""
+        parts = rows.parts if (rows := reader.rows()) else ()
+        return sum(map(self._among, parts)), sum(part.count for part in parts)
+
+    def shared_order(self, reader: Reader) -> str | None:
+        """The path of a stream that has the seed of a training stream, and that we reseed although code
+        that we cannot see into may cut a hold-out from it.
+        """
+        for name, source in _library_orders(reader) if any(n.startswith(_ORDER) for n in self._rows) else ():
+            if (
+                name in self._rows
+                and source.found.may_be_cut
+                and source.scope != "off"
+                and not source.pattern
+            ):
+                return source.found.library or source.path
+        return None
+
+
+_RECORDS: ObjectMemo[list[Trained]] = ObjectMemo()

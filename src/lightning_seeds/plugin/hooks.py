@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_seeds.generators.bank import Bank, Rule, Survey
@@ -14,7 +15,6 @@ from lightning_seeds.generators.sources import Reseeder, Saved
 from lightning_seeds.memo import ObjectMemo
 
 _RULE = Rule("split", "shared", ("shared", "off"))
-_DRAWING_HOOKS: ObjectMemo[set[str | int]] = ObjectMemo()
 
 
 def datamodule_bank(settings: Settings, datamodule: Any) -> Bank:
@@ -32,28 +32,39 @@ def _is_generator(value: Any) -> bool:
     return bool(adapter and adapter.get_state)
 
 
-def has_drawn(datamodule: Any) -> bool:
-    """Whether any hook of `datamodule` has drawn from the generators that we seeded for it."""
-    return bool(_DRAWING_HOOKS.get(datamodule, set))
+@dataclass
+class HookUse:
+    """What the hooks of one DataModule have done with the `split` stream."""
+
+    has_drawn: bool = False  # from the generators that we seeded
+    took_entropy: bool = False  # for a generator that was made with no seed
+
+
+_USES: ObjectMemo[HookUse] = ObjectMemo()
+
+
+def hook_use(datamodule: Any) -> HookUse:
+    return _USES.get(datamodule, HookUse)
 
 
 @contextlib.contextmanager
-def split_stream(settings: Settings, datamodule: Any, *where: str | int) -> Iterator[None]:
+def split_stream(settings: Settings, datamodule: Any, *where: str | int) -> Iterator[Place]:
     """Run a hook on the `split` stream. A seed that the hook gives a global generator outlasts it."""
     sources = datamodule_bank(settings, datamodule).sources
     tree = settings.root("split").child("current", *where)
     outside = {source: Saved([source]) for source in sources}
     Reseeder(sources, lambda source: where).apply()
     ours = {s: (state_digest(s.found), seed_of(s.found)) for s in sources if s.found.adapter.get_state}
+    place, use = Place("a DataModule's hooks", ("shared",), lambda scope: tree), hook_use(datamodule)
     try:
-        with Place("a DataModule's hooks", ("shared",), lambda scope: tree):
-            yield
+        with place:
+            yield place
     finally:
+        use.took_entropy |= place.gave_entropy
         for source, (state, seed) in ours.items():
             has_moved = state_digest(source.found) != state
             is_reseeded = has_moved and seed_of(source.found) not in (seed, None)
-            if has_moved and not is_reseeded:
-                _DRAWING_HOOKS.get(datamodule, set).add(where[0])
+            use.has_drawn |= has_moved and not is_reseeded
             if not (is_reseeded and source.found.is_global):
                 outside[source].restore()
 

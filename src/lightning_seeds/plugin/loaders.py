@@ -87,8 +87,8 @@ class Loaders:
         seeded._paused = stage == "train"
         self.by_stage[stage].append(seeded)
         reader = seeded._reader
-        if stage == "train":
-            reader.rows()  # before any hook changes them, as a resumed run will see them
+        if stage != "predict":
+            reader.rows()  # before any hook or pass changes them, as a resumed run will see them
         if self._pairs:
             self._pairs.add(reader)
         if reader.site.world_size > 1:

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from lightning_seeds.errors import any_member
+from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.bank import Bank, Rule, Survey
 from lightning_seeds.generators.place import Place
 from lightning_seeds.generators.registry import Adapter
@@ -53,7 +54,9 @@ class _Step:
     number: int
     place: Place
     switches: int = 0
-    own_states: dict[Source, Saved] | None = None  # while the ranks draw alike
+    is_alike: bool = False
+    own_states: dict[Source, Saved] = field(default_factory=dict)  # put aside while the ranks draw alike
+    since_switch: Activity | None = None
 
 
 class ModelStream:
@@ -109,34 +112,57 @@ class ModelStream:
         self._step = _Step(where, step, place)
         return place
 
-    def draw_alike(self) -> None:
+    def _is_by_rank(self, source: Source) -> bool:
+        return rank_key(source.found) in self._by_rank
+
+    def draw_alike(self, *, even_by_rank: bool) -> None:
         """Within a step, put the rank's generators aside for a stream that all ranks share.
 
-        One that the user has declared to be the rank's stays so.
+        One that the user has declared the rank's stays so, and so does one of the module's own that they
+        seeded by rank. `even_by_rank` says whether a global one that they seeded by rank goes along.
         """
-        if (step := self._step) is None or step.own_states is not None:
+        if (step := self._step) is None:
             return
-        sources = [source for source in self.bank.sources if source.scope == "rank" and not source.pattern]
+        chosen = [
+            source
+            for source in self.bank.sources
+            if source.scope == "rank" and not source.pattern
+            if not self._is_by_rank(source) or (even_by_rank and source.found.is_global)
+        ]
+        new = [source for source in chosen if not (step.is_alike and source in step.own_states)]
         where = (*step.where[:-1], "update")
-        if where not in self._bound:
-            self._bound[where] = Reseeder(sources, lambda source: where)
-        step.own_states = {source: Saved([source]) for source in sources}
-        self._bound[where].apply(step.number, step.switches)
-        step.switches += 1
-        step.place.scopes = ("shared", "rank")
+        for source in new:
+            if source not in step.own_states:
+                step.own_states[source] = Saved([source])
+            if (key := (*where, source.path)) not in self._bound:
+                self._bound[key] = Reseeder([source], lambda source: where)
+            self._bound[key].apply(step.number, step.switches)
+        if new:
+            step.switches += 1
+            step.since_switch = Activity(step.own_states)
+        step.is_alike, step.place.scopes = True, ("shared", "rank")
 
-    def draw_apart(self) -> None:
-        """Go on with the rank's own stream, from where `draw_alike` left it."""
-        if (step := self._step) is not None and step.own_states is not None:
-            for saved in step.own_states.values():
-                saved.restore()
-            step.own_states, step.place.scopes = None, ("rank", "shared")
+    def forget_draws(self) -> None:
+        """Leave the draws so far out of what `draw_apart` returns."""
+        if step := self._step:
+            step.since_switch = Activity(step.own_states)
 
-    def part_what_the_user_parted(self) -> None:
-        """For the hooks after an update: a generator that the user seeded by rank is the rank's again."""
-        for source, saved in ((self._step and self._step.own_states) or {}).items():
-            if rank_key(source.found) in self._by_rank:
-                saved.restore()
+    def draw_apart(self, *, only_by_rank: bool = False) -> list[Source]:
+        """Go on with the rank's own stream, from where `draw_alike` left it. Returns what was drawn alike.
+
+        A state that the step's code has set since stays: activation checkpointing and sharpness-aware
+        optimizers do that to get the same dropout twice.
+        """
+        if (step := self._step) is None or step.since_switch is None:
+            return []
+        if not only_by_rank:
+            step.is_alike, step.place.scopes = False, ("rank", "shared")
+        due = [source for source in step.own_states if self._is_by_rank(source) or not only_by_rank]
+        is_reseeded = step.since_switch.changes() if due else {}
+        due = [source for source in due if not is_reseeded.get(source)]
+        for source in due:
+            step.own_states.pop(source).restore()
+        return [source for source in due if source in is_reseeded]
 
     def between_steps(self, *where: str | int) -> Place:
         """Reseed alike on all ranks: these hooks may resample or shuffle the data that the ranks share.

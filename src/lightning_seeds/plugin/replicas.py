@@ -40,6 +40,7 @@ def drift(trainer: Any) -> str | None:
     name = next((name for name in ours if any(theirs.get(name) != ours[name] for theirs in everyone)), "")
     return (
         f"DDP's replicas differ at step {trainer.global_step}, first in {name}, so each rank trains a "
-        "model of its own. If code adds noise to the weights before backward, draw it from "
-        "current_seeds('shared'). If it changes them from a rank's own batch, all-reduce that change."
+        "model of its own. If code adds noise to the weights before backward or between two optimizers, "
+        "draw it from current_seeds('shared'). If it changes them from a rank's own batch, all-reduce "
+        "that change."
     )

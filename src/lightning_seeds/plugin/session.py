@@ -31,6 +31,7 @@ from lightning_seeds.plugin.summary import hyperparameters, summary
 from lightning_seeds.plugin.update import Update
 
 _ATTRIBUTE = "_lightning_seeds"
+_TRAINED = "lightning_seeds.trained"
 _WATCHED_STEPS = 4  # of each predict loader, to see whether the model draws
 
 
@@ -81,10 +82,10 @@ class Session:
         self.progress: Progress = (
             earlier.progress if earlier and keep else Progress(self._host, self.settings, self.warn)
         )
-        self._announced = self._epoch_is_new = self._model_has_drawn = False
+        self._announced = self._has_opened = self._epoch_is_new = self._model_has_drawn = False
         self._host.install(self)
         if self._is_fit and self.options and ranks.data_parallel_layout(trainer)[1] > 1:
-            self._host.follow_updates(Update(trainer, lambda: cast(ModelStream, self._model)))
+            self._host.follow_updates(Update(trainer, lambda: cast(ModelStream, self._model), self.warn))
         self._job = contextlib.ExitStack()
         self._job.enter_context(running_job())
         self.is_open = True
@@ -101,7 +102,19 @@ class Session:
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds."""
         self.guards.note_training_rows(self._loaders.readers("train"))
-        return {**self.progress.state(), "trained": self.guards.trained.state()}
+        return {
+            **self.progress.state(),
+            "trained": self.guards.trained.state(),
+            "by_rank": sorted(self._by_rank),
+        }
+
+    def resume(self, state: Mapping[str, Any], *, strict: bool) -> None:
+        check_format(state)
+        self.progress.load(state, strict=strict)
+        self.guards.load_checkpoint(state.get("trained", {}))
+        rank, size = ranks.data_parallel_layout(self.trainer)
+        if size > 1:  # the hook that seeded them may not run again
+            self._by_rank.update(dict.fromkeys(state.get("by_rank", ()), rank))
 
     @functools.cached_property
     def _model(self) -> ModelStream | None:
@@ -115,7 +128,7 @@ class Session:
         if self.trainer.world_size == 1:
             return
         held = [source.found for source in self._model.bank.sources] if self._model else global_generators("")
-        self._by_rank.update({**seeded_by_rank(self.trainer, held), **self._by_rank})
+        self._by_rank.update(seeded_by_rank(self.trainer, held))
         self._loaders.share_seeds_by_rank()
 
     def _seeded(self, run: Callable[[], Any], *where: str | int) -> Any:
@@ -141,8 +154,9 @@ class Session:
 
     def request(self, stage: str, run: Callable[[], Any]) -> Any:
         epoch = reload_epoch(self.trainer) if stage == "train" else 0
-        with split_stream(self.settings, self.trainer.datamodule, "loaders", epoch):
+        with split_stream(self.settings, self.trainer.datamodule, "loaders", epoch) as place:
             loaders = run()
+        self.guards.hooks_took_entropy |= place.gave_entropy
         return self._loaders.receive(stage, loaders)
 
     def adopt(self, stage: str, loader: Any) -> Any:
@@ -222,9 +236,21 @@ class Session:
             if change := next(seed_changes(state, self.settings), None):
                 self.warn(f"This checkpoint's results may not be comparable: {change}")
         if checkpoint:
-            self.guards.load_checkpoint(state)
+            self.guards.load_checkpoint(
+                checkpoint.get(_TRAINED) if state is None else state.get("trained", {})
+            )
+
+    def dump_checkpoint(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint of the weights alone, or of a run with the mixin alone, still knows its split."""
+        if STATE_KEY not in checkpoint.get("callbacks", {}):
+            self.guards.note_training_rows(self._loaders.readers("train"))
+            checkpoint[_TRAINED] = self.guards.trained.state()
+        return checkpoint
 
     def open_epoch(self) -> None:
+        if not self._has_opened:
+            self._has_opened = True
+            self.guards.note_training_orders(self._loaders.readers("train"))
         self.progress.open_epoch(self._loaders.readers("train"), checked=self.options is not None)
         self._epoch_is_new = True
         if self._model:
@@ -234,8 +260,9 @@ class Session:
         run()
         self.progress.tracker.end_epoch()
         self.guards.after_epoch(self._loaders.readers("train"))
-        if self._model:  # for the hooks at the epoch's end, which a resume may reach without a step
-            self._model.between_steps("train", self.trainer.current_epoch, "end")
+
+    def end_epoch(self, run: Callable[[], None]) -> None:
+        self._seeded(run, "train", self.trainer.current_epoch, "end")
 
     def train_step(self, run: Callable[[], None]) -> None:
         self.progress.tracker.begin_step()

@@ -22,15 +22,15 @@ def _rows(sources: list[Source]) -> Iterator[tuple[str, str]]:
     for (prefix, scope), names in process_wide.items():
         yield f"{prefix} ({', '.join(names)})", scope
     rows: Counter[tuple[str, str]] = Counter()
-    folded = [source for source in held if source.found.library]
-    held = [source for source in held if not source.found.library]
+    inside = Counter(source.found.library for source in held if source.found.library)
+    folded = [source for source in held if inside[source.found.library] > 1]
+    held = [source for source in held if inside[source.found.library] < 2]
     scopes_inside: dict[str, list[str]] = {}
     for source in folded:
         scopes_inside.setdefault(source.found.library, []).append(source.scope)
     for library, scopes in scopes_inside.items():
         path = any_member(library) if len(scopes_inside) > _MOST_ROWS else library
-        number = f"{len(scopes)} generator{'s' if len(scopes) > 1 else ''}"
-        rows[f"{path} ({number} inside)", ", ".join(dict.fromkeys(scopes))] += 1
+        rows[f"{path} ({len(scopes)} generators inside)", ", ".join(dict.fromkeys(scopes))] += 1
     for source in held:
         twin = source.name + (f" of loader {source.loader!r}" if source.loader else "")
         row = source.path, source.scope + ("" if twin == source.path else f", in step with {twin}")

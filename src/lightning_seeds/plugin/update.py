@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lightning_seeds.generators.sources import Source
 from lightning_seeds.plugin.model import ModelStream
 
 _WAITING = threading.local()  # `.update` is the Update whose hooks wait for a forward pass in this thread
@@ -20,33 +21,46 @@ def _on_forward(module: torch.nn.Module, inputs: Any) -> None:
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return
     if update := getattr(_WAITING, "update", None):
-        update.draw_apart()
+        update.begin_forward()
 
 
-def _entry_points(module: torch.nn.Module, is_root: bool = True) -> Iterator[torch.nn.Module]:
-    """The modules that a step may call: the root, its children, and the members of containers."""
+def _entry_points(module: torch.nn.Module, depth: int = 3) -> Iterator[torch.nn.Module]:
+    """The modules that a step is likely to call, down to `self.model.encoder.layers[0]`."""
+    if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+        return
     is_container = isinstance(module, (torch.nn.ModuleList, torch.nn.ModuleDict))
-    if not (is_container or isinstance(module, torch.jit.ScriptModule)):
-        yield module
-    for child in module.children() if is_root or is_container else ():
-        yield from _entry_points(child, is_root=False)
+    yield from () if is_container else (module,)
+    for child in module.children() if depth else ():
+        yield from _entry_points(child, depth - (not is_container))
 
 
 class Update:
     """Switches the model's stream within a training step. `run` is Lightning's own method each time."""
 
-    def __init__(self, trainer: Any, model: Callable[[], ModelStream]) -> None:
-        self._trainer, self._model = trainer, model
+    def __init__(self, trainer: Any, model: Callable[[], ModelStream], warn: Callable[[str], None]) -> None:
+        self._trainer, self._model, self._warn = trainer, model, warn
         self._stepped: set[int] = set()
         self._in_manual_step = False
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
 
-    def draw_apart(self) -> None:
+    def _draw_apart(self) -> list[Source]:
         self._stop_waiting()
-        self._model().draw_apart()
+        return self._model().draw_apart()
 
-    def _draw_alike(self) -> None:
-        self._model().draw_alike()
+    def begin_forward(self) -> None:
+        """A step with manual optimisation goes on to another forward pass."""
+        for source in self._draw_apart()[:1]:
+            self._warn(
+                f"training_step draws from {source.path} between a backward and the next forward pass, where "
+                "the ranks draw alike so that their weights stay equal. If those are inputs, such as a GAN's "
+                f"latents, declare scopes={{{source.path!r}: 'rank'}}. If they change gradients or weights, "
+                "draw them from current_seeds('shared')."
+            )
+
+    def _draw_alike(self, *, in_optimizer: bool = False) -> None:
+        # A manual step may draw its next inputs here, and one who seeds by rank wants those apart.
+        is_automatic = self._trainer.lightning_module.automatic_optimization
+        self._model().draw_alike(even_by_rank=in_optimizer or is_automatic)
         if self._in_manual_step and not self._hooks:  # the step may go on to another forward pass
             modules = _entry_points(self._trainer.lightning_module)
             self._hooks = [module.register_forward_pre_hook(_on_forward) for module in modules]
@@ -62,13 +76,13 @@ class Update:
         self._draw_alike()
         result = run()
         self._draw_alike()
-        self._model().part_what_the_user_parted()
+        self._model().draw_apart(only_by_rank=True)
         return result
 
     def training_step(self, run: Callable[[], Any]) -> Any:
         self._stepped.clear()
         self._in_manual_step = not self._trainer.lightning_module.automatic_optimization
-        self.draw_apart()
+        self._draw_apart()
         try:
             return run()
         finally:
@@ -87,14 +101,17 @@ class Update:
 
         def seeded_closure() -> Any:
             if is_manual:
-                self.draw_apart()
+                self._draw_apart()
             result = closure()
-            self._draw_alike()
+            self._draw_alike(in_optimizer=True)
             return result
 
-        self._draw_alike()
+        self._draw_alike(in_optimizer=True)
         result = step(optimizer, seeded_closure, *args, **kwargs)
         self._stepped.add(id(optimizer))
         if is_manual and len(self._stepped) < len(self._trainer.optimizers):
-            self.draw_apart()  # the next optimizer's turn begins, as with the latents of a GAN
+            self._draw_apart()  # the next optimizer's turn begins, as with the latents of a GAN
+        elif is_manual:
+            self._model().draw_apart(only_by_rank=True)
+            self._model().forget_draws()
         return result

@@ -58,10 +58,13 @@ def _may_move(top: Any) -> bool:
 
 
 def _dataset_structure(dataset: Any, ranks: int) -> Structure:
-    split = vars(dataset).get("_distributed")
+    split, top = vars(dataset).get("_distributed"), dataset._ex_iterable
     if split and split.world_size > ranks:  # some parts go to no rank, so `split_dataset_by_node` holds out
-        return Structure(fixed=("_ex_iterable",), keeps_epoch=True)
-    return Structure(keeps_epoch=not _may_move(dataset._ex_iterable))
+        return Structure(fixed=("_ex_iterable", "_shuffling"), keeps_epoch=True)
+    if _may_move(top):
+        return Structure()
+    # Before version 5, the shards' order came from a generator in `_shuffling`.
+    return Structure(fixed=("_shuffling",), keeps_epoch=True)
 
 
 def _check_seeds(dataset: Any) -> str | None:
@@ -75,7 +78,7 @@ def _check_seeds(dataset: Any) -> str | None:
 
 install(
     Adapter(
-        "datasets.IterableDataset", prepare=_check_seeds, structure=_dataset_structure, versions=("3", "6")
+        "datasets.IterableDataset", prepare=_check_seeds, structure=_dataset_structure, versions=("5.2", "6")
     )
 )
 install(

@@ -50,7 +50,7 @@ for _name, _wrapper_structure in (("Parallel", _parallel_structure), ("Combined"
         Adapter(
             f"litdata.{_name}StreamingDataset",
             seed=_seed_wrapper,
-            scopes=_SHARED,
+            scopes={**_SHARED, "_iterator._rng*": "off"},  # made from the seed in each pass
             replay=True,
             structure=_wrapper_structure,
         )

@@ -3,6 +3,7 @@
 A shuffle may come before the split by worker or node, so all of them are shared.
 """
 
+import copy
 import itertools
 import random
 import sys
@@ -23,7 +24,8 @@ def _fixed_stages(pipeline: Any) -> int:
 
 
 def _structure(pipeline: Any, ranks: int) -> Structure:
-    return Structure(fixed=tuple(f"pipeline[{number}]" for number in range(_fixed_stages(pipeline))))
+    fixed = tuple(f"pipeline[{number}]" for number in range(_fixed_stages(pipeline)))
+    return Structure(fixed, is_cut=pipeline.nsamples > 0)
 
 
 def _given_seeds(pipeline: Any) -> list[Any] | None:
@@ -31,7 +33,8 @@ def _given_seeds(pipeline: Any) -> list[Any] | None:
     seeds = []
     for stage in pipeline.pipeline:
         if _function_name(stage) == "_shuffle":
-            seeds.append(stage.kw.get("seed"))
+            # `shardshuffle=False` adds a shuffle with no buffer, and a seed that differs by object.
+            seeds += [stage.kw.get("seed")] if stage.args[:1] != (0,) else []
         elif type(stage).__name__ in ("detshuffle", "SimpleShardList") and stage.seed is not None:
             seeds.append(stage.seed)
     return seeds if seeds and None not in seeds else None
@@ -39,16 +42,22 @@ def _given_seeds(pipeline: Any) -> list[Any] | None:
 
 def _seed_pipeline(pipeline: Any, value: int) -> None:
     seeds, fixed = random.Random(value), _fixed_stages(pipeline)
+    changes: dict[str, Any]
     for number, stage in enumerate(pipeline.pipeline):
         kind, seed = type(stage).__name__, seeds.getrandbits(62)
         if number < fixed:
             continue
         if _function_name(stage) == "_shuffle":
-            stage.kw.update(seed=None, rng=random.Random(seed))
+            changes = {"kw": {**stage.kw, "seed": None, "rng": random.Random(seed)}}
         elif kind == "detshuffle":
-            stage.seed, stage.epoch = seed, -1
+            changes = {"seed": seed, "epoch": -1}
         elif kind == "SimpleShardList" and stage.seed is not None:
-            stage.seed = seed
+            changes = {"seed": seed}
+        else:
+            continue
+        # Pipelines that were composed from one another share their stages.
+        pipeline.pipeline[number] = copy.copy(stage)
+        vars(pipeline.pipeline[number]).update(changes)
 
 
 def _resampled(source: Iterable[Any], n: int = sys.maxsize) -> Iterator[Any]:
