@@ -5,7 +5,7 @@ PYTHON_ANNBATCH ?= python3.12
 BIN := .venv/bin
 PYTEST := pytest pytest-timeout pytest-xdist
 
-.PHONY: test lint demo bench test-compat test-oldest test-annbatch test-ffcv
+.PHONY: test test-quick lint demo bench test-compat test-oldest test-annbatch test-ffcv test-mosaic
 
 .venv/.%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -14,6 +14,9 @@ PYTEST := pytest pytest-timeout pytest-xdist
 
 test: .venv/.test
 	$(BIN)/pytest -n 2
+
+test-quick: .venv/.test
+	$(BIN)/pytest -n 2 -m "not slow"
 
 lint: .venv/.lint
 	$(BIN)/ruff check
@@ -27,7 +30,7 @@ demo: .venv/.demo
 bench: .venv/.bench
 	$(BIN)/python -m tests.benchmarks --plot docs/speed.png
 
-test-compat: test-oldest test-annbatch test-ffcv
+test-compat: test-oldest test-annbatch test-ffcv test-mosaic
 
 # $(1): the interpreter; $(2): what to install. PYENV_VERSION lets a pyenv shim find that version.
 define environment
@@ -47,6 +50,9 @@ endef
 		{ echo 'FFCV builds against OpenCV and libjpeg-turbo. On Debian: apt-get install pkg-config libopencv-dev libturbojpeg0-dev'; exit 1; }
 	$(call environment,$(PYTHON),'ffcv==1.0.2' 'numba==0.68.*' opencv-python-headless pillow tbb)
 
+.venvs/mosaic/.ready: pyproject.toml
+	$(call environment,$(PYTHON),'mosaicml-streaming==0.13.0')
+
 test-oldest: .venvs/oldest/.ready
 	.venvs/oldest/bin/pytest -n 2 tests/keys tests/generators tests/loading tests/plugin
 
@@ -55,3 +61,6 @@ test-annbatch: .venvs/annbatch/.ready
 
 test-ffcv: .venvs/ffcv/.ready
 	.venvs/ffcv/bin/pytest tests/compat/test_ffcv.py
+
+test-mosaic: .venvs/mosaic/.ready
+	.venvs/mosaic/bin/pytest tests/compat/test_mosaic.py

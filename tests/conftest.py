@@ -15,6 +15,8 @@ import logging
 
 import pytest
 
+pytest.register_assert_rewrite("tests.kit", "tests.data")
+
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):

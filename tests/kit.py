@@ -236,6 +236,15 @@ def ddp(ranks, *args, **options):
     return on_ranks(ranks, lambda: fit(*args, **options))
 
 
+def assert_continues(whole, resumed, done):
+    """`resumed` must be the rest of `whole`, after `done` training batches."""
+    assert resumed.steps() == whole.steps()[done:]
+    assert resumed.weights == whole.weights
+    assert resumed.counters == whole.counters
+    assert [step for step in resumed.seen if step not in whole.seen] == []
+    assert [hook for hook in resumed.hooks if hook not in whole.hooks] == []
+
+
 def warned(ranks, *args, **options):
     """Each rank's run, and the SeedWarnings of all ranks."""
 

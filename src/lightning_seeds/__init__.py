@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lightning_seeds.errors import SeedError, SeedWarning
-from lightning_seeds.generators.place import current_seeds
+from lightning_seeds.generators.context import current_seeds
 from lightning_seeds.generators.registry import register_adapter
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading.cpus import suggest_num_workers

@@ -11,15 +11,15 @@ import warnings
 import torch
 
 from lightning_seeds import SeedCallback
-from lightning_seeds.generators.bank import Bank
-from lightning_seeds.generators.sources import Reseeder, Saved
+from lightning_seeds.generators.generator_set import GeneratorSet
+from lightning_seeds.generators.reseeding import Reseeder, Saved
 from tests.benchmarks.measures import drain, ours, step_time
 from tests.benchmarks.pipelines import Cifar
 
 PARTS = {
     "Reseeding": [(Reseeder, "apply_spread")],
     "Saving and restoring": [(Saved, "__init__"), (Saved, "restore")],
-    "Watching for new generators": [(Bank, "tripped")],
+    "Watching for new generators": [(GeneratorSet, "tripped")],
 }
 spent = collections.Counter()
 

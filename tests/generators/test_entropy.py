@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_seeds import SeededDataModule, SeedError, SeedWarning, current_seeds, seed_loader
 from lightning_seeds.generators.origins import seed_of, words_drawn
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import adapter_for
-from lightning_seeds.generators.search import Found
 from tests.data import Draws, all_distinct, row, rows_of, values_of
 from tests.generators.test_search import Holder, draws
 from tests.kit import Model, ddp, fit, loader, seed_warnings, warned
@@ -235,7 +235,7 @@ def test_current_seeds_in_unseeded_workers_of_a_job_warns_once(method):
 @pytest.mark.parametrize("case", range(8))
 def test_property_a_seed_and_a_count_can_be_read_back_from_a_state(make, case):
     def found(rng):
-        return Found([""], rng, adapter_for(type(rng)))
+        return GeneratorRef([""], rng, adapter_for(type(rng)))
 
     dice = random.Random(case)
     seed, count = (

@@ -14,9 +14,9 @@ from lightning_seeds import SeededDataModule, SeedWarning, seed_loader
 from lightning_seeds.generators.registry import version_doubt
 from tests.data import Draws, all_distinct, row, rows_of
 from tests.integrations import pipelines as P
-from tests.kit import Model, fit, loader, warned
+from tests.kit import Model, assert_continues, fit, loader, warned
 from tests.plugin.test_holdout import said_in
-from tests.plugin.test_resume import SaveEverywhere, continues, failures_from_every_checkpoint
+from tests.plugin.test_resume import SaveEverywhere, failures_from_every_checkpoint
 
 both = pytest.mark.parametrize("plugin", [True, False], ids=["holds", "holds-without"])
 
@@ -254,7 +254,7 @@ def test_grains_pool_is_left_alone(threads):
 
     whole = fit(train, max_epochs=3, callbacks=[SaveEverywhere()])
     assert whole.rows() == fit(train, plugin=False, max_epochs=3).rows()
-    assert continues(whole, fit(train, max_epochs=3, ckpt="all/06-batch_end.ckpt"), 6)
+    assert_continues(whole, fit(train, max_epochs=3, ckpt="all/06-batch_end.ckpt"), 6)
 
 
 def test_monais_thread_workers_are_warned_about():

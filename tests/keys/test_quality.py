@@ -139,11 +139,6 @@ def test_a_million_samples_give_a_million_streams_in_each_generator():
     assert are_independent(*(drawn[:, 1:3] * 2**20).astype(int).T, 2**20)
 
 
-def test_hashed_32_bit_seeds_would_repeat():
-    hashed = np.random.default_rng(0).integers(2**32, size=10**6)
-    assert 70 < 10**6 - len(np.unique(hashed)) < 170
-
-
 def test_repeated_indices_get_streams_of_their_own():
     sampler = torch.utils.data.RandomSampler(range(1000), replacement=True, num_samples=150_000)
     batches = seed_loader(DataLoader(Openings(1000), 5000, sampler=sampler, collate_fn=np.array), 1)

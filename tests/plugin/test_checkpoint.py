@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset
 
 from lightning_seeds import SeedError, SeedWarning
 from tests.data import Draws, StatefulStream, Stream, row
-from tests.kit import Model, data, ddp, fit, loader, on_ranks, seed_warnings, trainer
-from tests.plugin.test_resume import SHARED, SaveEverywhere, continues, stream
+from tests.kit import Model, assert_continues, data, ddp, fit, loader, on_ranks, seed_warnings, trainer
+from tests.plugin.test_resume import SHARED, SaveEverywhere, stream
 
 KEY = "lightning_seeds.SeedCallback"
 MIDDLE, END = "all/02-batch_end.ckpt", "all/03-epoch_end.ckpt"
@@ -138,7 +138,7 @@ class ForgetfulState(StatefulStream):
 def test_a_state_that_will_not_do_gives_way_to_replay(cls, message):
     with seed_warnings() as said:
         whole = fit(stream(cls), plugin=SHARED, callbacks=[SaveEverywhere()])
-        assert continues(whole, fit(stream(cls), plugin=SHARED, ckpt="all/03-batch_end.ckpt"), 3)
+        assert_continues(whole, fit(stream(cls), plugin=SHARED, ckpt="all/03-batch_end.ckpt"), 3)
     assert len(said) == 1 and message in said[0]
 
 
@@ -176,4 +176,4 @@ def test_a_checkpoint_after_test_still_holds_the_position_of_fit(whole):
     host.fit(model, datamodule=source)
     host.test(model, datamodule=source, verbose=False)
     host.save_checkpoint("late.ckpt")
-    assert continues(whole, fit(ckpt="late.ckpt"), 2)
+    assert_continues(whole, fit(ckpt="late.ckpt"), 2)

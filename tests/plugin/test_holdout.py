@@ -22,9 +22,9 @@ from torch.utils.data import (
 
 from lightning_seeds import SeededDataMixin, SeedError, seed_loader
 from tests.data import Draws, row
-from tests.kit import Model, fit, rank, seed_warnings, trainer, warned
+from tests.kit import Model, assert_continues, fit, rank, seed_warnings, trainer, warned
 from tests.plugin.test_checkpoint import KEY
-from tests.plugin.test_resume import SaveEverywhere, continues
+from tests.plugin.test_resume import SaveEverywhere
 
 SIZE, CHECKPOINT = 2500, "all/01-batch_end.ckpt"
 
@@ -126,7 +126,7 @@ def said_in(stage, model, loader, host=None, **options):
 def test_a_checkpoint_knows_its_fold(way):
     make = WAYS[way]
     whole = fit(lambda: make(fold(3)), callbacks=[SaveEverywhere()], max_steps=2)
-    assert continues(whole, fit(lambda: make(fold(3)), ckpt=CHECKPOINT, max_steps=2), 1)
+    assert_continues(whole, fit(lambda: make(fold(3)), ckpt=CHECKPOINT, max_steps=2), 1)
     with pytest.raises(SeedError, match="another split"):
         fit(lambda: make(fold(4)), ckpt=CHECKPOINT)
     assert said_in("test", Model(), make(fold(3, held_out=True)), ckpt_path=CHECKPOINT) == []
@@ -286,7 +286,7 @@ def test_indices_that_a_hook_draws_anew_in_each_epoch_still_resume():
 
     options = {"train": lambda: DataLoader(Picked(Draws(40), range(1, 9)), 4), "model": Resampling}
     whole = fit(callbacks=[SaveEverywhere()], **options)
-    assert continues(whole, fit(ckpt="all/03-batch_end.ckpt", **options), 3)
+    assert_continues(whole, fit(ckpt="all/03-batch_end.ckpt", **options), 3)
 
 
 def test_the_same_rows_in_another_order_resume_between_epochs_only():

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Sampler, WeightedRandomSampler
 
 from lightning_seeds import SeedWarning
 from tests.data import Draws, SizedStream, StatefulStream, Stream, row, shard
-from tests.kit import Model, ddp, fit, global_steps, loader, on_ranks, seed_warnings
+from tests.kit import Model, assert_continues, ddp, fit, global_steps, loader, on_ranks, seed_warnings
 
 VAL = loader(4, 2, shuffle=False)
 SHARED = {"scopes": {"dataset.rng": "shared"}}
@@ -48,15 +48,13 @@ class SaveEverywhere(L.callbacks.Checkpoint):
         self.save(trainer, "epoch_end")
 
 
-def continues(whole, resumed, done):
-    """Whether `resumed` is the rest of `whole`, after `done` training batches."""
-    rest = resumed.steps() == whole.steps()[done:] and resumed.weights == whole.weights
-    return (
-        rest
-        and resumed.counters == whole.counters
-        and all(step in whole.seen for step in resumed.seen)
-        and all(hook in whole.hooks for hook in resumed.hooks)
-    )
+def difference(whole, resumed, done):
+    """How `resumed` fails to be the rest of `whole`, or None."""
+    try:
+        assert_continues(whole, resumed, done)
+    except AssertionError as error:
+        return str(error)
+    return None
 
 
 def weighted():
@@ -186,9 +184,10 @@ def failures_from_every_checkpoint(ranks=1, pattern="*", **options):
         assert len(paths) > 3
         last = len(whole.steps())
         paths = [path for path in paths if int(path.name[:2]) < last]
-        return [
-            path.name for path in paths if not continues(whole, fit(ckpt=path, **options), int(path.name[:2]))
-        ]
+        found = (
+            (path.name, difference(whole, fit(ckpt=path, **options), int(path.name[:2]))) for path in paths
+        )
+        return [f"{name}: {text}" for name, text in found if text]
 
     return on_ranks(ranks, job)
 
@@ -235,7 +234,7 @@ def test_accumulation_resumes_from_the_last_optimizer_step(train):
     whole = fit(callbacks=[SaveEverywhere()], **options)
     for done, expected in enumerate([0, 2, 2, 4, 5, 5, 7, 7, 9], 1):
         with seed_warnings() as said:
-            assert continues(whole, fit(ckpt=f"all/{done:02}-batch_end.ckpt", **options), expected)
+            assert_continues(whole, fit(ckpt=f"all/{done:02}-batch_end.ckpt", **options), expected)
         assert any("accumulating" in text for text in said) == (expected != done)
 
 
@@ -269,7 +268,7 @@ def test_what_an_epoch_start_hook_sets_is_set_again():
     def run(*callbacks, **options):
         return fit(loader(16), callbacks=[GradientAccumulationScheduler({1: 2}), *callbacks], **options)
 
-    assert continues(run(SaveEverywhere()), run(ckpt="all/06-batch_end.ckpt"), 6)
+    assert_continues(run(SaveEverywhere()), run(ckpt="all/06-batch_end.ckpt"), 6)
 
 
 @pytest.mark.parametrize(
@@ -291,7 +290,7 @@ def test_resume_from_model_checkpoint_and_save_last(options, done):
     with pytest.raises(KeyError):
         fit(val=VAL, callbacks=[ModelCheckpoint("saved", save_last=True, **options), Crash()])
     resumed = fit(val=VAL, ckpt="last", callbacks=[ModelCheckpoint("saved", save_last=True, **options)])
-    assert continues(fit(val=VAL), resumed, done)
+    assert_continues(fit(val=VAL), resumed, done)
 
 
 @pytest.mark.parametrize("at", [0, 2, 3, 4])
@@ -305,7 +304,7 @@ def test_resume_after_an_exception(hook, at):
     model = type("Failing", (Model,), {hook: functools.wraps(getattr(Model, hook))(failing)})
     with pytest.raises(KeyError):
         fit(model=model, callbacks=[L.callbacks.OnExceptionCheckpoint(".", "error")])
-    assert continues(fit(), fit(ckpt="error.ckpt"), at)
+    assert_continues(fit(), fit(ckpt="error.ckpt"), at)
 
 
 def test_a_checkpoint_after_the_optimizer_has_stepped_warns():
@@ -335,7 +334,7 @@ def test_resume_after_a_stop(how, at, saved):
     options = {"val": VAL, "model": functools.partial(Model, "epoch")}
     saver = ModelCheckpoint("saved", save_last=True, save_on_train_epoch_end=True)
     fit(callbacks=[Stop(), saver], max_steps=at if how == "max_steps" else -1, **options)
-    assert continues(fit(**options), fit(ckpt=saved, **options), at)
+    assert_continues(fit(**options), fit(ckpt=saved, **options), at)
 
 
 def test_a_resume_of_a_resume_with_other_worker_counts():
@@ -345,7 +344,7 @@ def test_a_resume_of_a_resume_with_other_worker_counts():
     ):
         train, saver = loader(num_workers=number % 3), SaveEverywhere(str(number + 1))
         resumed = fit(train, VAL, max_epochs=3, ckpt=f"{number}/{name}.ckpt", callbacks=[saver])
-        assert continues(whole, resumed, int(name[:2])), name
+        assert_continues(whole, resumed, int(name[:2]))
 
 
 def test_the_validation_and_epoch_end_that_were_due_still_run():
@@ -373,7 +372,7 @@ def test_a_monitored_training_average_is_warned_about():
 
     whole = run(SaveEverywhere())
     with seed_warnings() as said:
-        assert continues(whole, run(ckpt="all/03-batch_end.ckpt"), 3)
+        assert_continues(whole, run(ckpt="all/03-batch_end.ckpt"), 3)
     assert "average over the training epoch" in said[0]
 
 

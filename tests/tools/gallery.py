@@ -380,6 +380,8 @@ for _name in (
 ):
     SOUND[f"{_name} with the plugin"] = FAULTY[_name][0], {"with_plugin": True}
 
+DEPENDS_ON_WORKERS = {"PLACEHOLDER"}
+
 
 def crashes():
     return shuffled(Rows(lambda index: 1 // (index - 5)))

@@ -33,7 +33,7 @@ def test_a_sound_pipeline_is_clean(name):
     target, options = gallery.SOUND[name]
     report = audit(target, progress=False, **options)
     assert report.clean, report
-    assert any("worker count" in note for note in report.notes) <= (not options)
+    assert any("worker count" in note for note in report.notes) == (name in gallery.DEPENDS_ON_WORKERS)
 
 
 def test_dependence_on_the_worker_count_is_a_note():

@@ -39,6 +39,8 @@ class RandomMask:
 
 
 class Slices(Dataset[dict[str, Any]]):
+    """The digits as slices, each undersampled with a random mask."""
+
     def __init__(self) -> None:
         self.images = images()
         self.mask_func = RandomMask()

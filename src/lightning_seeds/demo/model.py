@@ -8,6 +8,8 @@ from torch import nn
 
 
 class Reconstructor(lightning.pytorch.LightningModule):
+    """A small network that restores a digit from its undersampled version."""
+
     def __init__(self, channels: int = 8, learning_rate: float = 0.003) -> None:
         super().__init__()
         self.learning_rate = learning_rate

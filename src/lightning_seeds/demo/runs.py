@@ -40,6 +40,8 @@ class Recorder(lightning.pytorch.Callback):
 
 @dataclass
 class Result:
+    """What one training run of the demo saw and ended with."""
+
     samples: list[tuple[int, int, int, str, list[bool]]]  # step, rank, index, content, mask
     weights: str
     metrics: dict[str, float]

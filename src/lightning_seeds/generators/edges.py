@@ -28,6 +28,8 @@ _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
 class Edge(NamedTuple):
+    """One reference from an object, under the label that a path shows for it."""
+
     label: str
     value: Any
     holder: Any = None  # `holder.get(key)` reads the value again

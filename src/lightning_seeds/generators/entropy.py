@@ -19,11 +19,11 @@ import numpy as np
 BITS = 96
 
 
-def _needs_real_entropy(caller: FrameType | None) -> bool:
-    """Whether the generator is for names or ids, which must differ between processes and runs.
+def _maker(caller: FrameType | None) -> str | None:
+    """The package that makes the generator. None if that needs real entropy, for names or ids.
 
     That holds for those of the standard library, such as `tempfile`'s, and for one made during an import:
-    it outlives the place, and the import happens in whichever sample comes first.
+    it outlives the context, and the import happens in whichever sample comes first.
     """
     packages = []
     while (
@@ -32,19 +32,21 @@ def _needs_real_entropy(caller: FrameType | None) -> bool:
         packages.append(package)
         caller = caller.f_back
     maker = next((package for package in packages if package not in ("random", "dataclasses")), "__main__")
-    return "importlib" in packages or (maker != "__main__" and maker in sys.stdlib_module_names)
+    is_standard = maker != "__main__" and maker in sys.stdlib_module_names
+    return None if is_standard or "importlib" in packages else maker
 
 
 class EntropyHooks:
-    """The replacements. They are set while any thread holds them, and `supply` answers for each thread."""
+    """The replacements. They are set while any thread holds them, and `supply(package)` gives a seed."""
 
-    def __init__(self, supply: Callable[[], int | None]) -> None:
+    def __init__(self, supply: Callable[[str], int | None]) -> None:
         self._holders, self._lock = 0, threading.Lock()
         numpy: Any = np.random.bit_generator
         randbits, seed_method, seed_global = numpy.randbits, random.Random.seed, random.seed
 
         def supplied() -> int | None:
-            return None if _needs_real_entropy(sys._getframe(2)) else supply()
+            maker = _maker(sys._getframe(2))
+            return None if maker is None else supply(maker)
 
         def our_randbits(bits: int) -> int:
             return int(randbits(bits)) if (value := supplied()) is None else value

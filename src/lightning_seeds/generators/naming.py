@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_seeds.generators.search import Found
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.memo import ObjectMemo
 
@@ -14,18 +14,18 @@ _FIRST_STATES: ObjectMemo[dict[int, tuple[Any, bytes]]] = ObjectMemo()
 _GIVEN_SEEDS: ObjectMemo[Any] = ObjectMemo()
 
 
-def state_digest(found: Found) -> bytes | None:
-    read = found.adapter.get_state
+def state_digest(ref: GeneratorRef) -> bytes | None:
+    read = ref.adapter.get_state
     unread: set[str] = set()
-    result = digest(read(found.obj), unread) if read else None
+    result = digest(read(ref.obj), unread) if read else None
     return None if unread else result
 
 
-def users_state(found: Found) -> bytes | None:
+def users_state(ref: GeneratorRef) -> bytes | None:
     """What is equal for two generators that the user has made twins, while neither is in use."""
-    if (read := found.adapter.given_seed) is None:
-        return state_digest(found)
-    seed = _GIVEN_SEEDS.get(found.obj, lambda: read(found.obj))
+    if (read := ref.adapter.given_seed) is None:
+        return state_digest(ref)
+    seed = _GIVEN_SEEDS.get(ref.obj, lambda: read(ref.obj))
     return None if seed is None else digest(seed)
 
 
@@ -37,56 +37,58 @@ class Names:
     paths: dict[str, list[str]] = field(default_factory=dict)
     _by_identity: dict[int, tuple[Any, str]] = field(default_factory=dict)
 
-    def assign(self, owner: object, generators: list[tuple[Found, object]]) -> None:
+    def assign(self, owner: object, generators: list[tuple[GeneratorRef, object]]) -> None:
         """Name the generators of one search. Only those with an equal second member can be twins."""
         remembered = _FIRST_STATES.get(owner, dict)
         current = {}
         leaders: dict[object, str] = {}
-        for found, group in generators:
-            path, identity = found.paths[0], id(found.obj)
+        for ref, group in generators:
+            path, identity = ref.path, id(ref.obj)
             if identity in remembered:
                 current[identity] = remembered[identity]
             if path in self.by_path:
                 name = self.by_path[path]
-            elif identity in self._by_identity and not found.is_global:
+            elif identity in self._by_identity and not ref.is_global:
                 name = self._by_identity[identity][1]
             else:
                 name = path
-                if identity not in current and not found.is_global and (state := users_state(found)):
+                if identity not in current and not ref.is_global and (state := users_state(ref)):
                     # The owner itself is not held here, or it would never be freed.
-                    current[identity] = None if found.obj is owner else found.obj, state
+                    current[identity] = None if ref.obj is owner else ref.obj, state
                 if identity in current:
-                    alike = found.pipeline, found.adapter, group, current[identity][1]
+                    alike = ref.pipeline, ref.adapter, group, current[identity][1]
                     name = leaders.setdefault(alike, path)
-            self._by_identity[identity] = found.obj, name
+            self._by_identity[identity] = ref.obj, name
             if path not in self.by_path:
                 self.by_path[path] = name
-                self.paths.setdefault(name, []).extend(found.paths)
+                self.paths.setdefault(name, []).extend(ref.paths)
         if len(remembered) > len(current) + 1000:  # the owner keeps replacing its generators
             remembered.clear()
         remembered.update(current)
 
-    def regroup(self, generators: Iterable[tuple[Found, object]], before: Mapping[str, bytes | None]) -> None:
+    def regroup(
+        self, generators: Iterable[tuple[GeneratorRef, object]], before: Mapping[str, bytes | None]
+    ) -> None:
         """Decide anew which are twins, after a `worker_init_fn`. `before` has each path's earlier state."""
         leaders: dict[object, str] = {}
         taken: set[tuple[str, str]] = set()
-        for found, group in generators:
-            path, state = found.paths[0], state_digest(found)
-            if found.is_global or state is None:
+        for ref, group in generators:
+            path, state = ref.path, state_digest(ref)
+            if ref.is_global or state is None:
                 continue
             was = self.by_path[path]
-            alike: list[object] = [(found.pipeline, found.adapter, group, state)]
+            alike: list[object] = [(ref.pipeline, ref.adapter, group, state)]
             if state == before.get(path):  # twins that it left alone stay twins, whatever they have drawn
-                alike.insert(0, (found.pipeline, was))
+                alike.insert(0, (ref.pipeline, was))
             name = next((leaders[key] for key in alike if key in leaders), None)
-            name = name or (path if (found.pipeline, was) in taken else was)
-            taken.add((found.pipeline, name))
+            name = name or (path if (ref.pipeline, was) in taken else was)
+            taken.add((ref.pipeline, name))
             leaders.update(dict.fromkeys(alike, name))
             self.by_path[path] = name
-            self._by_identity[id(found.obj)] = found.obj, name
+            self._by_identity[id(ref.obj)] = ref.obj, name
             if name != was:
-                self.paths[was] = [other for other in self.paths[was] if other not in found.paths]
-                self.paths.setdefault(name, []).extend(found.paths)
+                self.paths[was] = [other for other in self.paths[was] if other not in ref.paths]
+                self.paths.setdefault(name, []).extend(ref.paths)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_by_identity": {}}

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_seeds.generators.entropy import BITS
-from lightning_seeds.generators.search import Found
+from lightning_seeds.generators.ref import GeneratorRef
 
 Words = NDArray[np.uint32]
 
@@ -66,9 +66,9 @@ def _twister_seed(words: Words) -> bytes | None:
     return None
 
 
-def seed_of(found: Found) -> Hashable | None:
+def seed_of(ref: GeneratorRef) -> Hashable | None:
     """What is equal for two generators that were given one seed. None if the system seeded it, or unknown."""
-    rng = found.obj
+    rng = ref.obj
     if isinstance(rng, random.Random):
         return _twister_seed(np.array(rng.getstate()[1][:_SIZE], dtype=np.uint32))
     if isinstance(rng, (np.random.RandomState, np.random.Generator, np.random.BitGenerator)):
@@ -80,31 +80,31 @@ def seed_of(found: Found) -> Hashable | None:
         return sequence.generate_state(4).tobytes()
     if callable(getattr(rng, "initial_seed", None)):  # torch's generators, and `torch.cuda` and its like
         seed = int(rng.initial_seed())
-        return None if found.is_global and seed >= 2**40 else seed  # a global one starts from entropy
+        return None if ref.is_global and seed >= 2**40 else seed  # a global one starts from entropy
     return None
 
 
-def _raw_outputs(found: Found, state: Any) -> Callable[[int], bytes] | None:
+def _raw_outputs(ref: GeneratorRef, state: Any) -> Callable[[int], bytes] | None:
     """A function that gives the next so many words from `state`, drawn from a copy."""
-    assert found.adapter.set_state
-    if isinstance(found.obj, torch.Generator) and found.obj.device.type == "cpu":
+    assert ref.adapter.set_state
+    if isinstance(ref.obj, torch.Generator) and ref.obj.device.type == "cpu":
         twin = torch.Generator().set_state(state)
         return lambda count: torch.empty(count, dtype=torch.int32).random_(generator=twin).numpy().tobytes()
-    if not isinstance(found.obj, (random.Random, np.random.RandomState, np.random.Generator)):
+    if not isinstance(ref.obj, (random.Random, np.random.RandomState, np.random.Generator)):
         return None
-    rng = random.Random(0) if isinstance(found.obj, random.Random) else copy.deepcopy(found.obj)
-    found.adapter.set_state(rng, state)
+    rng = random.Random(0) if isinstance(ref.obj, random.Random) else copy.deepcopy(ref.obj)
+    ref.adapter.set_state(rng, state)
     if isinstance(rng, np.random.Generator):
         return lambda count: bytes(rng.bit_generator.random_raw(count).astype(np.uint32).tobytes())
     return lambda count: rng.randbytes(4 * count) if isinstance(rng, random.Random) else rng.bytes(4 * count)
 
 
-def words_drawn(found: Found, before: Any, after: Any, most: int = 2**22) -> int | None:
+def words_drawn(ref: GeneratorRef, before: Any, after: Any, most: int = 2**22) -> int | None:
     """How many words lie between two different states. None if over `most` do, as after a reseed.
 
     For a kind of generator whose words cannot be counted, the answer is 1.
     """
-    start, end = _raw_outputs(found, before), _raw_outputs(found, after)
+    start, end = _raw_outputs(ref, before), _raw_outputs(ref, after)
     if start is None or end is None:
         return 1
     wanted, window, passed, count = end(4), b"", 0, 256

@@ -2,11 +2,12 @@
 
 import functools
 import importlib.metadata
-import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from packaging.version import InvalidVersion, Version
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import check_scope
@@ -18,6 +19,7 @@ class Structure(NamedTuple):
     fixed: tuple[str, ...] = ()  # what orders rows there decides which rows are read, and is left alone
     steady: bool = False  # the library moves on by itself, so its seeds must be the same in each epoch
     keeps_epoch: bool = False  # its `set_epoch` would change what it means, and is not called
+    loader_resumes: bool = False  # though its adapter says `replay`, its library's loader resumes it exactly
     is_cut: bool = False  # it ends after a set number of rows
     members: str = ""  # a list of datasets that are read in turn, and so hold no twins of each other
 
@@ -73,7 +75,7 @@ def register_adapter(
         set_state: Called as `set_state(obj, state)`.
         prepare: Called before each search looks inside the object. It may return a warning's text.
         scope: The default scope of the object, or of paths inside it: `{"rng": "worker"}`.
-        replay: The `state_dict` of an iterable that holds this is not exact, so resume by replay.
+        replay: The `state_dict` of an iterable that holds this is not exact, so a resume fast-forwards.
         versions: The first version that the adapter understands and the first that it does not.
     """
     if not isinstance(target, (type, str)):
@@ -93,10 +95,18 @@ def install(adapter: Adapter) -> None:
     _ADAPTERS[adapter.target] = adapter
     _lookup.cache_clear()
     version_doubt.cache_clear()
+    adapted_packages.cache_clear()
 
 
 def registered() -> list[Adapter]:
     return list(_ADAPTERS.values())
+
+
+@functools.cache
+def adapted_packages() -> frozenset[str]:
+    """The libraries whose objects an adapter seeds by an integer."""
+    targets = (a.target for a in _ADAPTERS.values() if a.given_seed)
+    return frozenset(target.partition(".")[0] for target in targets if isinstance(target, str))
 
 
 def package_of(cls: type) -> str:
@@ -124,8 +134,11 @@ def imported_module_adapters() -> list[tuple[str, Adapter]]:
     ]
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
+def _is_within(version: str, low: str, high: str) -> bool:
+    try:
+        return Version(low).release <= Version(version).release < Version(high).release
+    except InvalidVersion:
+        return False
 
 
 @functools.cache
@@ -142,7 +155,7 @@ def version_doubt(package: str) -> str | None:
         except importlib.metadata.PackageNotFoundError:
             version = "of unknown version"
         low, high = adapter.versions
-        if not _release(low) <= _release(str(version)) < _release(high):
+        if not _is_within(str(version), low, high):
             return (
                 f"{name} {version} is outside the versions that its adapter knows ({low} up to {high}), "
                 "so some of its draws may ignore the seed. Check with `lightning-seeds audit --with-plugin`."

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from lightning_seeds.generators.search import Found
+from lightning_seeds.generators.ref import GeneratorRef
 
 
-def rank_key(found: Found) -> str:
+def rank_key(ref: GeneratorRef) -> str:
     """Its entry in `Relations.by_rank`. A global generator has one entry for all the places that use it."""
-    return "global." + found.paths[0].rpartition(".")[2] if found.is_global else found.paths[0]
+    return "global." + ref.path.rpartition(".")[2] if ref.is_global else ref.path
 
 
 @dataclass

@@ -19,6 +19,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Dataset, I
 from lightning_seeds.errors import any_member, note
 from lightning_seeds.generators import edges, records
 from lightning_seeds.generators.edges import Edge
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import (
     Adapter,
     Structure,
@@ -42,22 +43,6 @@ GLOBALS: dict[str, Any] = {
 }
 _TRANSFORM_NAME = re.compile("transform|augment|mask|collate", re.IGNORECASE)
 _ORDER_NAME = re.compile("shuffl|sampler|shard", re.IGNORECASE)
-
-
-@dataclass
-class Found:
-    """A generator, and what the way to it showed."""
-
-    paths: list[str]
-    obj: Any
-    adapter: Adapter
-    in_transform: bool = True  # if not, an iterable dataset may use it to decide its order
-    pipeline: str = ""  # generators of different pipelines are never twins
-    scope: str | None = None  # what an adapter declared
-    is_global: bool = False
-    is_steady: bool = False  # it gets one seed for all epochs
-    may_be_cut: bool = False  # it orders a library's stream, of which other code may read only a part
-    library: str = ""  # the path of the outermost object of an adapted library that holds it
 
 
 class Watch(NamedTuple):
@@ -106,12 +91,12 @@ class _Node(NamedTuple):
         return "off" if is_fixed and (scope == "shared" or not self.in_transform) else scope
 
 
-def global_generators(prefix: str) -> list[Found]:
+def global_generators(prefix: str) -> list[GeneratorRef]:
     """The process-wide generators: Python's, NumPy's, torch's, and those of imported libraries."""
     entries = [(name, obj, adapter_for(type(obj))) for name, obj in GLOBALS.items()]
     entries += [(name, sys.modules[name], adapter) for name, adapter in imported_module_adapters()]
     return [
-        Found([f"{prefix}.{name}"], obj, adapter, scope=adapter.scopes.get(""), is_global=True)
+        GeneratorRef([f"{prefix}.{name}"], obj, adapter, declared=adapter.scopes.get(""), is_global=True)
         for name, obj, adapter in entries
         if adapter
     ]
@@ -153,14 +138,15 @@ class Search:
     skip_data: bool = False  # stay out of datasets, samplers and loaders, other than the roots
     prepare: bool = True  # let adapters change what they meet
     ranks: int = 1  # data-parallel ranks of the run
-    found: dict[int, Found] = field(default_factory=dict)
+    found: dict[int, GeneratorRef] = field(default_factory=dict)
     watches: list[Watch] = field(default_factory=list)  # on what may become a generator
     trail: dict[str, Watch] = field(default_factory=dict)  # on the way to each generator
     vacant: list[str] = field(default_factory=list)  # paths that a pattern may name in advance
     notes: list[str] = field(default_factory=list)
     iterables: list[tuple[str, Any]] = field(default_factory=list)
     keep_epoch: list[Any] = field(default_factory=list)  # objects whose `set_epoch` must not be called
-    needs_replay: bool = False
+    needs_fast_forward: bool = False  # a dataset's state is not exact
+    loader_needs_fast_forward: bool = False  # and nor is that of its loader
     _seen: dict[int, Any] = field(default_factory=dict)
     _large: list[tuple[str, int]] = field(default_factory=list)
 
@@ -190,7 +176,7 @@ class Search:
             if len(known.paths) < SMALL:
                 known.paths.append(node.path)
             known.in_transform &= node.in_transform or node.path.startswith("collate_fn")
-            known.scope = "off" if node.scope == "off" else known.scope
+            known.declared = "off" if node.scope == "off" else known.declared
             return
         if id(obj) in self._seen:
             return
@@ -224,8 +210,9 @@ class Search:
 
     def _adapt(self, node: _Node, adapter: Adapter) -> _Node:
         obj = node.edge.value
-        self.needs_replay |= adapter.replay
+        self.needs_fast_forward |= adapter.replay
         structure = adapter.structure(obj, self.ranks) if adapter.structure else Structure()
+        self.loader_needs_fast_forward |= adapter.replay and not structure.loader_resumes
         library = node.holders[0].path if node.holders else ""
         node = node._replace(holders=(*node.holders, _Holder(node.path, adapter.scopes, structure)))
         if structure.keeps_epoch or (adapter.structure and self._is_off(node.path)):
@@ -238,15 +225,15 @@ class Search:
         ):
             self.notes.append(note(f"{library or node.path}: {text}", text))
         if adapter.seed:
-            found = Found([node.path], obj, adapter, node.in_transform, node.pipeline, node.scope)
+            found = GeneratorRef([node.path], obj, adapter, node.in_transform, node.pipeline, node.scope)
             found.is_steady = not adapter.get_state and any(h.structure.steady for h in node.holders)
             # A user's transform keeps a line of its own in the summary, wherever a library holds it.
-            is_own = found.scope or (node.parent and adapter_for(type(node.parent.edge.value)))
+            is_own = found.declared or (node.parent and adapter_for(type(node.parent.edge.value)))
             found.library = library if is_own else ""
             is_wrapped = "." in node.holders[0].path
             found.may_be_cut = is_wrapped or any(holder.structure.is_cut for holder in node.holders)
             self.found[id(obj)] = found
-            step: _Node | None = node if found.scope != "off" else None
+            step: _Node | None = node if found.declared != "off" else None
             while step:
                 if step.edge.holder is not None:
                     self.trail[step.path] = Watch(step.path, step.edge.holder, step.edge.key, step.edge.value)

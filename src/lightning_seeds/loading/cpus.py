@@ -23,10 +23,18 @@ def _read(path: Path) -> str:
 
 def _quota() -> float:
     """The tightest CPU quota of this process's control group and its parents, in CPUs."""
-    own = re.search(r"^0::/(.*)$", _read(_MEMBERSHIP), re.MULTILINE)
-    group = Path(own[1] if own else "")
-    limits = [_read(_CGROUPS / folder / "cpu.max").split() for folder in (group, *group.parents)]
-    limits.append([_read(_CGROUPS / "cpu" / f"cpu.cfs_{part}_us").strip() for part in ("quota", "period")])
+    membership = _read(_MEMBERSHIP)
+
+    def folders(controllers: str) -> list[Path]:
+        own = re.search(rf"^\d+:{controllers}:/(.*)$", membership, re.MULTILINE)
+        group = Path(own[1] if own else "")
+        return [group, *group.parents]
+
+    limits = [_read(_CGROUPS / folder / "cpu.max").split() for folder in folders("")]
+    for folder in folders(r"(?:\w+,)*cpu(?:,\w+)*"):  # version 1 has a tree for each controller
+        limits.append(
+            [_read(_CGROUPS / "cpu" / folder / f"cpu.cfs_{part}_us").strip() for part in ("quota", "period")]
+        )
     valid = (limit for limit in limits if len(limit) == 2 and all(map(str.isdigit, limit)))
     return min((int(quota) / int(period) for quota, period in valid), default=math.inf)
 
@@ -36,9 +44,44 @@ def _from_environment(*names: str) -> int | None:
     return next((int(match[0]) for match in found if match), None)
 
 
+def _tasks_on_node() -> int:
+    """The processes that SLURM or MPI has started here."""
+    names = (
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+        "SLURM_STEP_TASKS_PER_NODE",
+        "SLURM_NTASKS_PER_NODE",
+        "SLURM_TASKS_PER_NODE",
+    )
+    nodes = _from_environment("SLURM_NNODES", "SLURM_JOB_NUM_NODES") or 1
+    return _from_environment(*names) or math.ceil((_from_environment("SLURM_NTASKS") or 1) / nodes)
+
+
+def _affinity(pid: int) -> int:
+    try:
+        return len(os.sched_getaffinity(pid))
+    except (AttributeError, OSError):  # not Linux, or the parent has gone
+        return os.cpu_count() or 1
+
+
+def _share(ranks: int) -> float:
+    """The CPUs that fall to one of the node's `ranks`."""
+    usable, ranks_a_task = _affinity(0), max(1, ranks / _tasks_on_node())
+    granted = _from_environment("SLURM_CPUS_PER_TASK")
+    if per_gpu := _from_environment("SLURM_CPUS_PER_GPU"):
+        granted = granted or int(per_gpu * ranks_a_task)
+    # Where each rank is bound to CPUs of its own, its affinity is already its share of the launcher's.
+    is_launched = _from_environment("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+    on_node = _from_environment("SLURM_CPUS_ON_NODE") or (_affinity(os.getppid()) if is_launched else usable)
+    if granted:
+        return min(usable, granted, _quota()) / ranks_a_task
+    return min(usable, on_node / ranks, _quota() / ranks)
+
+
 def _ranks_on_node() -> int:
-    if ranks := _from_environment("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
+    if ranks := _from_environment("LOCAL_WORLD_SIZE"):
         return ranks
+    if (tasks := _tasks_on_node()) > 1:
+        return tasks
     # Lightning's own launcher gives only the total, and no node has more ranks than GPUs.
     total = _from_environment("WORLD_SIZE") or 1
     return min(total, torch.cuda.device_count() or total)
@@ -66,13 +109,6 @@ def suggest_num_workers(
     }.items():
         if value is not None:
             check_count(name, value, 1)
-    ranks = ranks_per_node or _ranks_on_node()
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if granted := _from_environment("SLURM_CPUS_PER_TASK"):
-        # srun binds each task to its own CPUs; under torchrun, one task holds all the ranks.
-        share = min(usable, granted) / (ranks if "LOCAL_WORLD_SIZE" in os.environ else 1)
-    else:
-        share = min(usable, _quota()) / ranks
-    spare = int(share) - 1
+    spare = int(_share(ranks_per_node or _ranks_on_node())) - 1
     workers = max(spare // loaders, 1 if spare > 0 else 0)
     return workers if batch_size is None else min(workers, math.ceil(batch_size / _SAMPLES_A_WORKER))

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from lightning_seeds.generators.activity import Activity
-from lightning_seeds.generators.sources import Source
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.loading.sequences import take
 
 LATER_ROWS = 64  # a line that draws for none of these belongs to the start
@@ -89,10 +89,10 @@ def _noting_initial_seed(reads: list[int]) -> Iterator[None]:
 
 
 class _DrawingLines:
-    """For each source, the lines that have moved it. With `only`, all other lines count as one."""
+    """For each generator, the lines that have moved it. With `only`, all other lines count as one."""
 
-    def __init__(self, sources: Iterable[Source], only: set[Line] | None = None) -> None:
-        self.lines: dict[Source, set[Line]] = {source: set() for source in sources}
+    def __init__(self, refs: Iterable[GeneratorRef], only: set[Line] | None = None) -> None:
+        self.lines: dict[GeneratorRef, set[Line]] = {ref: set() for ref in refs}
         self._activity, self._only = Activity(self.lines), only
         self._running, self._left = _UNTRACED, _MOST_LINES
 
@@ -104,26 +104,50 @@ class _DrawingLines:
             self._running = line if self._left else _UNTRACED
 
     def settle(self) -> None:
-        for source in self._activity.moved():
-            self.lines[source].add(self._running)
+        for ref in self._activity.moved():
+            self.lines[ref].add(self._running)
 
 
-def watched_rows(
-    dataset: Iterable[Any], sources: list[Source], found: Callable[[str, str], None], *, in_worker: bool
+class WatchedRows(Iterator[Any]):
+    """The rows of `dataset`. `found` gets the path of each generator that is used at the start, and where."""
+
+    def __init__(
+        self,
+        dataset: Iterable[Any],
+        refs: list[GeneratorRef],
+        found: Callable[[str, str], None],
+        *,
+        in_worker: bool,
+    ) -> None:
+        started: list[Iterator[Any]] = []
+        self._started, self._watch = started, _watch(dataset, started, refs, found, in_worker)
+
+    def __next__(self) -> Any:
+        # The watch ends after a few rows, or at an exception, which the dataset's iterator may survive.
+        for row in self._watch:
+            return row
+        return next(self._started[0] if self._started else iter(()))
+
+
+def _watch(
+    dataset: Iterable[Any],
+    started: list[Iterator[Any]],
+    refs: list[GeneratorRef],
+    found: Callable[[str, str], None],
+    in_worker: bool,
 ) -> Iterator[Any]:
-    """The rows of `dataset`. `found` gets the path of each source that is used at the start, and where."""
     ours, reads = torch.initial_seed(), list[int]()
-    activity, drawing, began = Activity(sources), _DrawingLines(sources), time.perf_counter()
+    activity, drawing, began = Activity(refs), _DrawingLines(refs), time.perf_counter()
     # In a worker, torch's seed is that worker's own without us too.
     with contextlib.nullcontext() if in_worker else _noting_initial_seed(reads), _tracing(drawing.enter):
-        rows = iter(dataset)
+        started.append(rows := iter(dataset))
         row = list(take(rows, 1))
     drawing.settle()
-    if ours in reads and any(source.path == "global.torch" for source in sources):
+    if ours in reads and any(ref.path == "global.torch" for ref in refs):
         found("global.torch", "through torch.initial_seed()")
     # No generator gives more words than this in that time. One that the dataset has reseeded drops out.
     drawn = activity.drawn(most=min(2**22 + int((time.perf_counter() - began) * 2e8), 2**28))
-    at_start, later = {source: drawing.lines[source] for source in drawn}, 0
+    at_start, later = {ref: drawing.lines[ref] for ref in drawn}, 0
     while row and later < LATER_ROWS and any(at_start.values()):
         yield from row
         drawing = _DrawingLines(at_start, only=set().union(*at_start.values()))
@@ -132,10 +156,10 @@ def watched_rows(
         drawing.settle()
         later += len(row)
         at_start = {s: rest for s, lines in at_start.items() if (rest := lines - drawing.lines[s])}
-    for source, lines in at_start.items():
+    for ref, lines in at_start.items():
         if lines and later:
             file, number, _ = max(lines)
-            found(source.path, f"at {file}:{number}" if file else "before its first row")
-    while row:
-        yield from row
-        row = list(take(rows, 1))
+            found(ref.path, f"at {file}:{number}" if file else "before its first row")
+    if not row:
+        started.clear()
+    yield from row

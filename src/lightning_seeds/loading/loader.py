@@ -1,200 +1,197 @@
 """The seeded loader that users hold, and `seed_loader`."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import dataclasses
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, IterDataPipe, MapDataPipe
+from torch.utils.data import BatchSampler, DataLoader
 
-from lightning_seeds.errors import SeedError, Warner, cause_of, nearest, note
-from lightning_seeds.generators.registry import adapter_for, package_of
+from lightning_seeds.errors import SeedError, Warner, nearest
 from lightning_seeds.generators.relations import Relations
 from lightning_seeds.generators.settings import Settings, check_scopes, check_streams, refuse_unmatched
 from lightning_seeds.keys.tree import check_seed
-from lightning_seeds.loading import state
-from lightning_seeds.loading.epoch import Epoch, Pass, rehearse
-from lightning_seeds.loading.readers import MapReader, Reader, StreamReader
+from lightning_seeds.loading import stored, torch_private
+from lightning_seeds.loading.driver import LoaderDriver
+from lightning_seeds.loading.loader_id import STAGES, LoaderId
 from lightning_seeds.loading.sequences import unchanged
-from lightning_seeds.loading.site import STAGES, Site
-from lightning_seeds.loading.subclasses import SubclassReader
-
-# These overrides only keep a position, and ours takes its place.
-_SUPERSEDED = {("torchdata", "__iter__"), ("torchdata", "_get_iterator"), ("litdata", "_get_iterator")}
-
-
-def _overrides(loader: DataLoader[Any], name: str) -> bool:
-    home = next(cls for cls in type(loader).__mro__ if name in vars(cls))
-    return home is not DataLoader and (package_of(home), name) not in _SUPERSEDED
-
-
-def _reader(loader: Any, settings: Settings, site: Site, warn: Callable[[str], None]) -> Reader:
-    adapter = adapter_for(type(loader))
-    if not isinstance(loader, DataLoader):
-        if isinstance(loader, IterableDataset):
-            return StreamReader(loader, settings, site, warn)
-        if adapter is None:
-            warn(
-                f"{type(loader).__name__} is not a DataLoader. Its generators get one stream an epoch, equal "
-                "on all ranks. It is not sharded, workers that it starts are not seeded, and draws depend "
-                "on the batch size. Use a DataLoader, or declare its scopes."
-            )
-        return StreamReader(loader, settings, site, warn, foreign=True)
-    if _overrides(loader, "_get_iterator") or isinstance(loader.dataset, (IterDataPipe, MapDataPipe)):
-        cause = f"{type(loader).__name__} has an iterator of its own, or reads a DataPipe"
-        if site.shard and site.world_size > 1 and not isinstance(loader.dataset, IterableDataset):
-            raise SeedError(
-                f"{cause}, so the {site} cannot be dealt out to the ranks. Use a plain DataLoader, or a "
-                "DistributedSampler with use_distributed_sampler=False."
-            )
-        warn(f"{cause}. Its draws repeat from run to run, but also across ranks and workers.")
-        return StreamReader(loader, settings, site, warn, foreign=True)
-    if adapter and adapter.prepare and (text := adapter.prepare(loader)):
-        warn(text)
-    if not getattr(loader, "in_order", True):
-        warn("in_order=False would make the batches depend on timing, so they are delivered in order.")
-    kind = StreamReader if isinstance(loader.dataset, IterableDataset) else MapReader
-    reader = kind(loader, settings, site, warn)
-    return (
-        SubclassReader(reader) if _overrides(loader, "__iter__") or _overrides(loader, "__len__") else reader
-    )
+from lightning_seeds.loading.state import Cursor, DataState
+from lightning_seeds.loading.views import View
 
 
 class SeededLoader:
-    """Stands in for the user's loader, whose attributes it shows and which it leaves as it was.
+    """The user's loader with seeded passes. It shares that loader's attributes, and is of its class.
 
     Each pass is the next epoch, unless `set_epoch` says otherwise.
     """
 
-    def _bind(self, loader: Any, settings: Settings, site: Site, warner: Callable[[str], None]) -> None:
-        self._original, self._settings, self._site = loader, settings, site
-
-        def warn(text: str) -> None:
-            warner(note(f"In the {site}: {text}", cause_of(text)))
-
-        self._reader = _reader(loader, settings, site, warn)
-        self._upcoming: tuple[int, int, dict[str, Any]] = (0, 0, {})  # epoch, batches done, saved place
-        self._current: tuple[int, Epoch] | None = None
-        self._clock: Callable[[], int] | None = None  # a Trainer's epoch
-        self._explicit = self._paused = False
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_original" or "__pl_" in name:  # or Lightning would rebuild us from its arguments
-            raise AttributeError(name)
-        return getattr(self._original, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("_"):
-            object.__setattr__(self, name, value)
-        else:
-            setattr(self._original, name, value)
-
-    def __reduce__(self) -> Any:
-        if self._clock:  # pickled along with its Trainer
-            return unchanged, (self._original,)
-        return _rebuild, (
-            self._original,
-            self._settings,
-            self._site,
-            self._upcoming,
-            self._explicit,
-            self._reader.relations,
-        )
+    __slots__ = ()
+    _driver: LoaderDriver
 
     def __len__(self) -> int:
-        return len(self._reader)
+        return len(self._driver.reader)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._paused:
-            return iter(())
-        number, done, place = (self._clock(), 0, {}) if self._clock else self._upcoming
-        epoch = Epoch(self._reader, self._site.varied(number, self._settings), done, place)
-        self._upcoming, self._current = (number + 1, 0, {}), (number, epoch)
-        return Pass(self._batches(epoch))
+        return self._driver.next_pass()
 
-    def _batches(self, epoch: Epoch) -> Iterator[Any]:
-        yield from epoch
-        if self._current and self._current[1] is epoch:
-            self._current = None
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        driver = self._driver
+        if driver.clock:  # pickled along with its Trainer
+            return unchanged, (driver.original,)
+        made_from = driver.original, driver.settings, driver.loader_id, driver.reader.relations
+        return _rebuild, (*made_from, driver.is_explicit, driver.upcoming())
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch's. A position that was just loaded for this epoch is kept."""
-        epoch = check_seed(epoch, "The epoch")
-        if epoch != self._upcoming[0]:
-            self._upcoming = epoch, 0, {}
-        self._current = None
+        if callable(own := getattr(self._driver.original, "set_epoch", None)) and self._driver.clock:
+            own(epoch)  # a Trainer knows the epoch, so the call is meant for the user's method
+        elif not self._driver.clock:
+            self._driver.set_epoch(check_seed(epoch, "The epoch"))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed out, as plain values."""
-        number, done, place = self._upcoming
-        if self._current:
-            number, epoch = self._current
-            done, place = epoch.count, epoch.place(epoch.count)
-        loaders = {self._site.name: state.record(self._reader, place)}
-        return {**state.header(self._settings), "epoch": number, "batches": done, "loaders": loaders}
+        driver = self._driver
+        epoch, done = driver.position()
+        state = DataState.of(driver.settings, epoch, done or 0, {driver.loader_id.name: driver.save(done)})
+        return stored.write(state)  # type: ignore[no-any-return]
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state_dict`. Another seed, dataset or batch size is refused."""
-        state.check_format(state_dict)
-        if (entry := state_dict["loaders"].get(self._site.name)) is None:
-            raise SeedError(f"The state is that of another loader. Pass name={min(state_dict['loaders'])!r}.")
-        changes = [*state.seed_changes(state_dict, self._settings), *state.data_changes(entry, self._reader)]
-        if state_dict["batches"]:
-            changes += state.layout_changes(entry, self._reader)
+        driver, state = self._driver, DataState.read(state_dict)
+        if (saved := state.loaders.get(driver.loader_id.name)) is None:
+            raise SeedError(f"The state is that of another loader. Pass name={min(state.loaders)!r}.")
+        changes = [*state.seed_changes(driver.settings), *driver.changes(saved, layout=state.batches > 0)]
         if changes:
             raise SeedError(f"Cannot load this state: {changes[0]} To start afresh, call set_epoch instead.")
-        place = dict(state.place_in(entry, self._reader))
-        if place.pop("remembers", False):
-            rehearse(self._reader, state_dict["epoch"])
-        self._upcoming = state_dict["epoch"], state_dict["batches"], place
-        self._current = None
+        driver.open_epoch(state.epoch, state.batches, driver.restore(saved, state.epoch))
 
 
-class SeededDataLoader(SeededLoader, DataLoader[Any]):  # type: ignore[misc]
-    """For code that asks `isinstance(loader, DataLoader)`."""
+class _SeededIterable(SeededLoader, View):
+    """For a loader that is no DataLoader. It may be of any type, so it is viewed and not subclassed."""
 
-    def __init__(self, seeded_as: tuple[Any, ...], sampler: Any, batch_sampler: Any, **others: Any) -> None:
+    def __init__(self, driver: LoaderDriver) -> None:
+        super().__init__(driver.original, _driver=driver)
+
+
+class _Hidden:
+    """An attribute that seems not to be there, whatever the object's `__dict__` holds."""
+
+    def __get__(self, *args: Any) -> Any:
+        raise AttributeError
+
+    def __set__(self, *args: Any) -> None:
+        pass
+
+
+class _SeededDataLoader(SeededLoader):
+    """Goes before the user's DataLoader class."""
+
+    __slots__ = ()
+    _origin: "weakref.ref[LoaderDriver]"
+
+    def __init__(self, dataset: Any, sampler: Any, batch_sampler: Any, **others: Any) -> None:
+        """Lightning reads this signature to see what it may pass. `__new__` does the work."""
+
+    def __new__(cls, dataset: Any, sampler: Any, batch_sampler: Any, **others: Any) -> Any:
         """Only a Trainer without the plugin, or Fabric, calls this: it rebuilds a loader with its sampler."""
-        original, settings, site, relations = seeded_as
-        loader = copy.copy(original)
+        origin = cls._origin()
+        assert origin
+        loader = copy.copy(origin.original)
         if batch_sampler is None and sampler is not None and loader.batch_sampler is not None:
             batch_sampler = BatchSampler(sampler, loader.batch_size, loader.drop_last)
         vars(loader).update(
             batch_sampler=batch_sampler, sampler=loader.sampler if sampler is None else sampler
         )
-        self._bind(loader, settings, site, Warner(site.rank))
-        self._reader.relations.twins.update(relations.twins)
+        driver = LoaderDriver(loader, origin.settings, origin.loader_id, Warner(origin.loader_id.rank))
+        driver.reader.relations.twins.update(origin.reader.relations.twins)
+        return seeded_loader(driver)
 
-    def _bind(self, loader: Any, settings: Settings, site: Site, warner: Callable[[str], None]) -> None:
-        super()._bind(loader, settings, site, warner)
-        # Lightning takes the constructor's arguments from the attributes of the same names.
-        vars(self).update(seeded_as=(loader, settings, site, self._reader.relations), dataset=loader.dataset)
+    @property
+    def sampler(self) -> Any:
+        return _as_if_injected(self._driver, self._driver.original.sampler)
+
+    @sampler.setter
+    def sampler(self, value: Any) -> None:
+        vars(self)["sampler"] = value
+
+    @property
+    def batch_sampler(self) -> Any:
+        batches = self._driver.original.batch_sampler
+        inner = getattr(batches, "sampler", None)
+        shown = _as_if_injected(self._driver, inner)
+        return batches if shown is inner else View(batches, sampler=shown)
+
+    @batch_sampler.setter
+    def batch_sampler(self, value: Any) -> None:
+        vars(self)["batch_sampler"] = value
 
 
-def wrap(loader: Any, settings: Settings, site: Site, warner: Callable[[str], None]) -> SeededLoader:
-    seeded: SeededLoader = object.__new__(
-        SeededDataLoader if isinstance(loader, DataLoader) else SeededLoader
-    )
-    seeded._bind(loader, settings, site, warner)
+def _as_if_injected(driver: LoaderDriver, sampler: Any) -> Any:
+    """Where Lightning would have put in a DistributedSampler, code may use that one's attributes."""
+    order = driver.reader.order
+    if (
+        sampler is None
+        or order is None
+        or not (driver.clock and order.is_dealt)
+        or hasattr(sampler, "set_epoch")
+    ):
+        return sampler
+    return View(sampler, set_epoch=unchanged, rank=order.rank, num_replicas=order.world_size)
+
+
+def _class_for(driver: LoaderDriver) -> type:
+    # Lightning would rebuild us from the arguments that it noted when the user's loader was made.
+    hidden = dict.fromkeys(("__pl_saved_args", "__pl_attrs_record"), _Hidden())
+    members: dict[str, Any] = {"__slots__": ("_driver",), "_origin": weakref.ref(driver), **hidden}
+    return torch_private.derive(type(driver.original), before=(_SeededDataLoader,), **members)
+
+
+def seeded_loader(driver: LoaderDriver) -> SeededLoader:
+    """The loader that stands for `driver` in the user's code, and in Lightning's."""
+    if not isinstance(driver.original, DataLoader):
+        return _SeededIterable(driver)
+    seeded: SeededLoader = object.__new__(_class_for(driver))
+    object.__setattr__(seeded, "__dict__", vars(driver.original))
+    object.__setattr__(seeded, "_driver", driver)
     return seeded
 
 
+def driver_of(loader: object) -> LoaderDriver | None:
+    return loader._driver if isinstance(loader, SeededLoader) else None
+
+
 def unwrap(loader: Any) -> Any:
-    return loader._original if isinstance(loader, SeededLoader) else loader
+    return driver.original if (driver := driver_of(loader)) else loader
+
+
+def settings_for(loader: object, ours: Settings) -> Settings:
+    """A run's settings for one of its loaders, which may come from `seed_loader` with scopes of its own."""
+    if (driver := driver_of(loader)) is None:
+        return ours
+    theirs = driver.settings
+    if driver.is_explicit and (theirs.seed != ours.seed or theirs.streams not in ({}, ours.streams)):
+        raise SeedError(
+            f"A loader comes from seed_loader with seed {theirs.seed} and streams {dict(theirs.streams)}, "
+            f"but the Trainer's are {ours.seed} and {dict(ours.streams)}. Pass the plain DataLoader."
+        )
+    return dataclasses.replace(ours, scopes={**theirs.scopes, **ours.scopes})
 
 
 def _rebuild(
     loader: Any,
     settings: Settings,
-    site: Site,
-    upcoming: Any,
-    explicit: bool,
-    relations: Relations | None = None,
+    loader_id: LoaderId,
+    relations: Relations,
+    is_explicit: bool,
+    upcoming: tuple[int, int, Cursor],
 ) -> SeededLoader:
-    seeded = wrap(loader, settings, site, Warner(site.rank))
-    vars(seeded._reader.relations).update(vars(relations or Relations()))
-    seeded._upcoming, seeded._explicit = upcoming, explicit
-    return seeded
+    driver = LoaderDriver(loader, settings, loader_id, Warner(loader_id.rank))
+    driver.is_explicit = is_explicit
+    vars(driver.reader.relations).update(vars(relations))
+    driver.open_epoch(*upcoming)
+    return seeded_loader(driver)
 
 
 def process_layout() -> tuple[int, int]:
@@ -245,10 +242,11 @@ def seed_loader(
         )
     if not isinstance(loader, Iterable):
         raise SeedError(f"seed_loader got a {type(loader).__name__}. Wrap the dataset in a DataLoader first.")
-    seeded = wrap(unwrap(loader), settings, Site(stage, str(name), rank, world_size, shard), Warner(rank))
-    seeded._explicit = True
-    seeded._reader.rows()  # as it was built, which is how a resumed run will see it
+    loader_id = LoaderId(stage, str(name), rank, world_size, shard)
+    driver = LoaderDriver(unwrap(loader), settings, loader_id, Warner(rank))
+    driver.is_explicit = True
+    driver.reader.rows()  # as it was built, which is how a resumed run will see it
     if settings.unmatched(()):
-        paths = seeded._reader.inventory()[1]
+        paths = driver.reader.inventory()[1]
         refuse_unmatched(settings.unmatched(paths), paths)
-    return seeded
+    return seeded_loader(driver)

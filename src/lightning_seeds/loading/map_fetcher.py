@@ -8,19 +8,20 @@ from torch.utils.data import default_collate, default_convert
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.activity import Activity
-from lightning_seeds.generators.bank import Bank, Rule, Survey
+from lightning_seeds.generators.context import SeedContext
+from lightning_seeds.generators.generator_set import GeneratorSet, Rule, SearchContext
 from lightning_seeds.generators.naming import state_digest
-from lightning_seeds.generators.place import Place
-from lightning_seeds.generators.sources import Reseeder, Saved, Source
+from lightning_seeds.generators.ref import GeneratorRef
+from lightning_seeds.generators.reseeding import Reseeder, Saved
 from lightning_seeds.keys.counter import spread
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading.contents import content_digest
-from lightning_seeds.loading.fetcher import Fetcher, Parcel
+from lightning_seeds.loading.fetcher import Fetcher, FetchResult
+from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.members import Members, fetches_batches
 from lightning_seeds.loading.order import Step
 from lightning_seeds.loading.sequences import length_of, position_of
-from lightning_seeds.loading.site import Site
 
 _RULE = Rule("augment", "sample")
 _SCOPES = ("sample", "worker", "rank", "shared")
@@ -31,7 +32,9 @@ _SPLIT = (
 )
 
 
-class Ticket(NamedTuple):
+class MapRequest(NamedTuple):
+    """Asks for one batch. It holds all that the seeds depend on, so any worker can serve it."""
+
     epoch: int
     cycle: int
     number: int
@@ -39,7 +42,7 @@ class Ticket(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """Some sources, bound for one pass."""
+    """Some generators, bound for one pass."""
 
     sample: Reseeder  # counts samples
     batch: Reseeder  # counts batches, so that the worker count does not matter
@@ -54,7 +57,7 @@ class _Plan(NamedTuple):
 class _Load:
     """One attempt at a batch, and how far it has got. `current_seeds` answers from this."""
 
-    ticket: Ticket
+    request: MapRequest
     is_watched: bool
     index: Any = None
     repeat: int = 0
@@ -65,17 +68,19 @@ class _Load:
 
 
 class MapFetcher(Fetcher):
+    """Loads and collates the samples of a request."""
+
     def __init__(
         self,
         dataset: Any,
         collate_fn: Callable[[Any], Any],
-        survey: Survey,
-        site: Site,
+        search_context: SearchContext,
+        loader_id: LoaderId,
         *,
         batched: bool,
         per_rank: bool,
     ) -> None:
-        super().__init__(dataset, collate_fn, survey, site)
+        super().__init__(dataset, collate_fn, search_context, loader_id)
         self._batched, self._per_rank = batched, per_rank
         self._getitems = batched and fetches_batches(dataset)
         self._draws_in_getitems = self._wastes_entropy = False
@@ -85,69 +90,79 @@ class MapFetcher(Fetcher):
         self._live_members = Members(self.dataset)
         self._size = length_of(self.dataset) or 0
         leaves = self._live_members.leaves.items()
-        self.banks = [Bank(self.survey, {path: leaf}, lambda found: _RULE) for path, leaf in leaves]
-        self._live_leaves = len(self.banks)
-        self._live_globals = Bank(self.survey, {}, lambda found: _RULE, globals_as="global")
+        self.sets = [
+            GeneratorSet(self.search_context, {path: leaf}, lambda ref: _RULE) for path, leaf in leaves
+        ]
+        self._live_leaves = len(self.sets)
+        self._live_globals = GeneratorSet(self.search_context, {}, lambda ref: _RULE, globals_as="global")
         self._live_collate = None
-        self.banks.append(self._live_globals)
+        self.sets.append(self._live_globals)
         if self.collate_fn not in (default_collate, default_convert):
             roots = {"collate_fn": self.collate_fn}
-            self._live_collate = Bank(self.survey, roots, lambda found: _RULE, skip_data=True)
-            self.banks.append(self._live_collate)
+            self._live_collate = GeneratorSet(self.search_context, roots, lambda ref: _RULE, skip_data=True)
+            self.sets.append(self._live_collate)
         self._live_plans: dict[Any, _Plan] = {}
         self._live_pass = (-1, -1)
 
-    def fetch(self, ticket: Ticket) -> Parcel:
-        if self._live_pass != ticket[:2]:
-            self._live_pass, self._live_plans = ticket[:2], {}
-        indices = ticket.step.indices
+    def fetch(self, request: MapRequest) -> FetchResult:
+        if self._live_pass != request[:2]:
+            self._live_pass, self._live_plans = request[:2], {}
+        indices = request.step.indices
         members: list[int | None] = [0] * len(indices)
         if self._live_leaves > 1:
             members = [self._live_members.number(index) for index in indices]
         touched = set(members)
-        banks = self.banks[self._live_leaves :]
-        banks += self.banks[: self._live_leaves] if None in touched else [self.banks[m or 0] for m in touched]
+        sets = self.sets[self._live_leaves :]
+        sets += self.sets[: self._live_leaves] if None in touched else [self.sets[m or 0] for m in touched]
         for _ in range(_MOST_ATTEMPTS):
-            with Saved(() if self.worker is not None else {s: 0 for bank in banks for s in bank.sources}):
+            with Saved(
+                () if self.worker is not None else {s: 0 for generators in sets for s in generators.refs}
+            ):
                 try:
-                    load = _Load(ticket, self.batches_to_watch > 0)
+                    load = _Load(request, self.batches_to_watch > 0)
                     batch = self._load(load, members)
                 except StopIteration as error:  # it would end the epoch in silence
                     raise RuntimeError("The dataset or collate function raised StopIteration.") from error
-            if not any(bank.tripped() for bank in banks):
+            if not any(generators.tripped() for generators in sets):
                 break
-            # All banks, in order, so that a generator of several members is named alike in each worker.
-            new = [source for bank in self.banks for source in bank.refresh()]
+            # All sets, in order, so that a generator of several members is named alike in each worker.
+            new = [ref for generators in self.sets for ref in generators.refresh()]
             self._live_plans = {}
             if not new:
                 break
         self.batches_to_watch -= 1
-        return Parcel(batch, self.survey.take_notes(), drawn=frozenset(load.drawn))
+        return FetchResult(batch, self.search_context.take_notes(), drawn=frozenset(load.drawn))
 
-    def _key(self, scope: str, ticket: Ticket, site: Site) -> tuple[str | int, ...]:
+    def _key(self, scope: str, request: MapRequest, loader_id: LoaderId) -> tuple[str | int, ...]:
         if scope != "sample":
-            return site.key(scope, ticket.epoch, ticket.cycle)
-        return site.stage, site.name, self._size, ticket.cycle, site.rank if self._per_rank else -1
+            return loader_id.key(scope, request.epoch, request.cycle)
+        return (
+            loader_id.stage,
+            loader_id.name,
+            self._size,
+            request.cycle,
+            loader_id.rank if self._per_rank else -1,
+        )
 
-    def _bind(self, sources: list[Source], ticket: Ticket, use: str) -> _Plan:
+    def _bind(self, refs: list[GeneratorRef], request: MapRequest, use: str) -> _Plan:
         def bound(*scopes: str) -> Reseeder:
-            chosen = (source for source in sources if source.scope in scopes)
-            return Reseeder(chosen, lambda s: (*self._key(s.scope, ticket, self.site.of(s)), use))
+            chosen = (ref for ref in refs if ref.scope in scopes)
+            return Reseeder(chosen, lambda s: (*self._key(s.scope, request, self.loader_id.of(s)), use))
 
         return _Plan(bound("sample"), bound("worker"), bound("rank", "shared") or None)
 
-    def _plan(self, member: int | str | None, ticket: Ticket) -> _Plan:
+    def _plan(self, member: int | str | None, request: MapRequest) -> _Plan:
         """For a leaf's number, None for all leaves, "global" or "collate"."""
         if (plan := self._live_plans.get(member)) is None:
             if member == "global":
-                plan = self._bind(self._live_globals.sources, ticket, "fetch")
+                plan = self._bind(self._live_globals.refs, request, "fetch")
             elif member == "collate":
                 assert self._live_collate
-                plan = self._bind(self._live_globals.sources + self._live_collate.sources, ticket, "collate")
+                plan = self._bind(self._live_globals.refs + self._live_collate.refs, request, "collate")
             else:
-                banks = [self.banks[member]] if isinstance(member, int) else self.banks[: self._live_leaves]
-                held = [source for bank in banks for source in bank.sources]
-                plan = self._plan("global", ticket) + self._bind(held, ticket, "fetch")
+                sets = [self.sets[member]] if isinstance(member, int) else self.sets[: self._live_leaves]
+                held = [ref for generators in sets for ref in generators.refs]
+                plan = self._plan("global", request) + self._bind(held, request, "fetch")
             self._live_plans[member] = plan
         return plan
 
@@ -157,80 +172,80 @@ class MapFetcher(Fetcher):
         return int.from_bytes(digest((epoch, index))[:8], "little")
 
     def _tree(self, load: _Load, scope: str) -> SeedTree:
-        ticket, root = load.ticket, self.survey.settings.root("augment")
-        tree = root.child("current", scope, *self._key(scope, ticket, self.site))
+        request, root = load.request, self.search_context.settings.root("augment")
+        tree = root.child("current", scope, *self._key(scope, request, self.loader_id))
         if scope == "sample":
-            return tree.child(self._counter(load.index, ticket.epoch), load.repeat, load.use)
-        return tree.child(ticket.number, load.use) if scope == "worker" else tree
+            return tree.child(self._counter(load.index, request.epoch), load.repeat, load.use)
+        return tree.child(request.number, load.use) if scope == "worker" else tree
 
-    def _place(self, load: _Load) -> Place:
+    def _context(self, load: _Load) -> SeedContext:
         def tree(scope: str) -> SeedTree:
             load.asked_for_sample |= scope == "sample"
             return self._tree(load, scope)
 
         def entropy() -> SeedTree | None:
-            scope = self.survey.settings.scopes.get("*", "sample")
+            scope = self.search_context.settings.scopes.get("*", "sample")
             return None if scope == "off" else self._tree(load, scope).child(*load.entropy_variant)
 
-        return Place("a map-style dataset", _SCOPES, tree, entropy)
+        return SeedContext("a map-style dataset", _SCOPES, tree, entropy)
 
     def _load(self, load: _Load, members: list[int | None]) -> Any:
-        plans = {member: self._plan(member, load.ticket) for member in set(members)}
+        plans = {member: self._plan(member, load.request) for member in set(members)}
         for plan in plans.values():
-            plan.batch.apply(load.ticket.number)
+            plan.batch.apply(load.request.number)
         rows = self._whole_batch(load) if self._getitems and not self._draws_in_getitems else None
-        place = self._place(load)
-        with place:
+        context = self._context(load)
+        with context:
             if rows is None:
                 rows = self._one_by_one(load, [plans[member] for member in members])
             batch = self._collate(load, rows)
-        if load.is_watched and place.was_used:
+        if load.is_watched and context.was_used:
             load.drawn.add("")
         return batch
 
     def _seed_as_first_sample(self, load: _Load, plan: _Plan) -> None:
-        indices, repeats = load.ticket.step
+        indices, repeats = load.request.step
         load.index, load.repeat = (indices[0], repeats[0]) if indices else (None, 0)
-        plan.sample.apply(self._counter(load.index, load.ticket.epoch), load.repeat)
-        plan.batch.apply(load.ticket.number)
+        plan.sample.apply(self._counter(load.index, load.request.epoch), load.repeat)
+        plan.batch.apply(load.request.number)
         if plan.fixed:
             plan.fixed.apply()
 
     def _watched(self, load: _Load, function: Callable[[Any], Any], argument: Any) -> Any:
         if not load.is_watched:
             return function(argument)
-        activity = Activity(source for bank in self.banks for source in bank.sources)
+        activity = Activity(ref for generators in self.sets for ref in generators.refs)
         result = function(argument)
-        load.drawn.update(source.path for source in activity.drawn())
+        load.drawn.update(ref.path for ref in activity.drawn())
         return result
 
     def _whole_batch(self, load: _Load) -> Any:
         """The rows from one call of `__getitems__`, or None if it draws and must get one index at a time."""
-        indices, plan = load.ticket.step.indices, self._plan(None, load.ticket)
-        star, place = self.survey.settings.scopes.get("*"), self._place(load)
+        indices, plan = load.request.step.indices, self._plan(None, load.request)
+        star, context = self.search_context.settings.scopes.get("*"), self._context(load)
         self._seed_as_first_sample(load, plan)
         before = self._states()
-        with place:
+        with context:
             rows = self._watched(load, self.dataset.__getitems__, indices)
         draws = load.asked_for_sample or before != self._states()
-        if place.gave_entropy and star in (None, "sample") and not (draws or self._wastes_entropy):
+        if context.gave_entropy and star in (None, "sample") and not (draws or self._wastes_entropy):
             # `RandomState(k)` asks for entropy too, and drops it. Other entropy shows whether it matters.
-            other = _Load(load.ticket, is_watched=False, entropy_variant=(1,))
+            other = _Load(load.request, is_watched=False, entropy_variant=(1,))
             self._seed_as_first_sample(other, plan)
-            with self._place(other):
+            with self._context(other):
                 draws = content_digest(self.dataset.__getitems__(indices)) != content_digest(rows)
             self._wastes_entropy = not draws
         if not (draws and self._can_split(rows, len(indices))):
             return rows
         self._draws_in_getitems = True
         if star is None:
-            self.survey.notes.append(f"{_SPLIT} If not, declare scopes={{'*': 'sample'}}.")
-        plan.batch.apply(load.ticket.number)
+            self.search_context.notes.append(f"{_SPLIT} If not, declare scopes={{'*': 'sample'}}.")
+        plan.batch.apply(load.request.number)
         return None
 
     def _one_by_one(self, load: _Load, plans: list[_Plan]) -> list[Any]:
-        indices, repeats = load.ticket.step
-        epoch, size, dataset, getitems = load.ticket.epoch, self._size, self.dataset, self._getitems
+        indices, repeats = load.request.step
+        epoch, size, dataset, getitems = load.request.epoch, self._size, self.dataset, self._getitems
         # Between two samples the caches are cold, so whatever can be is worked out beforehand.
         counters = (
             epoch * size + i if type(i) is int and 0 <= i < size else self._counter(i, epoch) for i in indices
@@ -254,7 +269,7 @@ class MapFetcher(Fetcher):
     def _collate(self, load: _Load, rows: Any) -> Any:
         if self._live_collate:
             load.use = "collate"
-            self._seed_as_first_sample(load, self._plan("collate", load.ticket))
+            self._seed_as_first_sample(load, self._plan("collate", load.request))
         try:
             return self._watched(load, self.collate_fn, rows if self._batched else rows[0])
         except Exception as error:
@@ -263,13 +278,13 @@ class MapFetcher(Fetcher):
             raise
 
     def _states(self) -> list[bytes | None]:
-        banks = self.banks[: self._live_leaves + 1]
-        return [state_digest(s.found) for bank in banks for s in bank.sources if s.scope != "worker"]
+        sets = self.sets[: self._live_leaves + 1]
+        return [state_digest(s) for generators in sets for s in generators.refs if s.scope != "worker"]
 
     def _can_split(self, rows: Any, count: int) -> bool:
         if isinstance(rows, list) and len(rows) == count:
             return True
-        self.survey.notes.append(
+        self.search_context.notes.append(
             "dataset.__getitems__ draws random numbers and returns a whole batch, so its draws are seeded "
             "for each batch. They repeat from run to run, but depend on batch size and world size."
         )

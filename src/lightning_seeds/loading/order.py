@@ -13,20 +13,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from lightning_seeds.generators.bank import Rule, Survey
+from lightning_seeds.generators.generator_set import Rule, SearchContext
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import package_of
-from lightning_seeds.generators.search import Found
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.shuffle import Shuffle
+from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.samplers import SamplerRunner, shards_itself
 from lightning_seeds.loading.sequences import length_of, position_of, unchanged
-from lightning_seeds.loading.site import Site
 
 _CHUNK = 4096  # positions shuffled at once
 FIRST_UNITS = 32
 
 
 class Step(NamedTuple):
+    """One rank's batch, as indices."""
+
     indices: list[Any]
     repeats: list[int]  # how often each index has come up before in this pass
 
@@ -65,10 +67,12 @@ class _Tally:
 class Order:
     """The steps of a map-style loader on one rank."""
 
-    def __init__(self, loader: DataLoader[Any], survey: Callable[[], Survey], site: Site) -> None:
-        self._loader, self._settings, self._site = loader, survey().settings, site
+    def __init__(
+        self, loader: DataLoader[Any], search_context: Callable[[], SearchContext], loader_id: LoaderId
+    ) -> None:
+        self._loader, self._settings, self._loader_id = loader, search_context().settings, loader_id
         batches: Any = loader.batch_sampler
-        predicting = site.stage == "predict"
+        predicting = loader_id.stage == "predict"
         self._whole_batches = batches is not None and not _is_stock(batches, BatchSampler)
         self._drop_last = False
         self.sampler: Any = loader.sampler
@@ -89,14 +93,14 @@ class Order:
             self.rank, self.world_size = sampler.rank, sampler.num_replicas
             self.shuffled, self._pad, self._trim = bool(sampler.shuffle), True, sampler.drop_last
         else:
-            if site.shard and not shards_itself(sampler):
-                self.rank, self.world_size = site.rank, site.world_size
+            if loader_id.shard and not shards_itself(sampler):
+                self.rank, self.world_size = loader_id.rank, loader_id.world_size
             if type(sampler) is SequentialSampler:
                 self.shuffled = False
             elif _is_stock(sampler, RandomSampler) and not sampler.replacement:
                 self.shuffled = True if len(sampler) == len(sampler.data_source) else None
         # Each rank has a sequence of its own, in which an index may mean anything.
-        self.per_rank = self.world_size < site.world_size
+        self.per_rank = self.world_size < loader_id.world_size
         # We, and not the sampler, share the samples out between ranks.
         self.is_dealt = self.world_size > 1 and type(sampler) is not DistributedSampler
         self.openings = Openings()
@@ -107,12 +111,12 @@ class Order:
         # One that shards may shuffle with a global generator first, however the user has seeded that.
         shards = shards_itself(sampler)
 
-        def rule(found: Found) -> Rule:
-            return Rule("order", scope, allowed, may_part=not (shards and found.is_global))
+        def rule(ref: GeneratorRef) -> Rule:
+            return Rule("order", scope, allowed, may_part=not (shards and ref.is_global))
 
         # Unless we deal the samples out, an unseeded generator differs by rank, as it does without us.
         entropy_scope = "rank" if self.per_rank else "shared"
-        self.runner = SamplerRunner(sampler, self.path, survey, site, rule, entropy_scope)
+        self.runner = SamplerRunner(sampler, self.path, search_context, loader_id, rule, entropy_scope)
         self.first_units: list[Any] = []  # of the latest pass, for comparing ranks
 
     @property
@@ -145,8 +149,8 @@ class Order:
     def _computed(self, epoch: int, cycle: int, skip: int) -> Iterator[Step]:
         units, size = self._units(), self.batch_size
         self.runner.search()
-        scope = "rank" if any(source.scope == "rank" for source in self.runner.bank.sources) else "shared"
-        key = self.runner.site.key(scope, epoch, cycle)
+        scope = "rank" if any(ref.scope == "rank" for ref in self.runner.generators.refs) else "shared"
+        key = self.runner.loader_id.key(scope, epoch, cycle)
         tree = self._settings.root("order", ["sampler", "sampler.generator"]).child("shuffle", *key)
         shuffle = Shuffle(units, tree) if self.shuffled else None
         share, chunk = self._share(units), max(1, _CHUNK // size) * size

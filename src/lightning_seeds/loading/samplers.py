@@ -7,13 +7,13 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from lightning_seeds.generators.bank import Bank, Rule, Survey
-from lightning_seeds.generators.place import Place
-from lightning_seeds.generators.search import Found
-from lightning_seeds.generators.sources import Reseeder, Swap
+from lightning_seeds.generators.context import SeedContext
+from lightning_seeds.generators.generator_set import GeneratorSet, Rule, SearchContext
+from lightning_seeds.generators.ref import GeneratorRef
+from lightning_seeds.generators.reseeding import Reseeder, Swap
 from lightning_seeds.keys.tree import SeedTree
+from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.sequences import length_of, take
-from lightning_seeds.loading.site import Site
 
 _MOST_REHEARSED = 20_000_000  # units, over all earlier epochs: some seconds of work
 
@@ -39,22 +39,26 @@ class SamplerRunner:
         self,
         sampler: Any,
         path: str,
-        survey: Callable[[], Survey],
-        site: Site,
-        rule: Callable[[Found], Rule],
+        search_context: Callable[[], SearchContext],
+        loader_id: LoaderId,
+        rule: Callable[[GeneratorRef], Rule],
         entropy_scope: str,
     ) -> None:
         self._sampler, self._path, self._rule, self._entropy_scope = sampler, path, rule, entropy_scope
-        self._new_survey, self._settings, self._site = survey, survey().settings, site
+        self._new_search_context, self._settings, self._loader_id = (
+            search_context,
+            search_context().settings,
+            loader_id,
+        )
         self.is_stock = type(sampler).__module__.startswith("torch.utils.data")
         self._told: int | None = None
-        self._unread = site.first_epoch  # the first epoch that the sampler has not run
+        self._unread = loader_id.first_epoch  # the first epoch that the sampler has not run
         self.search()
 
     def search(self) -> None:
-        self._survey = self._new_survey()
-        self.bank = Bank(
-            self._survey,
+        self._search_context = self._new_search_context()
+        self.generators = GeneratorSet(
+            self._search_context,
             {self._path: self._sampler},
             self._rule,
             globals_as=f"{self._path}.global",
@@ -62,41 +66,43 @@ class SamplerRunner:
         )
 
     @property
-    def site(self) -> Site:
+    def loader_id(self) -> LoaderId:
         """The site that keys the order: another loader's or rank's, if the user's seeds say so."""
-        related = (s for s in self.bank.sources if s.loader is not None or s.rank is not None)
-        return next(map(self._site.of, related), self._site)
+        related = (s for s in self.generators.refs if s.loader is not None or s.rank is not None)
+        return next(map(self._loader_id.of, related), self._loader_id)
 
     def _seeded(self, epoch: int, cycle: int, *use: str) -> Callable[[], Any]:
         """A maker of contexts. Each goes on with the draws where the last one stopped."""
-        sources, site, root = self.bank.sources, self.site, self._settings.root("order")
+        refs, loader_id, root = self.generators.refs, self.loader_id, self._settings.root("order")
 
         def tree(scope: str) -> SeedTree:
-            return root.child("current", *use, scope, *site.key(scope, epoch, cycle))
+            return root.child("current", *use, scope, *loader_id.key(scope, epoch, cycle))
 
-        swap = Swap(lambda: sources)
-        place = Place("a sampler", ("shared", "rank"), tree, lambda: tree(self._entropy_scope))
+        swap = Swap(lambda: refs)
+        context = SeedContext("a sampler", ("shared", "rank"), tree, lambda: tree(self._entropy_scope))
         with swap:
-            Reseeder(sources, lambda s: (*self._site.of(s).key(s.scope, epoch, cycle), *use)).apply()
+            Reseeder(refs, lambda s: (*self._loader_id.of(s).key(s.scope, epoch, cycle), *use)).apply()
 
         @contextlib.contextmanager
-        def context() -> Iterator[None]:
-            with swap, place:
+        def seeded() -> Iterator[None]:
+            with swap, context:
                 yield
 
-        return context
+        return seeded
 
     def __len__(self) -> int:
         if self.is_stock:
             return len(self._sampler)
         if self._told is None:  # so that the sampler sees one sequence of calls, whoever asks first
-            self._tell(self._site.varied(self._site.first_epoch, self._settings))
+            self._tell(self._settings.varied(self._loader_id.stage, self._loader_id.first_epoch))
         with self._seeded(self._told or 0, 0, "len")():  # some samplers build their batches here
             return len(self._sampler)
 
     def set_epoch(self, epoch: int) -> None:
         """Tell the sampler once. It first runs any epochs that it has missed, as it may build on them."""
-        missed = range(self._unread, epoch) if self._site.stage == "train" and not self.is_stock else range(0)
+        missed = (
+            range(self._unread, epoch) if self._loader_id.stage == "train" and not self.is_stock else range(0)
+        )
         if missed and (size := length_of(self)) and size * len(missed) <= _MOST_REHEARSED:
             for earlier in missed:
                 self._tell(earlier)
@@ -124,10 +130,10 @@ class SamplerRunner:
         self.set_epoch(epoch)
         self._unread = max(self._unread, epoch + 1)
         self.search()
-        for note in self._survey.take_notes():
+        for note in self._search_context.take_notes():
             warn(note)
         seeded = self._seeded(epoch, cycle)
-        ahead = width * max(1, len(self.bank.sources) // 8)  # many generators make a swap slow
+        ahead = width * max(1, len(self.generators.refs) // 8)  # many generators make a swap slow
         with seeded():
             units = iter(self._sampler)
         while True:

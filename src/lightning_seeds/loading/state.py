@@ -1,192 +1,151 @@
-"""The stored form of a position in the data, and the checks that it still fits. See docs/resume.md."""
+"""The saved state of loaders. docs/resume.md lists its keys."""
 
-import itertools
-from collections.abc import Iterator, Mapping
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
-
-import torch
-from torch.utils.data import DataLoader, Subset
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import STREAM_VERSION
-from lightning_seeds.loading.readers import Reader
-from lightning_seeds.loading.sequences import length_of, plain_index
+from lightning_seeds.loading import stored
+from lightning_seeds.loading.stored import optional, stored_as
 
 STATE_VERSION = 1
-_NONE = type(None)
-_HEADER = {"seed": int, "streams": dict, "scopes": dict, "epoch": int, "batches": int, "loaders": dict}
-_LOADER = {
-    "length": (int, _NONE),
-    "split": (str, _NONE),
-    "global_batch_size": (int, _NONE),
-    "world_size": int,
-    "per_rank": bool,
-    "shuffled": (bool, _NONE),
-    "workers": (int, _NONE),
-    "place": dict,
-    "own_places": dict,
-}
-_FINGERPRINTS = ("members", "order")  # a state without them is of the first release
 
 
-def header(settings: Settings) -> dict[str, Any]:
-    return {
-        "version": STATE_VERSION,
-        "stream_version": STREAM_VERSION,
-        "seed": settings.seed,
-        "streams": dict(settings.streams),
-        "scopes": dict(settings.scopes),
-    }
+@dataclass(frozen=True)
+class WorkerCursor:
+    """Where one worker stands in an iterable dataset that has a `state_dict`."""
+
+    count: int  # of the batches that it has given in this pass
+    state: Any  # the dataset's, from before the last of those. None if that was the first
+    check: str  # digests of what came of that batch, one of which it must give again
 
 
-def check_fields(state: Any, fields: Mapping[str, Any]) -> None:
-    for name, kind in fields.items():
-        value = state.get(name, ...) if isinstance(state, Mapping) else ...
-        if not isinstance(value, kind) or (isinstance(value, int) and value < 0):
-            raise SeedError(
-                f"The saved lightning-seeds state is damaged: {name!r} is "
-                f"{'missing' if value is ... else repr(value)}. Resume from another checkpoint."
-            )
+@dataclass(frozen=True)
+class IterableCursor:
+    """Where all workers stand, and whose batch comes next."""
+
+    workers: list[WorkerCursor | None] = stored_as("bookmarks")
+    turn: int = 0
 
 
-def check_format(state: Any) -> None:
-    check_fields(state, {"version": int})
-    if state["version"] <= STATE_VERSION:
-        check_fields(state, {"stream_version": int})
-    for name, known in (("version", STATE_VERSION), ("stream_version", STREAM_VERSION)):
-        if state[name] > known:
-            raise SeedError(
-                f"The state was saved by a newer lightning-seeds: its {name} is {state[name]}, "
-                f"and this release reads up to {known}. Upgrade lightning-seeds."
-            )
-    check_fields(state, _HEADER)
-    check_fields({"by_rank": [], "trained": {}, **state}, {"by_rank": list, "trained": dict})
-    for loader in state["loaders"].values():
-        check_fields(loader, _LOADER)
-        check_fields({**dict.fromkeys(_FINGERPRINTS), **loader}, dict.fromkeys(_FINGERPRINTS, (str, _NONE)))
-        check_fields(loader["own_places"], dict.fromkeys(loader["own_places"], dict))
-        for place in (loader["place"], *loader["own_places"].values()):
-            if set(place) - {"tail", "remembers"}:
-                check_fields(place, {"cycle": int, "offset": int, "mark": (dict, _NONE)})
+@dataclass(frozen=True)
+class OwnPosition:
+    """The `state_dict` of an iterable's loader, after a batch."""
+
+    state: Any
+    before: Any  # the state before that batch, or None if it was a pass's first
+    check: str  # a digest of the batch, which is read again to test the state
+    suffices: bool  # the state is a real position, and nothing has been drawn that it would leave out
 
 
-def describe(reader: Reader) -> dict[str, Any]:
-    """What must stay the same for a position in this loader to mean the same."""
-    loader, order = reader.loader, reader.order
-    dataset = loader.dataset if isinstance(loader, DataLoader) else loader
-    per_rank = order is None or order.per_rank
-    batch_size: Any
-    if order is not None:
-        batch_size = order.batch_size * (reader.site.world_size if per_rank else order.world_size)
-    elif isinstance(batch_size := getattr(loader, "batch_size", None), int):
-        batch_size *= reader.site.world_size
-    split = None
-    if isinstance(dataset, Subset):
-        split = digest(list(map(plain_index, itertools.islice(dataset.indices, 1024)))).hex()
-    return {
-        "length": length_of(dataset) if order is not None else None,
-        "split": split,
-        "global_batch_size": batch_size if isinstance(batch_size, int) else None,
-        "world_size": reader.site.world_size,
-        "per_rank": per_rank,
-        "shuffled": None if order is None else order.shuffled,
-        "workers": max(1, reader.num_workers) if order is None else None,
-    }
+@dataclass(frozen=True)
+class SubclassCursor:
+    """Where a DataLoader subclass stands that gives one batch for each that it takes."""
+
+    inner: IterableCursor | None
+    own: OwnPosition | None = optional()
 
 
-def is_plain(value: Any) -> bool:
-    """Whether `torch.load(weights_only=True)` accepts `value`."""
-    if type(value) is dict:
-        return all(map(is_plain, value)) and all(map(is_plain, value.values()))
-    if type(value) in (list, tuple):
-        return all(map(is_plain, value))
-    return type(value) in (int, float, bool, str, _NONE, torch.Tensor)
+PassCursor = IterableCursor | SubclassCursor
 
 
-def record(reader: Reader, place: dict[str, Any]) -> dict[str, Any]:
-    """A loader's entry in the state. Only `own_places`, which is keyed by rank, differs between ranks."""
-    entry = describe(reader)
-    if (now := reader.rows()) and (first := reader.observed.first_rows):
-        # Indices that have changed since the loader was built are resampled, and are no split.
-        for name in _FINGERPRINTS:
-            entry[name] = getattr(now, name) if getattr(now, name) == getattr(first, name) else None
-    if not is_plain(place):
-        reader.warn(
-            "The dataset's state_dict holds more than tensors, numbers, text, lists and dicts. It is left "
-            "out so that the checkpoint loads with weights_only=True, and a resume reads the epoch again."
-        )
-        place = {}
-    place = {**place, "remembers": True} if reader.remembers else place
-    if not entry["per_rank"]:
-        return {**entry, "place": place, "own_places": {}}
-    return {**entry, "place": {}, "own_places": {str(reader.site.rank): place}}
+@dataclass(frozen=True)
+class Tail:
+    """The last batch of an earlier epoch, for a dataset that goes on from there in the next."""
+
+    epoch: int
+    cycle: int
+    offset: int
+    within: PassCursor | None = stored_as("mark")
 
 
-def place_in(entry: Mapping[str, Any], reader: Reader) -> dict[str, Any]:
-    """The inverse of `record`. A rank whose place is missing replays."""
-    place: dict[str, Any] = entry["own_places"].get(str(reader.site.rank), entry["place"])
-    return place
+@dataclass(frozen=True)
+class Cursor:
+    """What a loader needs to go on, besides its epoch and the count of batches done."""
+
+    cycle: int | None = optional()  # the pass within the epoch
+    offset: int | None = optional()  # the batches done in that pass
+    opening: str | None = optional(written_with="cycle")  # a digest of how that pass began
+    within: PassCursor | None = optional(key="mark", written_with="cycle")
+    tail: Tail | None = optional()
+    remembers: bool = optional(False)  # starting a pass changes the dataset, as an in-place shuffle does
+    keeps_iterator: bool = optional(False)  # the loader reads on from one iterator in each epoch
+
+    def __post_init__(self) -> None:
+        if (self.cycle is None) != (self.offset is None):
+            stored.damaged("cycle" if self.cycle is None else "offset")
 
 
-def seed_changes(state: Mapping[str, Any], settings: Settings) -> Iterator[str]:
-    if state["seed"] != settings.seed:
-        yield (
-            f"it was made with seed {state['seed']}, and this run has seed {settings.seed}, whose split "
-            f"could put validation data into training. Use seed_everything({state['seed']})."
-        )
-    if state["streams"] != dict(settings.streams):
-        yield (
-            f"it was made with other streams than {dict(settings.streams)}. Pass streams={state['streams']}."
-        )
+@dataclass(frozen=True)
+class LoaderState:
+    """One loader's data and layout, which must stay for its cursor to mean the same, and that cursor."""
+
+    length: int | None
+    split: str | None  # a digest of a Subset's first indices
+    global_batch_size: int | None
+    world_size: int
+    per_rank: bool  # each rank reads a sequence of its own
+    shuffled: bool | None  # None: only its sampler knows the order
+    workers: int | None  # of an iterable
+    cursor: Cursor = stored_as("place")
+    own_cursors: dict[str, Cursor] = stored_as("own_places")  # by rank, in place of `cursor` if `per_rank`
+    # Release 0.1.0 saved none of the following.
+    members: str | None = optional()  # as in `Rows`. None if the indices have changed during the run
+    order: str | None = optional()
+    is_opaque: bool | None = optional()  # it was iterated as it is, since we cannot do its work
+
+    def cursor_of(self, rank: int) -> Cursor:
+        """A rank that has none is fast-forwarded."""
+        return self.own_cursors.get(str(rank), self.cursor)
 
 
-def _has_other_rows(saved: Mapping[str, Any], reader: Reader, fingerprint: str) -> bool:
-    """Where each rank has rows of its own, the fingerprints are those of rank 0."""
-    site, rows = reader.site, reader.rows()
-    is_own = saved["per_rank"] or (reader.order is not None and reader.order.per_rank)
-    if not (rows and saved.get(fingerprint)) or (
-        is_own and (site.rank or saved["world_size"] != site.world_size)
-    ):
-        return False
-    return bool(getattr(rows, fingerprint) != saved[fingerprint])
+@dataclass(frozen=True)
+class _Version:
+    """Read before all else, since a newer format may have none of the other keys."""
+
+    version: int
+    stream_version: int = optional(0)
 
 
-def data_changes(saved: Mapping[str, Any], reader: Reader) -> Iterator[str]:
-    now = describe(reader)
-    if saved["per_rank"] and reader.site.rank:
-        return  # the length on record is the first rank's
-    if saved["length"] != now["length"]:
-        yield (
-            f"the dataset of the {reader.site} had length {saved['length']} and now has {now['length']}. "
-            "Use the same data."
-        )
-    elif saved["split"] != now["split"] or _has_other_rows(saved, reader, "members"):
-        yield (
-            f"the {reader.site} holds another split than before, which could put validation data into "
-            "training. Make the split in the setup() of a SeededDataModule, or give it a fixed generator."
-        )
+@dataclass(frozen=True)
+class DataState:
+    """The settings, and the position of each training loader."""
 
+    version: int
+    stream_version: int
+    seed: int
+    streams: dict[str, int]
+    scopes: dict[str, str]
+    epoch: int
+    batches: int
+    loaders: dict[str, LoaderState]
 
-def layout_changes(saved: Mapping[str, Any], reader: Reader) -> Iterator[str]:
-    """What may change at the end of an epoch, but not within one."""
-    now = describe(reader)
-    fixed = {"global_batch_size": "global batch size (batch_size times ranks)", "workers": "worker count"}
-    fixed["shuffled"] = "shuffle setting"
-    if saved["per_rank"] or now["per_rank"]:
-        fixed = {"world_size": "world size", **fixed, "per_rank": "own sharding"}
-    for name, words in fixed.items():
-        if saved[name] != now[name]:
+    @classmethod
+    def of(cls, settings: Settings, epoch: int, batches: int, loaders: dict[str, LoaderState]) -> DataState:
+        streams, scopes = dict(settings.streams), dict(settings.scopes)
+        return cls(STATE_VERSION, STREAM_VERSION, settings.seed, streams, scopes, epoch, batches, loaders)
+
+    @classmethod
+    def read(cls, state: object) -> DataState:
+        formats = stored.read(_Version, state)
+        for name, known in (("version", STATE_VERSION), ("stream_version", STREAM_VERSION)):
+            if (saved := getattr(formats, name)) > known:
+                raise SeedError(
+                    f"The state was saved by a newer lightning-seeds: its {name} is {saved}, "
+                    f"and this release reads up to {known}. Upgrade lightning-seeds."
+                )
+        return stored.read(cls, state)
+
+    def seed_changes(self, settings: Settings) -> Iterator[str]:
+        if self.seed != settings.seed:
             yield (
-                f"it was saved within an epoch, when the {words} of the {reader.site} was {saved[name]}. "
-                f"It is now {now[name]}, so samples would be lost or repeated. Go back to {saved[name]} "
-                "until the epoch ends, or resume from an epoch-end checkpoint."
+                f"it was made with seed {self.seed}, and this run has seed {settings.seed}, whose split "
+                f"could put validation data into training. Use seed_everything({self.seed})."
             )
-            return
-    if _has_other_rows(saved, reader, "order"):
-        yield (
-            f"it was saved within an epoch, when the indices of the {reader.site} were in another order, so "
-            "samples would be lost or repeated. Arrange them from a fixed seed, or resume from an epoch-end "
-            "checkpoint."
-        )
+        if self.streams != dict(settings.streams):
+            ours = dict(settings.streams)
+            yield f"it was made with other streams than {ours}. Pass streams={self.streams}."

@@ -1,150 +1,288 @@
-"""Runs a DataLoader subclass's own `__iter__` on top of seeded batches."""
+"""Runs a DataLoader subclass's own `__iter__`, `_get_iterator` and `__len__` on top of seeded batches."""
 
 import contextlib
+import copy
+import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 from torch.utils.data import DataLoader
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.activity import Activity
-from lightning_seeds.generators.bank import Bank, Rule, Survey
+from lightning_seeds.generators.context import SeedContext
+from lightning_seeds.generators.generator_set import GeneratorSet, Rule, SearchContext
 from lightning_seeds.generators.origins import seed_of
-from lightning_seeds.generators.place import Place
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.relations import rank_key
-from lightning_seeds.generators.sources import Reseeder, Saved, Source
+from lightning_seeds.generators.reseeding import Reseeder, Saved
+from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
+from lightning_seeds.loading import torch_private
+from lightning_seeds.loading.contents import content_digest
 from lightning_seeds.loading.fetcher import Fetcher
-from lightning_seeds.loading.readers import Batches, Mark, Reader
+from lightning_seeds.loading.iterable_fetcher import IterableFetcher, has_own_state
+from lightning_seeds.loading.order import Order
+from lightning_seeds.loading.passes import Failed, Pass, surviving
+from lightning_seeds.loading.readers import Batches, Reader
+from lightning_seeds.loading.sequences import length_of
+from lightning_seeds.loading.state import IterableCursor, OwnPosition, PassCursor, SubclassCursor
 
-_STOCK_ATTRIBUTES = frozenset(vars(DataLoader([0])))  # type: ignore[arg-type]
+_STOCK_ATTRIBUTES = frozenset(vars(DataLoader([0]))) - {"generator"}  # type: ignore[arg-type]
 _END = object()
-_RULE = Rule("augment", "rank", ("rank", "shared", "off"))
 _WATCHED_BATCHES = 32
 
 
-class SubclassReader(Reader):
-    def __init__(self, inner: Reader) -> None:
-        super().__init__(inner.loader, inner.settings, inner.site, inner.warn)
-        self.inner, self.order, self.openings = inner, inner.order, inner.openings
-        self.relations, self.observed = inner.relations, inner.observed
+def _check(batch: Any) -> str:
+    return (content_digest(batch) or b"").hex()
 
-    def _view(self, batches: Callable[[], Iterator[Any]]) -> Any:
-        """The user's loader, with the same attributes, whose `super().__iter__()` calls `batches`."""
-        members: dict[str, Any] = {"__iter__": lambda _: batches(), "_get_iterator": lambda _: batches()}
-        if self.order is not None:
-            members["_index_sampler"] = property(lambda _: self.order)
-        members["persistent_workers"] = property(lambda _: False)
-        cls = type(self.loader)
-        view: Any = object.__new__(type(cls.__name__, (cls, type("Seeded", (DataLoader,), members)), {}))
-        view.__dict__ = vars(self.loader)
-        return view
+
+def _rule(ref: GeneratorRef) -> Rule:
+    """The loader's `generator` argument is seeded alike on all ranks on purpose, as for its shuffle."""
+    return Rule("augment", "shared" if ref.path == "loader.generator" else "rank", ("rank", "shared", "off"))
+
+
+@dataclass
+class _Supply:
+    """What the subclass has taken from beneath it in one of its passes."""
+
+    epoch: int
+    cycle: int
+    pulled: int  # batches, counting those that were skipped
+    cursor: IterableCursor | None
+    own_state: Any = None  # the latest of the loader's own
+    thread: threading.Thread = field(default_factory=threading.current_thread)
+    laps: int = 0  # how many iterators it has asked for
+    has_ended: bool = False  # its pass is over, and it gets no more
+    took_indices: bool = False  # it built an iterator of its own over our order
+
+
+@dataclass
+class _Indices:
+    """This rank's share of the order, as the sampler of an iterator that the subclass builds by itself."""
+
+    order: Order
+    supply: _Supply
+    reader: Reader
 
     def __len__(self) -> int:
-        return len(self._view(lambda: iter(())))
+        return len(self.order)
 
-    @property
-    def remembers(self) -> bool:  # type: ignore[override]
-        return self.inner.remembers
+    def __iter__(self) -> Iterator[Any]:
+        self.supply.took_indices, is_batched = True, self.reader.loader.batch_sampler is not None
+        steps = self.order.steps(self.supply.epoch, self.supply.cycle, 0, self.reader.warn)
+        return (step.indices if is_batched else step.indices[0] for step in steps)
+
+
+class _InnerPass(Pass):
+    """What `super().__iter__()` returns. A loader may keep it for a later run, and it then starts again."""
+
+    def __init__(self, start: Callable[[], Generator[Any, None, None]], length: Callable[[], int]) -> None:
+        super().__init__(start(), length)
+        self._start = start
+
+    def close(self) -> None:
+        super().close()
+        self._batches = self._start()
+
+
+class SubclassReader(Reader):
+    """`inner` gives the batches that torch's own iterator would."""
+
+    def __init__(self, inner: Reader) -> None:
+        super().__init__(inner.loader, inner.settings, inner.loader_id, inner.warn)
+        self.inner, self.order, self.openings = inner, inner.order, inner.openings
+        self.relations, self.observed = inner.relations, inner.observed
+        self._name = type(self.loader).__name__
+        self._inner_passes: weakref.WeakSet[_InnerPass] = weakref.WeakSet()
+        # A map-style loader's position is ours. An iterable's may be known to its loader alone.
+        self._may_keep_position = inner.order is None and has_own_state(self.loader)
+        self._keeps_position = False  # its state has been seen to move
+        self.observed.is_watching_draws |= self._may_keep_position
+
+    def _view(self, supply: _Supply) -> DataLoader[Any]:
+        indices = None if self.order is None else _Indices(self.order, supply, self.inner)
+        return torch_private.over_our_batches(self.loader, lambda: self._inner_pass(supply), indices)
+
+    def __len__(self) -> int:
+        return len(self._view(_Supply(0, 0, 0, None)))
 
     def fetcher(self) -> Fetcher:
         return self.inner.fetcher()
 
-    def can_skip(self, mark: Mark | None) -> bool:
-        return mark is not None and "inner" in mark and self.inner.can_skip(mark["inner"])
+    def can_skip(self, cursor: PassCursor | None) -> bool:
+        if not isinstance(cursor, SubclassCursor):
+            return False
+        return self.inner.can_skip(cursor.inner) or bool(cursor.own and cursor.own.suffices)
 
-    def read(self, epoch: int, cycle: int, skip: int = 0, mark: Mark | None = None) -> Batches:
-        laps, pulled, inner_mark = 0, skip, mark["inner"] if mark else None
-        thread = threading.current_thread()
+    def goes_on_after(self, *, has_run_out: bool) -> bool:
+        return self._keeps_position
 
-        def batches() -> Iterator[Any]:
-            nonlocal laps
-            lap, laps = laps, laps + 1
-            if threading.current_thread() is not thread and not self.num_workers:
-                self.warn(
-                    f"{type(self.loader).__name__} fetches in a thread, where the model's draws from the "
-                    "global generators get in the way. Set num_workers to 1 or more."
-                )
-            start = (0, None) if lap else (skip, inner_mark)
-            return counted(self.inner.read(epoch, cycle + (lap << 32), *start))
+    def _inner_pass(self, supply: _Supply) -> Pass:
+        if supply.has_ended:
+            raise SeedError("The pass is over.")  # `_batches` drops this
+        if threading.current_thread() is not supply.thread and not self.num_workers:
+            self.warn(
+                f"{self._name} fetches in a thread, where the model's draws from the global generators get "
+                "in the way. Set num_workers to 1 or more."
+            )
+        lap, supply.laps, inner = supply.laps, supply.laps + 1, self.inner
+        skip, cursor = (0, None) if lap else (supply.pulled, supply.cursor)
 
-        def counted(inner: Batches) -> Iterator[Any]:
-            nonlocal pulled, inner_mark
-            for batch, latest in inner:
-                pulled, inner_mark = pulled + 1, latest
+        def batches() -> Generator[Any, None, None]:
+            cycle = supply.cycle + (lap << 32)
+            for batch, latest in () if supply.has_ended else inner.read(supply.epoch, cycle, skip, cursor):
+                supply.pulled += 1
+                supply.cursor = latest if isinstance(latest, IterableCursor) else None
+                inner.observed.pulled += 1
                 yield batch
+                if supply.has_ended:
+                    return
 
-        sources = self._own_bank().sources
-        seeds = Reseeder(sources, lambda source: self.site.key(source.scope, epoch, cycle))
-        doubtful = list(filter(self._ranks_may_have_to_agree, sources))
-        root = self.settings.root("augment")
+        self._inner_passes.add(result := _InnerPass(batches, inner.__len__))
+        return result
+
+    def _load(self, state: Any, epoch: int, skip: int) -> IterableCursor:
+        """Load the loader's own position, and return the cursor for `inner`."""
+        cast(IterableFetcher, self.inner.fetcher()).seed_by_integer(epoch)
+        self.loader.load_state_dict(copy.deepcopy(state))
+        self._keeps_position, workers = True, max(1, self.num_workers)
+        # The iterator that ours replaces would have gone on with the worker whose turn it is.
+        turn = skip % workers if torch_private.iterator_is_superseded(self.loader) else 0
+        return IterableCursor([None] * workers, turn)
+
+    def read(self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None) -> Batches:
+        inner, own = (cursor.inner, cursor.own) if isinstance(cursor, SubclassCursor) else (None, None)
+        if own is None or self.inner.can_skip(inner):
+            yield from self._batches(_Supply(epoch, cycle, skip, inner))
+            return
+        is_tested = own.suffices and own.before is not None
+        state, skip = (own.before, skip - 1) if is_tested else (own.state, skip)
+        batches = self._batches(_Supply(epoch, cycle, skip, self._load(state, epoch, skip), state))
+        if is_tested and _check(next(batches, (None,))[0]) != own.check:
+            self.warn(
+                f"{self._name}'s own state_dict did not bring it back to the same batch, so the rest of the "
+                "epoch may repeat some samples and miss others. Resume from an epoch-end checkpoint."
+            )
+        yield from batches
+
+    def _batches(self, supply: _Supply) -> Batches:
+        skip, has_loaded = supply.pulled, supply.own_state is not None
+        seeded, pulled_before = self._seeding(supply, skip), self.observed.pulled
+        with seeded(0, 1):
+            outer = surviving(iter(self._view(supply)))
+        try:
+            for number in itertools.count(skip):
+                with seeded(number, 0):
+                    batch = next(outer, _END)
+                if batch is _END:
+                    return
+                if not supply.laps and type(batch) is not Failed:
+                    self._note_other_source(supply, is_kept=self.observed.pulled > pulled_before)
+                # Skipping is right only while the subclass yields one batch for each that it takes.
+                is_even = supply.laps == 1 and supply.pulled == number + 1
+                yield batch, SubclassCursor(supply.cursor, self._own(supply, batch)) if is_even else None
+        finally:
+            # A loader forgets a state that it has loaded when its pass runs out, and Lightning stops short.
+            if has_loaded:
+                supply.has_ended = True
+                next(outer, None)
+
+    def _own(self, supply: _Supply, batch: Any) -> OwnPosition | None:
+        if not self._may_keep_position or (state := copy.deepcopy(self.loader.state_dict())) is None:
+            return None
+        before, supply.own_state = supply.own_state, state
+        # A state that never moves is only there to placate Lightning.
+        self._keeps_position = self._keeps_position or (
+            before is not None and digest(before) != digest(state)
+        )
+        suffices = self._keeps_position and not (self.observed.drawn or self._state_is_rough)
+        return OwnPosition(state, before, _check(batch), suffices)
+
+    @functools.cached_property
+    def _state_is_rough(self) -> bool:
+        return self.inner.fetcher().sets[0].search.loader_needs_fast_forward
+
+    def _seeding(self, supply: _Supply, skip: int) -> Callable[[int, int], Any]:
+        """Makes the contexts in which the subclass's own code runs, from a counter and a repeat count."""
+        refs, root = self._own_generators().refs, self.settings.root("augment")
+        seeds = Reseeder(refs, lambda ref: self.loader_id.of(ref).key(ref.scope, supply.epoch, supply.cycle))
+        doubtful = list(filter(self._ranks_may_have_to_agree, refs))
 
         @contextlib.contextmanager
         def seeded(counter: int, repeat: int) -> Iterator[None]:
             def tree(scope: str) -> SeedTree:
-                return root.child(
-                    "current", "loader", scope, *self.site.key(scope, epoch, cycle), counter, repeat
-                )
+                key = self.loader_id.key(scope, supply.epoch, supply.cycle)
+                return root.child("current", "loader", scope, *key, counter, repeat)
 
-            with Saved(sources), Place("a DataLoader subclass", ("rank", "shared"), tree):
+            with Saved(refs), SeedContext("a DataLoader subclass", ("rank", "shared"), tree):
                 seeds.apply(counter, repeat)
                 activity = Activity(doubtful if counter < skip + _WATCHED_BATCHES else ())
                 yield
-                for source in activity.drawn() if laps else ():  # or they are the dataset's own draws
-                    self._warn_of_draws(source.path)
+                for ref in activity.drawn() if supply.laps else ():  # or they are the dataset's own draws
+                    self.warn(
+                        f"{self._name} draws from {ref.path}, which differs by rank. If the ranks must "
+                        f"agree, as on a resolution or a task, declare scopes={{{ref.path!r}: 'shared'}}. If "
+                        f"it augments, scopes={{{ref.path!r}: 'rank'}}."
+                    )
 
-        with seeded(0, 1):
-            outer = iter(self._view(batches))
-        for number in itertools.count(skip):
-            with seeded(number, 0):
-                batch = next(outer, _END)
-            if batch is _END:
-                return
-            if not laps:
-                self._bypassed()
-            # Skipping is right only while the subclass yields one batch for each that it takes.
-            yield batch, {"inner": inner_mark} if laps == 1 and pulled == number + 1 else None
+        return seeded
 
-    def _own_bank(self) -> Bank:
+    def _own_generators(self) -> GeneratorSet:
         """What the subclass's own code can draw from."""
         own = {
             f"loader.{name}": value
             for name, value in vars(self.loader).items()
             if name not in _STOCK_ATTRIBUTES and "__" not in name
         }
-        return Bank(Survey(self.settings), own, lambda _: _RULE, globals_as="loader.global", skip_data=True)
+        search_context = SearchContext(self.settings, relations=self.relations)
+        return GeneratorSet(search_context, own, _rule, globals_as="loader.global", skip_data=True)
 
-    def own_sources(self) -> list[Source]:
-        return [*super().own_sources(), *self._own_bank().listed]
+    def own_refs(self) -> list[GeneratorRef]:
+        return [*super().own_refs(), *self._own_generators().listed]
 
-    def inventory(self) -> tuple[list[Source], list[str]]:
-        sources, paths = super().inventory()
-        return sources, paths + self._own_bank().paths()
+    def inventory(self) -> tuple[list[GeneratorRef], list[str]]:
+        refs, paths = super().inventory()
+        return refs, paths + self._own_generators().paths()
 
-    def _ranks_may_have_to_agree(self, source: Source) -> bool:
+    def _ranks_may_have_to_agree(self, ref: GeneratorRef) -> bool:
         """Without us, ranks draw alike from the global generators and from one with a fixed seed."""
-        if self.site.world_size == 1 or source.pattern or rank_key(source.found) in self.relations.by_rank:
-            return False
-        return source.found.is_global or seed_of(source.found) is not None
-
-    def _warn_of_draws(self, path: str) -> None:
-        text = (
-            f"{type(self.loader).__name__}.__iter__ draws from {path}, which differs by rank. If the ranks "
-            f"must agree, as on a resolution or a task, declare scopes={{{path!r}: 'shared'}}. If it "
-            f"augments, scopes={{{path!r}: 'rank'}}."
+        is_settled = ref.pattern or ref.scope == "shared" or rank_key(ref) in self.relations.by_rank
+        return (
+            self.loader_id.world_size > 1 and not is_settled and (ref.is_global or seed_of(ref) is not None)
         )
-        self.warn(text)
 
-    def _bypassed(self) -> None:
-        message = f"{type(self.loader).__name__}.__iter__ never calls DataLoader.__iter__, so its samples "
-        if self.order is not None and self.order.is_dealt:
-            raise SeedError(
-                message + "cannot be dealt out to the ranks. Use a plain DataLoader, with "
-                "persistent_workers=True if you need it, or give this one a DistributedSampler."
+    def _note_other_source(self, supply: _Supply, *, is_kept: bool) -> None:
+        """The subclass has given a batch, and has asked for no iterator in this pass."""
+        if is_kept or self.observed.keeps_iterator:
+            self.observed.keeps_iterator = True
+        elif supply.took_indices:
+            self.warn(
+                f"{self._name} builds an iterator of its own. Its order is seeded and dealt out, but its "
+                "samples are not seeded one by one, and a resume reads the epoch again."
             )
-        self.warn(message + "are not seeded one by one, and its order and workers are not seeded at all.")
+        elif self.order is not None and self.order.is_dealt:
+            raise SeedError(
+                f"{self._name}.__iter__ never calls DataLoader.__iter__, so its samples cannot be dealt out "
+                "to the ranks. Use a plain DataLoader, with persistent_workers=True if you need it, or give "
+                "this one a DistributedSampler."
+            )
+        else:
+            self.warn(
+                f"{self._name}.__iter__ never calls DataLoader.__iter__, so its samples are not seeded one "
+                "by one, and its order and workers are not seeded at all."
+            )
+
+    def note_epoch_end(self) -> None:
+        """An endless inner pass that outlives the subclass's own will serve the next epoch."""
+        if self._inner_passes and self.order is not None and length_of(self.order) is None:
+            self.observed.keeps_iterator = True
 
     def close(self) -> None:
+        for inner_pass in list(self._inner_passes):
+            inner_pass.close()
         self.inner.close()

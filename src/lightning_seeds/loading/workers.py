@@ -1,4 +1,4 @@
-"""Runs a fetcher in a stock DataLoader's worker processes. Keys travel with the tickets."""
+"""Runs a fetcher in a stock DataLoader's worker processes. Keys travel with the requests."""
 
 import contextlib
 import io
@@ -14,13 +14,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from lightning_seeds.generators import registry
-from lightning_seeds.generators.place import Place
+from lightning_seeds.generators.context import SeedContext
 from lightning_seeds.generators.search import GLOBALS
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.tree import SeedTree
-from lightning_seeds.loading.fetcher import Fetcher, Parcel
+from lightning_seeds.loading import torch_private
+from lightning_seeds.loading.fetcher import Fetcher, FetchResult
+from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.sequences import unchanged
-from lightning_seeds.loading.site import Site
 
 
 def _global(name: str) -> Any:
@@ -51,7 +52,7 @@ def _unpack(adapters: list[bytes], payload: bytes) -> "_Carrier":
     return _Carrier(*pickle.loads(payload))
 
 
-class _Carrier(Dataset[Parcel]):
+class _Carrier(Dataset[FetchResult]):
     """All of the user's objects in one pickle, so that what they share stays shared."""
 
     def __init__(
@@ -59,8 +60,8 @@ class _Carrier(Dataset[Parcel]):
     ) -> None:
         self.fetcher, self.init, self.first, self.parent = fetcher, init, first, parent
 
-    def __getitem__(self, ticket: Any) -> Parcel:
-        return self.fetcher.fetch(ticket)
+    def __getitem__(self, request: Any) -> FetchResult:
+        return self.fetcher.fetch(request)
 
     def __reduce__(self) -> Any:
         adapters = []
@@ -74,11 +75,13 @@ class _Carrier(Dataset[Parcel]):
         return _unpack, (adapters, buffer.getvalue())
 
 
-def renew_worker_seed(settings: Settings, site: Site, epoch: int, cycle: int) -> int:
+def renew_worker_seed(settings: Settings, loader_id: LoaderId, epoch: int, cycle: int) -> int:
     """Set `get_worker_info().seed`. As in torch, `seed - id` is equal in the workers of one loader."""
     info = get_worker_info()
     assert info
-    seed = settings.root("augment").child("worker_info", *site.key("rank", epoch, cycle)).seed(62) + info.id
+    seed = (
+        settings.root("augment").child("worker_info", *loader_id.key("rank", epoch, cycle)).seed(62) + info.id
+    )
     object.__setattr__(info, "seed", seed)
     return seed
 
@@ -88,41 +91,45 @@ def _enter_worker(worker: int) -> None:
     assert info and isinstance(info.dataset, _Carrier)
     carrier, fetcher = info.dataset, info.dataset.fetcher
     object.__setattr__(info, "dataset", fetcher.dataset)
-    seed = renew_worker_seed(fetcher.survey.settings, fetcher.site, *carrier.first)
+    seed = renew_worker_seed(fetcher.search_context.settings, fetcher.loader_id, *carrier.first)
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
     torch.default_generator.manual_seed(seed)
     if os.getpid() == carrier.parent:
-        fetcher.survey.notes.append(
+        fetcher.search_context.notes.append(
             "Its workers are threads, which share the generators with each other and with the model, so "
             "draws depend on timing. Use worker processes, or num_workers=0."
         )
 
     def tree(scope: str) -> SeedTree:
-        root = fetcher.survey.settings.root("order" if scope == "shared" else "augment")
+        root = fetcher.search_context.settings.root("order" if scope == "shared" else "augment")
         own = (worker,) if scope == "worker" else ()
-        return root.child("current", "worker_init_fn", scope, *fetcher.site.key(scope, *carrier.first), *own)
+        return root.child(
+            "current", "worker_init_fn", scope, *fetcher.loader_id.key(scope, *carrier.first), *own
+        )
 
-    with Place("a worker_init_fn", ("worker", "rank", "shared"), tree):
+    with SeedContext("a worker_init_fn", ("worker", "rank", "shared"), tree):
         fetcher.enter_worker(worker, carrier.init)
 
 
 class _Feed:
+    """The sampler of the loader that runs the workers. Each pass gives it new requests."""
+
     def __init__(self) -> None:
-        self.tickets: Iterator[Any] = iter(())
+        self.requests: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
-        return self.tickets
+        return self.requests
 
 
 class Workers:
-    """The user's worker settings, applied to a fetcher. Ticket j goes to worker j modulo their number."""
+    """The user's worker settings, applied to a fetcher. Request j goes to worker j modulo their number."""
 
     def __init__(self, loader: DataLoader[Any], fetcher: Fetcher, first: tuple[int, int]) -> None:
         self.fetcher, self.busy = fetcher, False
         self._feed, self._pid = _Feed(), os.getpid()
         self._iterator: Any = None
-        self._engine: DataLoader[Parcel] = DataLoader(
+        self._engine: DataLoader[FetchResult] = DataLoader(
             _Carrier(fetcher, loader.worker_init_fn, first, self._pid),
             batch_size=None,
             sampler=self._feed,
@@ -137,12 +144,12 @@ class Workers:
             persistent_workers=loader.persistent_workers and loader.num_workers > 0,
         )
 
-    def run(self, tickets: Iterator[Any]) -> Iterator[Parcel]:
-        self._feed.tickets = tickets
+    def run(self, requests: Iterator[Any]) -> Iterator[FetchResult]:
+        self._feed.requests = requests
         self._iterator = iter(self._engine)
         return self._iterator  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        if hasattr(self._iterator, "_shutdown_workers") and self._pid == os.getpid():
-            self._iterator._shutdown_workers()
-        self._iterator = self._engine._iterator = None
+        if self._pid == os.getpid():  # a forked worker holds a copy of us
+            torch_private.end_workers(self._engine, self._iterator)
+        self._iterator = None

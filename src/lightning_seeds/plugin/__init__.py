@@ -1,1 +1,3 @@
-"""The callback, the mixin and the checkpoint state. Only `host.py` touches Lightning's private names."""
+"""The Lightning side: the callback, the DataModule mixin, and the checkpoint's state."""
+
+from lightning_seeds.plugin import namespaces as namespaces

@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Hashable
-from typing import Any
 
+from lightning.pytorch import Trainer
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from lightning_seeds.errors import SeedError, note
@@ -15,24 +15,25 @@ from lightning_seeds.loading.readers import Reader
 from lightning_seeds.loading.samplers import shards_itself
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin.loops import overfits
 
 _COMPARED_SHARDS = 4  # so many ranks, and workers of each, show an overlap as well as all would
 
 
-def check_dealing(trainer: Any, reader: Reader) -> None:
+def check_dealing(trainer: Trainer, reader: Reader) -> None:
     """Before a loader's first pass: ranks that each take a share of one order need the same dataset."""
-    order, site = reader.order, reader.site
+    order, loader_id = reader.order, reader.loader_id
     if order is None or order.world_size == 1:
         return
     if order.is_dealt:
         sizes = ranks.gather(trainer, (length_of(reader.loader.dataset), length_of(order)))
-        if len({size for size, _ in sizes}) > 1 or (site.stage != "predict" and len(set(sizes)) > 1):
+        if len({size for size, _ in sizes}) > 1 or (loader_id.stage != "predict" and len(set(sizes)) > 1):
             raise SeedError(
-                f"The {site} has another dataset or sampler length on each rank ({sizes[:8]}), so dealing "
-                "it out would lose samples. If each rank already holds its own share, pass "
+                f"The {loader_id} has another dataset or sampler length on each rank ({sizes[:8]}), so "
+                "dealing it out would lose samples. If each rank already holds its own share, pass "
                 "Trainer(use_distributed_sampler=False)."
             )
-        if site.stage == "train" and not trainer.overfit_batches:
+        if loader_id.stage == "train" and not overfits(trainer):
             _warn_if_unshuffled(reader, order)
     if not order.per_rank and (difference := _difference(trainer, reader)):
         text = (
@@ -62,7 +63,7 @@ def _columns(reader: Reader) -> dict[str, copies.Column]:
     return reader.inspect(copies.columns_of) or {}
 
 
-def _difference(trainer: Any, reader: Reader) -> str | None:
+def _difference(trainer: Trainer, reader: Reader) -> str | None:
     """The first way in which another rank's dataset differs from rank 0's."""
     ours = _columns(reader)
     if len(set(ranks.gather(trainer, digest(ours)))) == 1:
@@ -74,10 +75,10 @@ def _difference(trainer: Any, reader: Reader) -> str | None:
     return next(found, None)
 
 
-def check_openings(trainer: Any, readers: list[Reader], epoch: int) -> None:
+def check_openings(trainer: Trainer, readers: list[Reader], epoch: int) -> None:
     """A sampler whose draw is dealt out must begin alike on all ranks. Call it after the first step."""
     for reader in readers:
-        order, site = reader.order, reader.site
+        order, loader_id = reader.order, reader.loader_id
         if order is None or order.shuffled is not None or not order.is_dealt:
             continue
         # The stored digest takes all objects for equal. The other looks inside, and may see a mere cache.
@@ -91,7 +92,7 @@ def check_openings(trainer: Any, readers: list[Reader], epoch: int) -> None:
             "from current_seeds()."
         )
         if len(openings) > 1:
-            raise SeedError(f"The sampler of the {site} {text}")
+            raise SeedError(f"The sampler of the {loader_id} {text}")
         reader.warn(f"Its sampler {text}")
 
 
@@ -104,17 +105,17 @@ def _own_order(order: Order, *, is_over: bool) -> Hashable | None:
     return None
 
 
-def check_peers(trainer: Any, reader: Reader, *, is_over: bool) -> None:
+def check_peers(trainer: Trainer, reader: Reader, *, is_over: bool) -> None:
     """Warn if a sampler of the user's gives two ranks the same rows, for which they then draw apart."""
     order = reader.order
     if order is None or not order.per_rank or reader.settings.declaration([order.path]):
         return
-    everyone = ranks.gather(trainer, (reader.site.rank, _own_order(order, is_over=is_over)))
+    everyone = ranks.gather(trainer, (reader.loader_id.rank, _own_order(order, is_over=is_over)))
     first_with = {key: rank for rank, key in reversed(everyone)}
     peers = [(first_with[key], rank) for rank, key in everyone if key is not None and first_with[key] != rank]
     if not peers:
         return
-    datasets = dict(ranks.gather(trainer, (reader.site.rank, digest(_columns(reader)))))
+    datasets = dict(ranks.gather(trainer, (reader.loader_id.rank, digest(_columns(reader)))))
     if datasets[peers[0][0]] != datasets[peers[0][1]]:
         return
     own = f"If each should read its own, declare scopes={{{order.path!r}: 'rank'}}. "
@@ -127,10 +128,12 @@ def check_peers(trainer: Any, reader: Reader, *, is_over: bool) -> None:
     reader.warn(note(text, f"peers by {order.path}"))
 
 
-def check_own_rows(trainer: Any, reader: Reader) -> None:
+def check_own_rows(trainer: Trainer, reader: Reader) -> None:
     """After hooks that made an unseeded generator: warn if ranks that share nothing out hold equal rows."""
-    order, site = reader.order, reader.site
-    if site.world_size == 1 or (order is not None and (not order.per_rank or shards_itself(order.sampler))):
+    order, loader_id = reader.order, reader.loader_id
+    if loader_id.world_size == 1 or (
+        order is not None and (not order.per_rank or shards_itself(order.sampler))
+    ):
         return
     if order is None:
         ours: Hashable = next(iter(reader.openings.values()), None)
@@ -145,11 +148,11 @@ def check_own_rows(trainer: Any, reader: Reader) -> None:
         )
 
 
-def check_shards(trainer: Any, reader: Reader) -> None:
+def check_shards(trainer: Trainer, reader: Reader) -> None:
     """Warn if the ranks' shards of an iterable overlap."""
-    if reader.order is not None or reader.site.world_size == 1:
+    if reader.order is not None or reader.loader_id.world_size == 1:
         return
-    rank, shards = reader.site.rank, list(reader.observed.shards.values())
+    rank, shards = reader.loader_id.rank, list(reader.observed.shards.values())
     everyone = dict(
         ranks.gather(trainer, (rank, shards[:_COMPARED_SHARDS] if rank < _COMPARED_SHARDS else []))
     )

@@ -1,15 +1,16 @@
 """Finds the generators that the user has seeded by rank, by comparing the ranks' seeds."""
 
 from collections.abc import Iterable
-from typing import Any
+
+from lightning.pytorch import Trainer
 
 from lightning_seeds.generators.origins import seed_of
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.relations import rank_key
-from lightning_seeds.generators.search import Found
 from lightning_seeds.plugin import ranks
 
 
-def seeded_by_rank(trainer: Any, generators: Iterable[Found]) -> dict[str, int]:
+def seeded_by_rank(trainer: Trainer, generators: Iterable[GeneratorRef]) -> dict[str, int]:
     """Entries for `Relations.by_rank`. All ranks must call this, when our own seeds are alike on them.
 
     States would not do: they also differ where the system gave the seed, or where one rank has drawn more.
@@ -17,7 +18,7 @@ def seeded_by_rank(trainer: Any, generators: Iterable[Found]) -> dict[str, int]:
     rank, size = ranks.data_parallel_layout(trainer)
     if size == 1:
         return {}
-    ours = {rank_key(found): seed_of(found) for found in generators if found.adapter.get_state}
+    ours = {rank_key(ref): seed_of(ref) for ref in generators if ref.adapter.get_state}
     everyone = ranks.gather(trainer, (rank, ours))
     result = {}
     for key, seed in ours.items():

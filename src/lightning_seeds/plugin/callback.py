@@ -8,14 +8,13 @@ import pytorch_lightning
 
 from lightning_seeds.generators.settings import check_scopes, check_streams
 from lightning_seeds.keys.tree import check_seed
-from lightning_seeds.plugin.options import Options
+from lightning_seeds.plugin.options import HasOptions, Options
 from lightning_seeds.plugin.predictions import PredictionCount
 from lightning_seeds.plugin.resume import STATE_KEY
 from lightning_seeds.plugin.session import open_session, session_of
-from lightning_seeds.plugin.summary import hyperparameters
 
 
-class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """Seeds every loader of the Trainer and the model's own draws, and resumes exactly.
 
     Weight initialisation stays with `seed_everything`, so call that too. Never add the rank to the seed.
@@ -48,7 +47,7 @@ class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     ) -> None:
         root = None if seed is None else check_seed(seed)
         predictions = PredictionCount() if vary_predict else None
-        self._options = Options(
+        self.seed_options = Options(
             root, check_streams(streams), check_scopes(scopes), vary_eval, strict_resume, verbose, predictions
         )
 
@@ -57,15 +56,11 @@ class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
         return STATE_KEY
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        session = open_session(trainer)
-        for logger in trainer.loggers:
-            # TensorBoardLogger writes hparams.yaml once, before the run starts.
-            if isinstance(hparams := getattr(logger, "hparams", None), dict):
-                hparams.update(hyperparameters(session.settings))
+        open_session(trainer).log_seed()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            open_session(trainer).progress.tracker.validated()
+            open_session(trainer).resumer.tracker.validated()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # Not `state_dict`: the position belongs to the Trainer, and one callback may serve several.
@@ -77,7 +72,7 @@ class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             return
         session = open_session(trainer)
         if (state := checkpoint["callbacks"].get(STATE_KEY)) is not None:
-            session.resume(state, strict=self._options.strict_resume)
+            session.resume(state, strict=self.seed_options.strict_resume)
         else:
             session.warn(
                 "The checkpoint was made without SeedCallback. Training goes on with seeded data, but in "
@@ -86,8 +81,10 @@ class SeedCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
             )
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        session = session_of(trainer)
-        if session and session.is_open and session.progress.ends_without_steps:
+        if (session := session_of(trainer)) is None:
+            return
+        session.close()  # Lightning skips its teardown if a later callback's hook raises
+        if trainer.state.fn == "fit" and session.resumer.ends_without_steps:
             session.warn(
                 "The checkpoint was saved at its epoch's last batch, so on_train_epoch_end runs after no "
                 "step. If that caused this error, let the hook return when it has collected no outputs."

@@ -7,7 +7,7 @@ from lightning_seeds.loading.readers import Reader
 from lightning_seeds.plugin import agreement, replicas
 from lightning_seeds.plugin.holdout import Trained
 from lightning_seeds.plugin.hooks import hook_use
-from lightning_seeds.plugin.host import Host
+from lightning_seeds.plugin.loops import Loops, datamodule_of, overfits
 
 # Optimizer steps of this process. The first may have a learning rate of 0, and the later ones see more rows.
 _CHECKED_STEPS = (1, 8, 64, 512)
@@ -16,8 +16,8 @@ _CHECKED_STEPS = (1, 8, 64, 512)
 class Guards:
     """For one call of `fit`, `validate` or `test`. All ranks must make the same calls."""
 
-    def __init__(self, host: Host, warn: Callable[[str], None]) -> None:
-        self._host, self._trainer, self._warn = host, host.trainer, warn
+    def __init__(self, loops: Loops, warn: Callable[[str], None]) -> None:
+        self._loops, self._trainer, self._warn = loops, loops.trainer, warn
         self.trained = Trained.of(self._trainer)
         self._batches = self._epochs = 0
         self._has_drifted = self._checkpoint_is_unrecorded = False
@@ -26,8 +26,8 @@ class Guards:
 
     def _is_new(self, reader: Reader) -> bool:
         is_new = reader not in self._seen
-        same_place = (reader.site.stage, reader.site.name)
-        self._seen = [reader, *(r for r in self._seen if (r.site.stage, r.site.name) != same_place)]
+        same_place = (reader.loader_id.stage, reader.loader_id.name)
+        self._seen = [reader, *(r for r in self._seen if (r.loader_id.stage, r.loader_id.name) != same_place)]
         return is_new
 
     def after_batch(self, readers: list[Reader], *, is_first: bool) -> None:
@@ -37,7 +37,7 @@ class Guards:
             agreement.check_openings(self._trainer, readers, self._trainer.current_epoch)
             new = list(filter(self._is_new, readers))
             self.note_training_rows(new)
-            if self.hooks_took_entropy or hook_use(self._trainer.datamodule).took_entropy:
+            if self.hooks_took_entropy or hook_use(datamodule_of(self._trainer)).took_entropy:
                 for reader in new if not self._epochs else ():
                     agreement.check_own_rows(self._trainer, reader)
         if self._batches / self._trainer.accumulate_grad_batches in _CHECKED_STEPS:
@@ -53,7 +53,9 @@ class Guards:
         for reader in readers if not self._epochs else ():
             agreement.check_peers(self._trainer, reader, is_over=is_over)
             agreement.check_shards(self._trainer, reader)
-        if not (self._has_drifted or self._host.averages_weights) and (text := replicas.drift(self._trainer)):
+        if not (self._has_drifted or self._loops.averages_weights) and (
+            text := replicas.drift(self._trainer)
+        ):
             self._has_drifted = True
             self._warn(text)
 
@@ -73,10 +75,10 @@ class Guards:
 
     def before_evaluation(self, readers: list[Reader]) -> None:
         trainer = self._trainer
-        if trainer.sanity_checking or trainer.overfit_batches or not trainer.is_global_zero:
+        if trainer.sanity_checking or overfits(trainer) or not trainer.is_global_zero:
             return
         is_fit = trainer.state.fn == "fit"
-        if self._checkpoint_is_unrecorded and not is_fit and hook_use(trainer.datamodule).has_drawn:
+        if self._checkpoint_is_unrecorded and not is_fit and hook_use(datamodule_of(trainer)).has_drawn:
             self._warn(
                 "The checkpoint was made without lightning-seeds, and the DataModule's hooks draw from the "
                 "`split` stream. If that makes a split, it is not the one that the training run had, "
@@ -92,7 +94,7 @@ class Guards:
                     "on, so its results are too good. Make the split as the training run did: with the same "
                     "seed, streams and fold, and in a setup() that the Trainer calls."
                 )
-                reader.warn(note(text, f"a leak into the {reader.site}"))
+                reader.warn(note(text, f"a leak into the {reader.loader_id}"))
             if path := self.trained.shared_order(reader):
                 reader.warn(
                     f"{path} is shuffled with the seed of a training stream, but each gets an order of its "

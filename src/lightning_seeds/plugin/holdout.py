@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.naming import users_state
-from lightning_seeds.generators.sources import Source
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.loading.readers import Reader
 from lightning_seeds.loading.rows import Part, Positions, distinct
 from lightning_seeds.memo import ObjectMemo
@@ -31,11 +32,11 @@ def _unpacked(text: str) -> Positions:
     return np.cumsum(gaps.T.copy().view("<u8")).astype(np.int64)
 
 
-def _library_orders(reader: Reader) -> Iterator[tuple[str, Source]]:
+def _library_orders(reader: Reader) -> Iterator[tuple[str, GeneratorRef]]:
     """The generators with which a library orders a stream, each under a name for the user's seed of it."""
-    for source in reader.fetching_sources() if reader.order is None else ():
-        if source.found.scope in ("shared", "off") and (state := users_state(source.found)):
-            yield _ORDER + state.hex(), source
+    for ref in reader.fetching_refs() if reader.order is None else ():
+        if ref.declared in ("shared", "off") and (state := users_state(ref)):
+            yield _ORDER + state.hex(), ref
 
 
 class Trained:
@@ -47,7 +48,7 @@ class Trained:
         self.only_for: weakref.ref[Any] | None = None
 
     @staticmethod
-    def of(trainer: Any) -> "Trained":
+    def of(trainer: Trainer) -> "Trained":
         """The record of the module's weights. It outlives the Trainer, as they do.
 
         A module that is trained afresh, as for the next fold, may get any fold's weights back by hand. From
@@ -118,14 +119,9 @@ class Trained:
         """The path of a stream that has the seed of a training stream, and that we reseed although code
         that we cannot see into may cut a hold-out from it.
         """
-        for name, source in _library_orders(reader) if any(n.startswith(_ORDER) for n in self._rows) else ():
-            if (
-                name in self._rows
-                and source.found.may_be_cut
-                and source.scope != "off"
-                and not source.pattern
-            ):
-                return source.found.library or source.path
+        for name, ref in _library_orders(reader) if any(n.startswith(_ORDER) for n in self._rows) else ():
+            if name in self._rows and ref.may_be_cut and ref.scope != "off" and not ref.pattern:
+                return ref.library or ref.path
         return None
 
 

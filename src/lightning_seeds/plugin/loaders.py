@@ -1,120 +1,155 @@
 """Swaps the loaders that a Trainer asks for, from any source, for seeded ones."""
 
 import dataclasses
-from collections import deque
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
-from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.loading.loader import SeededLoader, unwrap, wrap
+from lightning_seeds.loading.driver import LoaderDriver
+from lightning_seeds.loading.loader import driver_of, seeded_loader, settings_for, unwrap
+from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.pairs import Pairs
 from lightning_seeds.loading.readers import Reader
-from lightning_seeds.loading.site import Site
+from lightning_seeds.loading.views import viewed
 from lightning_seeds.plugin import ranks
 from lightning_seeds.plugin.agreement import check_dealing
 from lightning_seeds.plugin.by_rank import seeded_by_rank
-from lightning_seeds.plugin.host import Host, combine, leaf_names, mode_of, recombine
+from lightning_seeds.plugin.loops import Loops, combine, leaf_names, mode_of, recombine
 
 
-def pairs_of(combined: Any) -> Pairs | None:
-    """What relates the leaves of a CombinedLoader, if it has several."""
-    return Pairs(zipped=mode_of(combined) != "sequential") if len(combined.flattened) > 1 else None
+class DriverFactory:
+    """Makes the drivers of one stage's loaders: names them, merges their settings, and keeps pairs in step.
+
+    `like` gives all of each `LoaderId` but the name.
+    """
+
+    def __init__(
+        self, combined: CombinedLoader, settings: Settings, like: LoaderId, warn: Callable[[str], None]
+    ) -> None:
+        self._like, self._warn, self._names = like, warn, leaf_names(combined)
+        self._settings = [settings_for(leaf, settings) for leaf in combined.flattened]
+        self._pairs = Pairs(zipped=mode_of(combined) != "sequential") if len(self._names) > 1 else None
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def driver(self, position: int, loader: Any) -> LoaderDriver:
+        """For the leaf at `position`, or for what Lightning has made of it."""
+        loader_id = dataclasses.replace(self._like, name=self._names[position])
+        driver = LoaderDriver(unwrap(loader), self._settings[position], loader_id, self._warn)
+        if self._pairs:
+            self._pairs.add(driver.reader)
+        return driver
+
+
+def _samplers(loader: Any) -> set[int]:
+    held = (viewed(getattr(loader, name, None)) for name in ("sampler", "batch_sampler"))
+    return {id(sampler) for sampler in held if sampler is not None}
 
 
 class Loaders:
-    """The seeded loaders of one run, by stage. `by_rank` has the global generators seeded by rank."""
+    """The drivers of one run, by stage. `by_rank` has the global generators that the user seeded by rank."""
 
     def __init__(
-        self, host: Host, settings: Settings, by_rank: Mapping[str, int], warn: Callable[[str], None]
+        self, loops: Loops, settings: Settings, by_rank: Mapping[str, int], warn: Callable[[str], None]
     ) -> None:
+        self._loops, self._trainer, self._settings, self._warn = loops, loops.trainer, settings, warn
         self._by_rank = by_rank
-        self._pairs: Pairs | None = None
-        self._host, self._trainer, self._settings, self._warn = host, host.trainer, settings, warn
-        self._waiting: deque[tuple[str, Settings]] = deque()
-        self.by_stage: dict[str, list[SeededLoader]] = {}
+        self._factories: dict[str, DriverFactory] = {}
+        self._drivers: dict[str, list[LoaderDriver]] = {}
+
+    def drivers(self, *stages: str) -> list[LoaderDriver]:
+        """Those of `stages`, or of all stages."""
+        return [driver for stage in stages or self._drivers for driver in self._drivers.get(stage, ())]
 
     def readers(self, *stages: str) -> list[Reader]:
-        return [loader._reader for stage in stages for loader in self.by_stage.get(stage, ())]
+        return [driver.reader for driver in self.drivers(*stages)]
 
-    def receive(self, stage: str, loaders: Any) -> Any:
+    def drivers_behind(self, leaf: Any) -> list[LoaderDriver]:
+        """The driver of `leaf`, or of the loader whose samplers a wrapper such as a strategy's shows."""
+        if driver := driver_of(leaf):
+            return [driver] if driver in self.drivers() else []
+        shown = _samplers(leaf)
+        return [d for d in self.drivers() if d.reader.order is not None and shown & _samplers(d.original)]
+
+    def _factory(self, stage: str, combined: CombinedLoader, *, shard: bool) -> DriverFactory:
+        rank, size = ranks.data_parallel_layout(self._trainer)
+        like = LoaderId(stage, "", rank, size, shard, self._trainer.current_epoch)
+        return DriverFactory(combined, self._settings, like, self._warn)
+
+    def receive(self, stage: str, loaders: Any) -> CombinedLoader:
         """Hand Lightning the user's own DataLoaders to inspect. It passes each to `adopt`, in order."""
         self.close(stage)
-        self.by_stage[stage] = []
         combined = combine(loaders, stage)
-        self._waiting.clear()
-        self._pairs = pairs_of(combined)
-        leaves = []
-        for name, leaf in zip(leaf_names(combined), combined.flattened, strict=True):
-            self._waiting.append((name, self._settings_for(leaf)))
-            leaf = unwrap(leaf)
+        factory = self._factories[stage] = self._factory(stage, combined, shard=self._loops.shards)
+        self._drivers[stage] = []
+        leaves = list(map(unwrap, combined.flattened))
+        for position, leaf in enumerate(leaves):
             if isinstance(leaf, Iterable) and not isinstance(leaf, DataLoader):
-                # Lightning would start a pass over it, only to see whether it can.
-                leaf = self._wrap(stage, leaf, *self._waiting[-1])
-            leaves.append(leaf)
+                # Lightning starts a pass over it, only to see whether it can. Ours reads nothing then.
+                leaves[position] = seeded_loader(self._clocked(factory.driver(position, leaf)))
         return recombine(combined, leaves)
 
-    def _settings_for(self, leaf: Any) -> Settings:
-        ours = self._settings
-        if not isinstance(leaf, SeededLoader):
-            return ours
-        theirs = leaf._settings
-        if leaf._explicit and (theirs.seed != ours.seed or theirs.streams not in ({}, ours.streams)):
-            raise SeedError(
-                f"A loader comes from seed_loader with seed {theirs.seed} and streams "
-                f"{dict(theirs.streams)}, but the Trainer's are {ours.seed} and {dict(ours.streams)}. Pass "
-                "the plain DataLoader."
-            )
-        return dataclasses.replace(ours, scopes={**theirs.scopes, **ours.scopes})
+    def _clocked(self, driver: LoaderDriver) -> LoaderDriver:
+        trainer = self._trainer
+        driver.clock = lambda: trainer.current_epoch
+        return driver
 
-    def _wrap(self, stage: str, loader: Any, name: str, settings: Settings) -> SeededLoader:
-        site = Site(
-            stage,
-            name,
-            *ranks.data_parallel_layout(self._trainer),
-            self._host.shards,
-            self._trainer.current_epoch,
-        )
-        seeded = wrap(loader, settings, site, self._warn)
-        seeded._clock = lambda: self._trainer.current_epoch
-        return seeded
+    def adopt(self, stage: str, loader: Any) -> Any:
+        if stage not in self._factories or self.is_complete(stage):  # a hook has replaced the data source
+            return loader
+        drivers = self._drivers[stage]
+        driver = driver_of(loader) or self._clocked(self._factories[stage].driver(len(drivers), loader))
+        drivers.append(driver)
+        self._prepare(driver)
+        return loader if driver_of(loader) else seeded_loader(driver)
 
-    def adopt(self, stage: str, loader: Any) -> SeededLoader:
-        name, settings = self._waiting.popleft()
-        seeded = loader if isinstance(loader, SeededLoader) else self._wrap(stage, loader, name, settings)
-        seeded._paused = stage == "train"
-        self.by_stage[stage].append(seeded)
-        reader = seeded._reader
-        if stage != "predict":
+    def is_complete(self, stage: str) -> bool:
+        return len(self._drivers[stage]) == len(self._factories[stage])
+
+    def _prepare(self, driver: LoaderDriver) -> None:
+        reader = driver.reader
+        if reader.loader_id.stage != "predict":
             reader.rows()  # before any hook or pass changes them, as a resumed run will see them
-        if self._pairs:
-            self._pairs.add(reader)
-        if reader.site.world_size > 1:
-            held = (source.found for source in reader.own_sources() if not source.found.is_global)
+        if reader.loader_id.world_size > 1:
+            held = (ref for ref in reader.own_refs() if not ref.is_global)
             reader.relations.by_rank.update({**self._by_rank, **seeded_by_rank(self._trainer, held)})
-        self.set_epoch(seeded)
+        driver.tell_sampler(self._trainer.current_epoch)
         check_dealing(self._trainer, reader)
-        return seeded
+
+    def follow(self, combined: CombinedLoader) -> None:
+        """Take over any training loader that a hook has put there. As without us, it is not sharded.
+
+        Any other leaf that is not ours is taken to wrap the loader that we put in its place.
+        """
+        before, leaves, drivers = self.drivers("train"), list(combined.flattened), []
+        factory = functools.cache(lambda: self._factory("train", combined, shard=False))
+        for position, leaf in enumerate(leaves):
+            if (driver := driver_of(leaf)) in before:
+                drivers.append(driver)
+            elif driver or (isinstance(leaf, DataLoader) and not any(map(driver_of, vars(leaf).values()))):
+                drivers.append(driver := self._clocked(factory().driver(position, leaf)))
+                self._prepare(driver)
+                leaves[position] = seeded_loader(driver)
+            else:
+                drivers += before[position : position + 1]
+        if drivers != before:
+            for driver in set(before).difference(drivers):
+                driver.close()
+            combined.flattened, self._drivers["train"] = leaves, drivers
 
     def share_seeds_by_rank(self) -> None:
-        for reader in self.readers(*self.by_stage):
+        for reader in self.readers():
             reader.relations.by_rank.update(self._by_rank)
 
-    def set_epoch(self, loader: SeededLoader) -> None:
-        """In place of Lightning's call, which comes unseeded, and with the epoch for evaluation too."""
-        if (order := loader._reader.order) is not None:
-            order.runner.set_epoch(loader._site.varied(self._trainer.current_epoch, self._settings))
-
-    @property
-    def is_complete(self) -> bool:
-        return not self._waiting
-
-    def unpause(self) -> None:
-        for loader in self.by_stage.get("train", ()):
-            loader._paused = False
+    def end_epoch(self, stage: str) -> None:
+        for driver in self.drivers(stage):
+            driver.end_epoch()
 
     def close(self, *stages: str) -> None:
-        for reader in self.readers(*(stages or self.by_stage)):
-            reader.close()
+        for driver in self.drivers(*stages):
+            driver.close()

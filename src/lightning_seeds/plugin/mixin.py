@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import lightning.pytorch
+from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import Warner
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.tree import SeedTree
-from lightning_seeds.loading.loader import SeededLoader, process_layout, unwrap, wrap
-from lightning_seeds.loading.site import STAGES, Site
+from lightning_seeds.loading.loader import driver_of, process_layout, seeded_loader, unwrap
+from lightning_seeds.loading.loader_id import STAGES, LoaderId
 from lightning_seeds.plugin.hooks import reload_epoch, split_stream
-from lightning_seeds.plugin.host import COMBINED, combine, leaf_names, recombine
-from lightning_seeds.plugin.loaders import pairs_of
+from lightning_seeds.plugin.loaders import DriverFactory
+from lightning_seeds.plugin.loops import COMBINED, combine, datamodule_of, recombine
 from lightning_seeds.plugin.options import PINNED, options_of, resolve
 from lightning_seeds.plugin.ranks import data_parallel_layout
 from lightning_seeds.plugin.session import open_session, session_of
@@ -35,30 +36,27 @@ _CALLS = _Calls()
 def _settings(datamodule: Any) -> Settings:
     if pin := PINNED.get():
         return pin[0]
-    trainer: Any = getattr(datamodule, "trainer", None)
+    trainer: Trainer | None = getattr(datamodule, "trainer", None)
     session = session_of(trainer)
-    if session and session.is_open and trainer.datamodule is datamodule:
+    if session and session.is_open and datamodule_of(trainer) is datamodule:
         return session.settings
     return resolve(options_of(trainer), datamodule)
 
 
-def _seed_loaders(loaders: Any, stage: str, settings: Settings, trainer: Any) -> Any:
+def _seed_loaders(loaders: Any, stage: str, settings: Settings, trainer: Trainer | None) -> Any:
     """For whoever calls a hook directly. Like Lightning's own hooks, it does not shard; a Trainer does."""
     session = session_of(trainer)
     running = session is not None and session.is_open
-    layout = data_parallel_layout(trainer) if running else process_layout()
+    layout = data_parallel_layout(trainer) if trainer and running else process_layout()
     warn = session.warn if session and running else Warner(layout[0])
     combined = combine(loaders, stage)
-    leaves = [
-        wrap(unwrap(leaf), settings, Site(stage, name, *layout, shard=False), warn)
-        if isinstance(leaf, Iterable) and not (isinstance(leaf, SeededLoader) and leaf._explicit)
-        else leaf
-        for name, leaf in zip(leaf_names(combined), combined.flattened, strict=True)
-    ]
-    if pairs := pairs_of(combined):
-        for leaf in leaves:
-            if isinstance(leaf, SeededLoader) and not leaf._explicit:
-                pairs.add(leaf._reader)
+    leaves = list(combined.flattened)
+    plain = recombine(combined, list(map(unwrap, leaves)))
+    factory = DriverFactory(plain, settings, LoaderId(stage, "", *layout, shard=False), warn)
+    for position, leaf in enumerate(leaves):
+        driver = driver_of(leaf)
+        if isinstance(leaf, Iterable) and not (driver and driver.is_explicit):
+            leaves[position] = seeded_loader(factory.driver(position, leaf))
     seeded = recombine(combined, leaves)
     return seeded if isinstance(loaders, COMBINED) else seeded.iterables
 

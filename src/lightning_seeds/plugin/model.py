@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import any_member
 from lightning_seeds.generators.activity import Activity
-from lightning_seeds.generators.bank import Bank, Rule, Survey
-from lightning_seeds.generators.place import Place
+from lightning_seeds.generators.context import SeedContext
+from lightning_seeds.generators.generator_set import GeneratorSet, Rule, SearchContext
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import Adapter
 from lightning_seeds.generators.relations import rank_key
-from lightning_seeds.generators.search import Found
+from lightning_seeds.generators.reseeding import Reseeder, Saved
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.generators.sources import Reseeder, Saved, Source
 from lightning_seeds.keys.tree import SeedTree
+from lightning_seeds.plugin.loops import datamodule_of
 
 _RULE = Rule("model", "rank", ("rank", "shared", "off"))
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -31,14 +33,14 @@ _DEVICE = Adapter(
 )
 
 
-def device_generators(device: torch.device, warn: Callable[[str], None]) -> tuple[Found, ...]:
+def device_generators(device: torch.device, warn: Callable[[str], None]) -> tuple[GeneratorRef, ...]:
     if device.type in ("cpu", "meta"):
         return ()
     backend = getattr(torch, device.type, None)
     if not all(hasattr(backend, name) for name in ("manual_seed", "get_rng_state", "set_rng_state")):
         warn(f"The generator of {device.type} devices is not seeded, so dropout there repeats across ranks.")
         return ()
-    return (Found(["model.global.device"], backend, _DEVICE, is_global=True),)
+    return (GeneratorRef(["model.global.device"], backend, _DEVICE, is_global=True),)
 
 
 def _transfers_batches(datamodule: Any) -> bool:
@@ -52,10 +54,12 @@ class _Step:
 
     where: tuple[str | int, ...]
     number: int
-    place: Place
+    context: SeedContext
     switches: int = 0
     is_alike: bool = False
-    own_states: dict[Source, Saved] = field(default_factory=dict)  # put aside while the ranks draw alike
+    own_states: dict[GeneratorRef, Saved] = field(
+        default_factory=dict
+    )  # put aside while the ranks draw alike
     since_switch: Activity | None = None
 
 
@@ -64,7 +68,7 @@ class ModelStream:
 
     def __init__(
         self,
-        trainer: Any,
+        trainer: Trainer,
         settings: Settings,
         rank: int,
         by_rank: Mapping[str, int],
@@ -73,13 +77,13 @@ class ModelStream:
         self._settings, self._rank, self._by_rank, self._warn = settings, rank, by_rank, warn
         self._step: _Step | None = None
         roots = {"model": trainer.lightning_module}
-        if _transfers_batches(trainer.datamodule):
-            roots["datamodule"] = trainer.datamodule
-        self._survey = Survey(settings)
-        self.bank = Bank(
-            self._survey,
+        if _transfers_batches(datamodule_of(trainer)):
+            roots["datamodule"] = datamodule_of(trainer)
+        self._search_context = SearchContext(settings)
+        self.generators = GeneratorSet(
+            self._search_context,
             roots,
-            lambda found: _RULE,
+            lambda ref: _RULE,
             globals_as="model.global",
             extra=device_generators(trainer.strategy.root_device, warn),
             skip_data=True,
@@ -88,13 +92,13 @@ class ModelStream:
         self._bound: dict[tuple[str | int, ...], Reseeder] = {}
 
     def rescan(self) -> None:
-        self.bank.rescan()
+        self.generators.rescan()
         self._bound = {}
-        for note in self._survey.take_notes():
+        for note in self._search_context.take_notes():
             self._warn(note)
 
     def saved(self) -> Saved:
-        return Saved(self.bank.sources)
+        return Saved(self.generators.refs)
 
     def _key(self, where: tuple[str | int, ...], scope: str) -> tuple[str | int, ...]:
         return where if scope == "shared" else (*where, self._rank)
@@ -102,18 +106,18 @@ class ModelStream:
     def _tree(self, where: tuple[str | int, ...], step: int, scope: str) -> SeedTree:
         return self._settings.root("model").child("current", scope, *self._key(where, scope), step)
 
-    def at(self, *where: str | int, step: int = 0) -> Place:
+    def at(self, *where: str | int, step: int = 0) -> SeedContext:
         """Reseed, and return the context in which `current_seeds` answers for this step."""
         if (seeds := self._bound.get(where)) is None:
-            seeds = Reseeder(self.bank.sources, lambda source: self._key(where, source.scope))
+            seeds = Reseeder(self.generators.refs, lambda ref: self._key(where, ref.scope))
             self._bound[where] = seeds
         seeds.apply(step)
-        place = Place("a step", ("rank", "shared"), functools.partial(self._tree, where, step))
-        self._step = _Step(where, step, place)
-        return place
+        context = SeedContext("a step", ("rank", "shared"), functools.partial(self._tree, where, step))
+        self._step = _Step(where, step, context)
+        return context
 
-    def _is_by_rank(self, source: Source) -> bool:
-        return rank_key(source.found) in self._by_rank
+    def _is_by_rank(self, ref: GeneratorRef) -> bool:
+        return rank_key(ref) in self._by_rank
 
     def draw_alike(self, *, even_by_rank: bool) -> None:
         """Within a step, put the rank's generators aside for a stream that all ranks share.
@@ -124,30 +128,30 @@ class ModelStream:
         if (step := self._step) is None:
             return
         chosen = [
-            source
-            for source in self.bank.sources
-            if source.scope == "rank" and not source.pattern
-            if not self._is_by_rank(source) or (even_by_rank and source.found.is_global)
+            ref
+            for ref in self.generators.refs
+            if ref.scope == "rank" and not ref.pattern
+            if not self._is_by_rank(ref) or (even_by_rank and ref.is_global)
         ]
-        new = [source for source in chosen if not (step.is_alike and source in step.own_states)]
+        new = [ref for ref in chosen if not (step.is_alike and ref in step.own_states)]
         where = (*step.where[:-1], "update")
-        for source in new:
-            if source not in step.own_states:
-                step.own_states[source] = Saved([source])
-            if (key := (*where, source.path)) not in self._bound:
-                self._bound[key] = Reseeder([source], lambda source: where)
+        for ref in new:
+            if ref not in step.own_states:
+                step.own_states[ref] = Saved([ref])
+            if (key := (*where, ref.path)) not in self._bound:
+                self._bound[key] = Reseeder([ref], lambda ref: where)
             self._bound[key].apply(step.number, step.switches)
         if new:
             step.switches += 1
             step.since_switch = Activity(step.own_states)
-        step.is_alike, step.place.scopes = True, ("shared", "rank")
+        step.is_alike, step.context.scopes = True, ("shared", "rank")
 
     def forget_draws(self) -> None:
         """Leave the draws so far out of what `draw_apart` returns."""
         if step := self._step:
             step.since_switch = Activity(step.own_states)
 
-    def draw_apart(self, *, only_by_rank: bool = False) -> list[Source]:
+    def draw_apart(self, *, only_by_rank: bool = False) -> list[GeneratorRef]:
         """Go on with the rank's own stream, from where `draw_alike` left it. Returns what was drawn alike.
 
         A state that the step's code has set since stays: activation checkpointing and sharpness-aware
@@ -156,36 +160,36 @@ class ModelStream:
         if (step := self._step) is None or step.since_switch is None:
             return []
         if not only_by_rank:
-            step.is_alike, step.place.scopes = False, ("rank", "shared")
-        due = [source for source in step.own_states if self._is_by_rank(source) or not only_by_rank]
+            step.is_alike, step.context.scopes = False, ("rank", "shared")
+        due = [ref for ref in step.own_states if self._is_by_rank(ref) or not only_by_rank]
         is_reseeded = step.since_switch.changes() if due else {}
-        due = [source for source in due if not is_reseeded.get(source)]
-        for source in due:
-            step.own_states.pop(source).restore()
-        return [source for source in due if source in is_reseeded]
+        due = [ref for ref in due if not is_reseeded.get(ref)]
+        for ref in due:
+            step.own_states.pop(ref).restore()
+        return [ref for ref in due if ref in is_reseeded]
 
-    def between_steps(self, *where: str | int) -> Place:
+    def between_steps(self, *where: str | int) -> SeedContext:
         """Reseed alike on all ranks: these hooks may resample or shuffle the data that the ranks share.
 
         What differs by rank without us still does: a generator that the user seeded by rank, or not at all.
         """
 
-        def key(source: Source) -> tuple[str | int, ...]:
-            rank = self._by_rank.get(rank_key(source.found)) if source.scope == "rank" else None
+        def key(ref: GeneratorRef) -> tuple[str | int, ...]:
+            rank = self._by_rank.get(rank_key(ref)) if ref.scope == "rank" else None
             return where if rank is None else (*where, rank)
 
         self.rescan()
-        Reseeder(self.bank.sources, key).apply()
+        Reseeder(self.generators.refs, key).apply()
         tree = functools.partial(self._tree, where, 0)
-        return Place("an epoch's hooks", ("shared", "rank"), tree, lambda: tree("rank"))
+        return SeedContext("an epoch's hooks", ("shared", "rank"), tree, lambda: tree("rank"))
 
     def after_step(self) -> None:
         self._step = None
-        for source in self.bank.refresh():
+        for ref in self.generators.refresh():
             self._bound = {}
-            if not source.found.is_global:
+            if not ref.is_global:
                 self._warn(
-                    f"{source.path} was created or replaced during a step, so that step may draw otherwise "
+                    f"{ref.path} was created or replaced during a step, so that step may draw otherwise "
                     "in another run or after a resume. Create it in __init__ or setup, or declare "
-                    f"scopes={{{any_member(source.path)!r}: 'off'}} if you seed it yourself."
+                    f"scopes={{{any_member(ref.path)!r}: 'off'}} if you seed it yourself."
                 )

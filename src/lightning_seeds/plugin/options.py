@@ -7,9 +7,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from lightning.pytorch import Trainer
+
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings, check_scopes
 from lightning_seeds.keys.tree import check_seed
+from lightning_seeds.plugin.loops import callbacks_of
 from lightning_seeds.plugin.predictions import PredictionCount
 
 
@@ -26,6 +29,12 @@ class Options:
     predictions: PredictionCount | None = None  # with `vary_predict`
 
 
+class HasOptions:
+    """The base by which this module knows a SeedCallback, which it cannot import."""
+
+    seed_options: Options
+
+
 PINNED: ContextVar[tuple[Settings, int] | None] = ContextVar("pinned", default=None)
 
 
@@ -39,9 +48,8 @@ def pinned(settings: Settings, reload_epoch: int) -> Iterator[None]:
         PINNED.reset(token)
 
 
-def options_of(trainer: Any) -> Options | None:
-    callbacks = trainer.callbacks if trainer is not None else ()
-    found = [o for callback in callbacks if isinstance(o := getattr(callback, "_options", None), Options)]
+def options_of(trainer: Trainer | None) -> Options | None:
+    found = [callback.seed_options for callback in callbacks_of(trainer) if isinstance(callback, HasOptions)]
     if len(found) > 1:
         raise SeedError(
             f"The Trainer has {len(found)} SeedCallbacks. Keep one: look in the config and in "

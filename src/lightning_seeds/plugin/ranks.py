@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.loading.loader import process_layout
@@ -11,13 +12,13 @@ from lightning_seeds.loading.loader import process_layout
 T = TypeVar("T")
 
 
-def data_parallel_layout(trainer: Any) -> tuple[int, int]:
+def data_parallel_layout(trainer: Trainer) -> tuple[int, int]:
     """The data-parallel rank and size. Tensor-parallel peers share a rank."""
     layout = trainer.distributed_sampler_kwargs
     return (layout["rank"], layout["num_replicas"]) if layout else (0, 1)
 
 
-def gather(trainer: Any, value: T) -> list[T]:
+def gather(trainer: Trainer, value: T) -> list[T]:
     size = process_layout()[1]
     if size == 1 or trainer.world_size == 1:
         return [value]
@@ -27,7 +28,7 @@ def gather(trainer: Any, value: T) -> list[T]:
     return values
 
 
-def on_all_ranks(trainer: Any, action: Callable[[], T]) -> list[T]:
+def on_all_ranks(trainer: Trainer, action: Callable[[], T]) -> list[T]:
     """Each rank's result. If any rank raises a SeedError, all do."""
     result, failure = None, None
     try:

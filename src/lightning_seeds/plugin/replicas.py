@@ -1,9 +1,9 @@
 """Checks that DDP's replicas hold the same weights. DDP itself does so only at the start."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_seeds.keys.digest import digest
@@ -28,7 +28,7 @@ def _checksum(weight: torch.Tensor) -> bytes:
     return digest(torch.cat([bits.sum(dtype=bits.dtype)[None], bits[:: len(bits) // _SAMPLED + 1]]))
 
 
-def drift(trainer: Any) -> str | None:
+def drift(trainer: Trainer) -> str | None:
     """A warning's text if the replicas differ. All ranks must call this."""
     ddp = trainer.strategy.model
     if not isinstance(ddp, DistributedDataParallel) or ddp.process_group.size() != trainer.world_size:

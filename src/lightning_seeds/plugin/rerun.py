@@ -3,13 +3,15 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
+
+from lightning_seeds.loading.torch_private import is_saved_buffer, writes_to
 
 
 @contextlib.contextmanager
-def keeping_saved_state(trainer: Any, warn: Callable[[str], None]) -> Iterator[None]:
+def keeping_saved_state(trainer: Trainer, warn: Callable[[str], None]) -> Iterator[None]:
     """Put buffers, optimizer settings and schedulers back. Weights are too large to copy, so it warns."""
     module = trainer.lightning_module
     saved = {name for name, owner in module.named_modules() for name in _saved_buffers(name, owner)}
@@ -18,7 +20,7 @@ def keeping_saved_state(trainer: Any, warn: Callable[[str], None]) -> Iterator[N
     settings = [copy.deepcopy({k: v for k, v in group.items() if k != "params"}) for group in groups]
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
-    versions = [(parameter, parameter._version) for parameter in module.parameters()]
+    versions = [(parameter, writes_to(parameter)) for parameter in module.parameters()]
     yield
     with torch.no_grad():
         for name, buffer in module.named_buffers():
@@ -28,7 +30,7 @@ def keeping_saved_state(trainer: Any, warn: Callable[[str], None]) -> Iterator[N
         group.update(setting)
     for scheduler, state in zip(schedulers, states, strict=True):
         scheduler.load_state_dict(state)
-    if any(parameter._version != version for parameter, version in versions):
+    if any(writes_to(parameter) != version for parameter, version in versions):
         warn(
             "on_train_epoch_start changed weights, and has now run twice for the interrupted epoch. "
             "For equal weights, resume from an epoch-end checkpoint."
@@ -37,5 +39,5 @@ def keeping_saved_state(trainer: Any, warn: Callable[[str], None]) -> Iterator[N
 
 def _saved_buffers(prefix: str, owner: torch.nn.Module) -> Iterator[str]:
     for name, _ in owner.named_buffers(recurse=False):
-        if name not in owner._non_persistent_buffers_set:
+        if is_saved_buffer(owner, name):
             yield f"{prefix}.{name}" if prefix else name

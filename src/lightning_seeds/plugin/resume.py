@@ -1,86 +1,98 @@
-"""Writes the checkpoint state, and continues from it."""
+"""Writes a run's position into a checkpoint, and continues from it."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.loading import state as stored
-from lightning_seeds.loading.epoch import Epoch, rehearse, return_to
-from lightning_seeds.loading.readers import Reader
+from lightning_seeds.loading import stored
+from lightning_seeds.loading.driver import LoaderDriver
+from lightning_seeds.loading.state import Cursor, DataState, LoaderState
 from lightning_seeds.plugin import ranks
 from lightning_seeds.plugin.hooks import reload_epoch
-from lightning_seeds.plugin.host import Host, mode_of
+from lightning_seeds.plugin.loops import Loops, mode_of, reload_interval
 from lightning_seeds.plugin.position import Position, Tracker
-from lightning_seeds.plugin.schedule import Schedule
+from lightning_seeds.plugin.step_map import StepMap
 
 STATE_KEY = "lightning_seeds.SeedCallback"
 _WAY_OUT = " To go on regardless, from the start of that epoch, pass SeedCallback(strict_resume=False)."
 
 
-class Progress:
-    """The course of one `fit`: its epochs' batches, and its position among them."""
+@dataclass(frozen=True)
+class Records:
+    """What a checkpoint holds of the run so far, besides its position."""
 
-    def __init__(self, host: Host, settings: Settings, warn: Callable[[str], None]) -> None:
-        self._host, self._trainer, self._settings, self._warn = host, host.trainer, settings, warn
-        self.tracker = Tracker(host)
-        self._loaded: dict[str, Any] | None = None  # until its epoch has been entered
-        self._entering: Position | None = None
-        self._strict, self._reseeded, self._rebuilt = True, False, False
-        self._readers: list[Reader] = []
-        self._lanes: list[Epoch] = []
-        self._earlier_tails: dict[str, dict[str, Any]] = {}
-        self._resumed_last: int | None = None
-        self._schedule: Schedule | None = None
+    step_map: StepMap | None = stored.stored_as("schedule")
+    trained: dict[str, str] | None = stored.optional()  # see `holdout.Trained`
+    by_rank: list[str] | None = stored.optional()  # the keys of `Relations.by_rank`
 
-    def state(self) -> dict[str, Any]:
+
+@dataclass(frozen=True)
+class RunState:
+    """Our entry in a checkpoint. Its three parts are stored side by side in one dict."""
+
+    data: DataState
+    position: Position
+    records: Records
+
+    @classmethod
+    def read(cls, state: object) -> "RunState":
+        return cls(DataState.read(state), stored.read(Position, state), stored.read(Records, state))
+
+    def write(self) -> dict[str, Any]:
+        return {**stored.write(self.data), **stored.write(self.position), **stored.write(self.records)}
+
+
+class Resumer:
+    """Opens the epochs of one `fit`, the first of them where a checkpoint left off.
+
+    A resume has three steps, since Lightning restores in stages: `load` when the checkpoint is read, `enter`
+    when the loops begin, and `open_epoch` after the epoch's start hooks.
+    """
+
+    def __init__(self, loops: Loops, settings: Settings, warn: Callable[[str], None]) -> None:
+        self._loops, self._trainer, self._settings, self._warn = loops, loops.trainer, settings, warn
+        self.tracker = Tracker(loops)
+        self._loaded: RunState | None = None  # until its epoch is open
+        self._has_entered = self._is_reseeded = self._is_rebuilt = False
+        self._is_strict = True
+        self._drivers: list[LoaderDriver] = []
+        self._resumed_at_end_of: int | None = None
+        self._step_map: StepMap | None = None
+
+    def state(self) -> RunState:
         if self._loaded is not None:
             return self._loaded
         position = self.tracker.position()
-        within = position.batches if not position.is_last else 0
-        tails = (
-            self._tails() if position.is_last or position.epoch != self.tracker.epoch else self._earlier_tails
-        )
-        loaders = {}
-        for reader, lane in zip(self._readers, self._lanes, strict=True):
-            name = reader.site.name
-            place = lane.place(within) if within else {}
-            loaders[name] = stored.record(reader, {**place, "tail": tails[name]} if name in tails else place)
-        # After an exception the other ranks may never arrive. Those without a place of their own replay.
-        if any(entry["per_rank"] for entry in loaders.values()) and not self._trainer.interrupted:
-            everyone = ranks.gather(self._trainer, {name: e["own_places"] for name, e in loaders.items()})
-            for name, entry in loaders.items():
-                entry["own_places"] = {rank: p for places in everyone for rank, p in places[name].items()}
-        schedule = self._schedule and dataclasses.asdict(self._schedule)
-        extras = {"loaders": loaders, "schedule": schedule}
-        return {**stored.header(self._settings), **dataclasses.asdict(position), **extras}
+        done = None if position.is_last or position.epoch != self.tracker.epoch else position.batches
+        loaders = {driver.loader_id.name: driver.save(done) for driver in self._drivers}
+        # After an exception the other ranks may never arrive. Those with no cursor are fast-forwarded.
+        if any(saved.per_rank for saved in loaders.values()) and not self._trainer.interrupted:
+            everyone = ranks.gather(self._trainer, {name: s.own_cursors for name, s in loaders.items()})
+            for name, saved in loaders.items():
+                cursors = {rank: cursor for theirs in everyone for rank, cursor in theirs[name].items()}
+                loaders[name] = dataclasses.replace(saved, own_cursors=cursors)
+        data = DataState.of(self._settings, position.epoch, position.batches, loaders)
+        return RunState(data, position, Records(self._step_map))
 
-    def _tails(self) -> dict[str, dict[str, Any]]:
-        """Where this epoch leaves each dataset that will go on from there in the next."""
-        if not any(lane.has_begun for lane in self._lanes):
-            return self._earlier_tails
-        tails = {r.site.name: lane.tail() for r, lane in zip(self._readers, self._lanes, strict=True)}
-        return {name: tail for name, tail in tails.items() if tail}
-
-    def load(self, state: Mapping[str, Any], *, strict: bool) -> None:
-        Position.from_state(state)
-        schedule = Schedule.from_state(state)
-        changes = list(stored.seed_changes(state, self._settings))
-        self._strict, self._reseeded = strict, bool(changes)
+    def load(self, state: RunState, *, strict: bool) -> None:
+        changes = list(state.data.seed_changes(self._settings))
+        self._is_strict, self._is_reseeded = strict, bool(changes)
         self._refuse(changes)
-        if state["scopes"] != dict(self._settings.scopes):
+        if has_other_scopes := state.data.scopes != dict(self._settings.scopes):
             self._warn(
-                f"The checkpoint was made with scopes={state['scopes']}, so the generators whose scope has "
-                "changed draw differently from here on."
+                f"The checkpoint was made with scopes={state.data.scopes}, so the generators whose scope "
+                "has changed draw differently from here on."
             )
-        self._loaded = dict(state)
-        self._schedule = None if changes or state["scopes"] != dict(self._settings.scopes) else schedule
+        self._loaded = state
+        self._step_map = None if changes or has_other_scopes else state.records.step_map
 
     def _refuse(self, changes: list[str]) -> None:
-        if changes and self._strict:
+        if changes and self._is_strict:
             raise SeedError(f"Cannot resume from this checkpoint: {changes[0]}{_WAY_OUT}")
         if changes:
             self._warn(
@@ -88,19 +100,30 @@ class Progress:
                 f"{changes[0]}"
             )
 
-    @property
-    def is_resuming(self) -> bool:
-        return self._loaded is not None
+    def enter(self, drivers: Callable[[], list[LoaderDriver]]) -> None:
+        """Set the loops to the start of the checkpoint's epoch, and check that the loaders still fit."""
+        if (loaded := self._loaded) is None:
+            return
+        position = self._finish_earlier_epoch(loaded.position)
+        self._build_loaders(position)
+        ours = list(self._changes(position, loaded.data.loaders, drivers()))
+        changes = [change for theirs in ranks.gather(self._trainer, ours) for change in theirs]
+        self._refuse(changes)
+        if changes:
+            self._step_map = None
+        if (changes or self._is_reseeded) and not position.is_last:
+            position = dataclasses.replace(position, batches=0, pending="nothing")
+        for text in self._inexact(position):
+            self._warn(text)
+        data = DataState.of(self._settings, position.epoch, position.batches, loaded.data.loaders)
+        self._loaded, self._has_entered = RunState(data, position, loaded.records), True
 
-    def enter(self, readers: Callable[[], list[Reader]]) -> None:
-        """Set the loops to the start of the checkpoint's epoch. `open_epoch` goes on from there."""
-        assert self._loaded is not None
-        host, trainer, saved = self._host, self._trainer, self._loaded["loaders"]
-        position = Position.from_state(self._loaded)
-        host.metrics.update({name: torch.tensor(value) for name, value in position.metrics.items()})
+    def _finish_earlier_epoch(self, position: Position) -> Position:
+        """Do what was still due from an epoch that will not run again."""
+        self._loops.metrics.update({name: torch.tensor(value) for name, value in position.metrics.items()})
         if position.is_last and position.partial_metrics:  # the epoch's end would miss what it monitors
             logged = position.logged_steps + (position.pending != "nothing")
-            position = dataclasses.replace(
+            return dataclasses.replace(
                 position,
                 epoch=position.epoch + 1,
                 batches=0,
@@ -110,37 +133,31 @@ class Progress:
                 pending="nothing",
             )
         if position.pending == "epoch_schedulers":
-            host.start_epoch_afresh(position.epoch - 1, position.total_batches, position.logged_steps)
-            host.step_plateau_schedulers("epoch")
-            position = dataclasses.replace(position, pending="nothing")
-        # The hook sees the epoch at which the uninterrupted run called it.
-        every = trainer.reload_dataloaders_every_n_epochs
-        host.start_epoch_afresh(
-            reload_epoch(trainer, position.epoch), position.total_batches, position.logged_steps
+            self._loops.start_epoch_afresh(position.epoch - 1, position.total_batches, position.logged_steps)
+            self._loops.step_plateau_schedulers("epoch")
+            return dataclasses.replace(position, pending="nothing")
+        return position
+
+    def _build_loaders(self, position: Position) -> None:
+        """The hook sees the epoch at which the uninterrupted run called it."""
+        every, counts = (
+            reload_interval(self._trainer),
+            (position.total_batches, position.logged_steps),
         )
-        host.set_up_training_data(again=bool(every))
-        host.start_epoch_afresh(position.epoch, position.total_batches, position.logged_steps)
-        self._rebuilt = bool(every) and not position.batches and position.epoch % every == 0
+        self._loops.start_epoch_afresh(reload_epoch(self._trainer, position.epoch), *counts)
+        self._loops.set_up_training_data(again=bool(every))
+        self._loops.start_epoch_afresh(position.epoch, *counts)
+        self._is_rebuilt = bool(every) and not position.batches and position.epoch % every == 0
 
-        def changes() -> Iterator[str]:
-            now = {reader.site.name: reader for reader in readers()}
-            within = position.batches and not position.is_last
-            if within and set(saved) != set(now):
-                yield f"it was saved within an epoch of the loaders {list(saved)}. Use the same loaders."
-            for name in (name for name in now if name in saved):
-                yield from () if self._rebuilt else stored.data_changes(saved[name], now[name])
-                yield from stored.layout_changes(saved[name], now[name]) if within else ()
-
-        found = [change for found in ranks.gather(trainer, list(changes())) for change in found]
-        self._refuse(found)
-        if found:
-            self._schedule = None
-        if (found or self._reseeded) and not position.is_last:
-            position = dataclasses.replace(position, batches=0, pending="nothing")
-        for note in self._inexact(position):
-            self._warn(note)
-        self._entering = position
-        self._loaded = {**self._loaded, **dataclasses.asdict(position), **stored.header(self._settings)}
+    def _changes(
+        self, position: Position, saved: dict[str, LoaderState], drivers: list[LoaderDriver]
+    ) -> Iterator[str]:
+        is_within = position.batches > 0 and not position.is_last
+        if is_within and set(saved) != {driver.loader_id.name for driver in drivers}:
+            yield f"it was saved within an epoch of the loaders {list(saved)}. Use the same loaders."
+        for driver in drivers:
+            if entry := saved.get(driver.loader_id.name):
+                yield from driver.changes(entry, data=not self._is_rebuilt, layout=is_within)
 
     def _inexact(self, position: Position) -> Iterator[str]:
         trainer = self._trainer
@@ -168,7 +185,7 @@ class Progress:
             is_ddp
             and trainer.world_size > 2
             and trainer.global_step
-            and not self._host.finds_unused_parameters
+            and not self._loops.finds_unused_parameters
         ):
             yield (
                 "With three or more ranks, DDP sums gradients in another order at the first step of a "
@@ -179,52 +196,48 @@ class Progress:
     @property
     def starts_again(self) -> bool:
         """Whether the coming epoch's start hooks ran before the checkpoint."""
-        return self._entering is not None and self._entering.has_started
+        return self._has_entered and self._loaded is not None and self._loaded.position.has_started
 
     @property
     def ends_without_steps(self) -> bool:
-        return bool(self._resumed_last == self._trainer.current_epoch)
+        return self._resumed_at_end_of == self._trainer.current_epoch
 
-    def open_epoch(self, readers: list[Reader], *, checked: bool) -> None:
-        """Start the epoch's batches. Unless `checked`, nothing vouches for a restored count."""
-        host, trainer = self._host, self._trainer
-        resumed, saved = self._entering, self._loaded["loaders"] if self._loaded else {}
-        self._entering = self._loaded = None
-        done, is_last, total = host.batches_taken, False, trainer.num_training_batches
-        if resumed:
-            is_last = resumed.is_last or resumed.batches >= total
-            done = total if is_last and total != float("inf") else resumed.batches
-            host.pass_over(done, is_last)
-            self._resumed_last = trainer.current_epoch if is_last else None
-        elif done and not checked:
+    def open_epoch(self, drivers: list[LoaderDriver], *, is_checked: bool) -> None:
+        """Start the epoch's batches. Unless `is_checked`, nothing vouches for a restored count."""
+        loops, trainer = self._loops, self._trainer
+        loaded = self._loaded if self._has_entered else None
+        self._loaded, self._has_entered, self._drivers = None, False, drivers
+        is_over = self._pass_over(loaded.position) if loaded else False
+        if loops.batches_taken and not (loaded or is_checked):
             self._warn(
-                f"The epoch goes on after batch {done}, but without SeedCallback nothing checks that the "
-                "seed, batch size and world size are those of the checkpoint. Add SeedCallback for an "
-                "exact resume."
+                f"The epoch goes on after batch {loops.batches_taken}, but without SeedCallback nothing "
+                "checks that the seed, batch size and world size are those of the checkpoint. Add "
+                "SeedCallback for an exact resume."
             )
-        cycles = len(readers) > 1 and mode_of(host.training_data) == "max_size_cycle"
-        self._earlier_tails = self._tails() if readers == self._readers else {}
-        self._readers, self._lanes = readers, []
-        for reader in readers:
-            entry = saved.get(reader.site.name) if resumed else None
-            place = dict(stored.place_in(entry, reader)) if entry else {}
-            tail = place.pop("tail", None)
-            if place.pop("remembers", False):
-                rehearse(reader, trainer.current_epoch + is_last)
-            if entry and tail and (self._reseeded or any(stored.layout_changes(entry, reader))):
-                reader.warn("It went on from epoch to epoch, but at this seed or layout it starts afresh.")
-            elif tail and not self._rebuilt:
-                if not (place.get("cycle") and reader.can_skip(place["mark"])):  # or that pass is long over
-                    return_to(reader, tail)
-                self._earlier_tails[reader.site.name] = tail
-            history = trainer.accumulate_grad_batches + 3
-            self._lanes.append(
-                Epoch(reader, trainer.current_epoch, done, place, cycles=cycles, history=history)
+        cycles = len(drivers) > 1 and mode_of(loops.training_data) == "max_size_cycle"
+        history = trainer.accumulate_grad_batches + 3  # a checkpoint may go back, and Lightning reads ahead
+        for driver in drivers:
+            cursor = self._restore(driver, loaded, trainer.current_epoch + is_over) if loaded else None
+            driver.open_epoch(
+                trainer.current_epoch, loops.batches_taken, cursor, cycles=cycles, history=history
             )
-        self.tracker.open_epoch(trainer.current_epoch, resumed)
-        if not is_last:
-            host.feed(self._lanes)
-        if resumed and resumed.pending != "nothing":
-            host.finish_batch(validate=resumed.pending == "validation")
-        if not is_last:
-            self._schedule = Schedule.of(host, readers, self._schedule)
+        self.tracker.open_epoch(trainer.current_epoch, loaded.position if loaded else None)
+        if not is_over:
+            loops.start_fetching()
+        if loaded and loaded.position.pending != "nothing":
+            loops.finish_batch(validate=loaded.position.pending == "validation")
+        if not is_over:
+            self._step_map = StepMap.of(loops, [driver.reader for driver in drivers], self._step_map)
+
+    def _pass_over(self, position: Position) -> bool:
+        """Count the checkpoint's batches as done. Returns whether the epoch has none left."""
+        total = self._trainer.num_training_batches
+        is_over = position.is_last or position.batches >= total
+        self._loops.pass_over(int(total) if is_over and total != float("inf") else position.batches, is_over)
+        self._resumed_at_end_of = self._trainer.current_epoch if is_over else None
+        return is_over
+
+    def _restore(self, driver: LoaderDriver, loaded: RunState, epoch: int) -> Cursor | None:
+        if (saved := loaded.data.loaders.get(driver.loader_id.name)) is None:
+            return None
+        return driver.restore(saved, epoch, is_reseeded=self._is_reseeded, is_rebuilt=self._is_rebuilt)

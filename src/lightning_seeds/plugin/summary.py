@@ -1,39 +1,38 @@
-"""What a run says of its seeds at the start: the few lines that rank 0 prints, and what loggers get."""
+"""The few lines that rank 0 prints at the start."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from lightning_seeds.errors import any_member, printable
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.generators.sources import Source
 
 _MOST_ROWS = 16  # for one loader
 
 
-def _rows(sources: list[Source]) -> Iterator[tuple[str, str]]:
+def _rows(refs: list[GeneratorRef]) -> Iterator[tuple[str, str]]:
     """One row a generator. The global ones share a row, as do a library's and a long list's."""
-    sources = list({id(source.found.obj): source for source in reversed(sources)}.values())[::-1]
+    refs = list({id(ref.obj): ref for ref in reversed(refs)}.values())[::-1]
     process_wide: dict[tuple[str, str], list[str]] = {}
-    held = [source for source in sources if not source.found.is_global]
-    for source in (source for source in sources if source.found.is_global):
-        prefix, _, name = source.path.rpartition(".")
-        process_wide.setdefault((prefix, source.scope), []).append(name)
+    held = [ref for ref in refs if not ref.is_global]
+    for ref in (ref for ref in refs if ref.is_global):
+        prefix, _, name = ref.path.rpartition(".")
+        process_wide.setdefault((prefix, ref.scope), []).append(name)
     for (prefix, scope), names in process_wide.items():
         yield f"{prefix} ({', '.join(names)})", scope
     rows: Counter[tuple[str, str]] = Counter()
-    inside = Counter(source.found.library for source in held if source.found.library)
-    folded = [source for source in held if inside[source.found.library] > 1]
-    held = [source for source in held if inside[source.found.library] < 2]
+    inside = Counter(ref.library for ref in held if ref.library)
+    folded = [ref for ref in held if inside[ref.library] > 1]
+    held = [ref for ref in held if inside[ref.library] < 2]
     scopes_inside: dict[str, list[str]] = {}
-    for source in folded:
-        scopes_inside.setdefault(source.found.library, []).append(source.scope)
+    for ref in folded:
+        scopes_inside.setdefault(ref.library, []).append(ref.scope)
     for library, scopes in scopes_inside.items():
         path = any_member(library) if len(scopes_inside) > _MOST_ROWS else library
         rows[f"{path} ({len(scopes)} generators inside)", ", ".join(dict.fromkeys(scopes))] += 1
-    for source in held:
-        twin = source.name + (f" of loader {source.loader!r}" if source.loader else "")
-        row = source.path, source.scope + ("" if twin == source.path else f", in step with {twin}")
+    for ref in held:
+        twin = ref.name + (f" of loader {ref.loader!r}" if ref.loader else "")
+        row = ref.path, ref.scope + ("" if twin == ref.path else f", in step with {twin}")
         if len(held) > _MOST_ROWS:
             row = any_member(row[0]), any_member(row[1])
         rows[row] += 1
@@ -43,22 +42,13 @@ def _rows(sources: list[Source]) -> Iterator[tuple[str, str]]:
         yield f"and {len(rows) - _MOST_ROWS} more", ""
 
 
-def hyperparameters(settings: Settings) -> dict[str, int]:
-    """A pattern's brackets and stars become underscores, since MLflow refuses them in a name."""
-    streams = {re.sub(r"[^\w.-]", "_", name): seed for name, seed in settings.streams.items()}
-    return {
-        "lightning_seeds/seed": settings.seed,
-        **{f"lightning_seeds/streams/{k}": v for k, v in streams.items()},
-    }
-
-
-def summary(settings: Settings, explicit: bool, sections: Mapping[str, list[Source]]) -> str:
+def summary(settings: Settings, explicit: bool, sections: Mapping[str, list[GeneratorRef]]) -> str:
     arguments = [f"seed={settings.seed}"] if explicit else []
     arguments += [f"streams={dict(settings.streams)}"] if settings.streams else []
     repeat = [] if explicit else [f"seed_everything({settings.seed})"]
     repeat += [f"SeedCallback({', '.join(arguments)})"] if arguments else []
     lines = [f"lightning-seeds: repeat this run with {' and '.join(repeat)}"]
-    tables = {title: list(_rows(sources)) for title, sources in sections.items()}
+    tables = {title: list(_rows(refs)) for title, refs in sections.items()}
     width = min(60, max((len(path) for rows in tables.values() for path, _ in rows), default=0))
     for title, rows in tables.items():
         lines += [f"  {title}", *(f"    {path:<{width}}  {scope}".rstrip() for path, scope in rows)]

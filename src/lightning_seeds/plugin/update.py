@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 
-from lightning_seeds.generators.sources import Source
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.plugin.model import ModelStream
 
 _WAITING = threading.local()  # `.update` is the Update whose hooks wait for a forward pass in this thread
@@ -37,23 +38,25 @@ def _entry_points(module: torch.nn.Module, depth: int = 3) -> Iterator[torch.nn.
 class Update:
     """Switches the model's stream within a training step. `run` is Lightning's own method each time."""
 
-    def __init__(self, trainer: Any, model: Callable[[], ModelStream], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, trainer: Trainer, model: Callable[[], ModelStream], warn: Callable[[str], None]
+    ) -> None:
         self._trainer, self._model, self._warn = trainer, model, warn
         self._stepped: set[int] = set()
         self._in_manual_step = False
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
 
-    def _draw_apart(self) -> list[Source]:
+    def _draw_apart(self) -> list[GeneratorRef]:
         self._stop_waiting()
         return self._model().draw_apart()
 
     def begin_forward(self) -> None:
         """A step with manual optimisation goes on to another forward pass."""
-        for source in self._draw_apart()[:1]:
+        for ref in self._draw_apart()[:1]:
             self._warn(
-                f"training_step draws from {source.path} between a backward and the next forward pass, where "
+                f"training_step draws from {ref.path} between a backward and the next forward pass, where "
                 "the ranks draw alike so that their weights stay equal. If those are inputs, such as a GAN's "
-                f"latents, declare scopes={{{source.path!r}: 'rank'}}. If they change gradients or weights, "
+                f"latents, declare scopes={{{ref.path!r}: 'rank'}}. If they change gradients or weights, "
                 "draw them from current_seeds('shared')."
             )
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,19 +14,19 @@ from torch.utils.data import Subset
 
 from lightning_seeds.errors import SeedError, Warner, nearest
 from lightning_seeds.generators.settings import Settings, check_scopes
-from lightning_seeds.loading import state as stored
-from lightning_seeds.loading.loader import unwrap, wrap
-from lightning_seeds.loading.map_fetcher import Ticket
+from lightning_seeds.loading.compatibility import global_batch_size
+from lightning_seeds.loading.driver import LoaderDriver
+from lightning_seeds.loading.loader_id import LoaderId
+from lightning_seeds.loading.map_fetcher import MapRequest
 from lightning_seeds.loading.order import Step
 from lightning_seeds.loading.readers import MapReader
 from lightning_seeds.loading.sequences import length_of, unchanged
-from lightning_seeds.loading.site import Site
 from lightning_seeds.plugin.hooks import split_stream
-from lightning_seeds.plugin.host import combine, leaf_names, mode_of, recombine
-from lightning_seeds.plugin.loaders import pairs_of
+from lightning_seeds.plugin.loaders import DriverFactory
+from lightning_seeds.plugin.loops import combine, mode_of, recombine
 from lightning_seeds.plugin.mixin import SeededDataMixin
 from lightning_seeds.plugin.options import pinned
-from lightning_seeds.tools.course import Course
+from lightning_seeds.tools.run_spec import RunSpec
 from lightning_seeds.tools.targets import Config, build, read_config
 
 
@@ -75,30 +76,33 @@ def _training_loaders(
             os.environ.update({} if value is None else {name: value})
 
 
-def _reader(loader: Any, settings: Settings, site: Site, course: Course) -> MapReader:
-    saved = course.loaders.get(site.name)
-    reader = wrap(unwrap(loader), settings, site, Warner())._reader
+def _reader(driver: LoaderDriver, spec: RunSpec) -> MapReader:
+    """The driver's reader, if its batches can be rebuilt and it is the run's."""
+    reader, loader_id = driver.reader, driver.loader_id
+    saved = spec.loaders.get(loader_id.name)
     if not isinstance(reader, MapReader):
         cause = "is iterable" if reader.order is None else "has an __iter__ of its own"
-        raise SeedError(f"The {site} cannot be replayed: it {cause}, so a batch depends on all before it.")
+        raise SeedError(
+            f"The {loader_id} cannot be replayed: it {cause}, so a batch depends on all before it."
+        )
     order = reader.order
     if (
         order.per_rank
-        or (order.rank, order.world_size) != (site.rank, site.world_size)
-        or (saved and saved["per_rank"])
+        or (order.rank, order.world_size) != (loader_id.rank, loader_id.world_size)
+        or (saved and saved.per_rank)
     ):
         raise SeedError(
-            f"The {site} cannot be replayed: its sampler or dataset does its own sharding, which depends on "
-            "the process that it runs in."
+            f"The {loader_id} cannot be replayed: its sampler or dataset does its own sharding, which "
+            "depends on the process that it runs in."
         )
     if saved:
         # Data that is reloaded may have changed since.
-        changes = [] if course.schedule.reload_every else list(stored.data_changes(saved, reader))
-        if saved["shuffled"] != order.shuffled:
+        changes = list(driver.changes(saved, data=not spec.step_map.reload_every, layout=False))
+        if saved.shuffled != order.shuffled:
             changes.append("its order was of another kind, as under overfit_batches.")
-        if saved["global_batch_size"] != stored.describe(reader)["global_batch_size"]:
+        if saved.global_batch_size != global_batch_size(reader):
             changes.append(
-                f"its batch size was {saved['global_batch_size'] // site.world_size} on each rank."
+                f"its batch size was {(saved.global_batch_size or 0) // loader_id.world_size} on each rank."
             )
         if changes:
             raise SeedError(f"The DataModule is not the checkpoint's: {changes[0]}")
@@ -107,14 +111,11 @@ def _reader(loader: Any, settings: Settings, site: Site, course: Course) -> MapR
 
 def _batch(reader: MapReader, epoch: int, number: int, cycles: bool) -> tuple[Any, Any]:
     cycle, within = divmod(number, len(reader))
-    if cycle and not cycles:
-        return None, None
-    step = next(reader.order.steps(epoch, cycle, within, reader.warn))
-    return step.indices, reader.fetcher().fetch(Ticket(epoch, cycle, within, step)).batch
+    return (None, None) if cycle and not cycles else reader.rebuild(epoch, cycle, within)
 
 
 def _sample(readers: list[MapReader], loader: str | int | None, epoch: int, step: Step) -> Replayed:
-    by_name = {reader.site.name: reader for reader in readers}
+    by_name = {reader.loader_id.name: reader for reader in readers}
     name = next(iter(by_name)) if loader is None and len(readers) == 1 else str(loader)
     if name not in by_name:
         raise SeedError(f"Say which loader holds the sample: one of {list(by_name)}.{nearest(name, by_name)}")
@@ -123,12 +124,12 @@ def _sample(readers: list[MapReader], loader: str | int | None, epoch: int, step
     if isinstance(index, int) and size is not None and not 0 <= index < size:
         raise SeedError(f"Index {index} is out of range: the dataset's indices are 0 to {size - 1}.")
     fetcher = reader.fetcher()
-    if any(source.scope == "worker" for bank in fetcher.banks for source in bank.sources):
+    if any(ref.scope == "worker" for generators in fetcher.sets for ref in generators.refs):
         raise SeedError(
             "With the `worker` scope a sample's draws depend on its batch. Replay its step instead."
         )
     fetcher.collate_fn = unchanged
-    rows = fetcher.fetch(Ticket(epoch, 0, 0, step)).batch
+    rows = fetcher.fetch(MapRequest(epoch, 0, 0, step)).batch
     return Replayed(epoch, None, step.indices, rows if reader.loader.batch_sampler is None else rows[0])
 
 
@@ -182,23 +183,21 @@ def replay(
     given = {name: value for name, value in arguments.items() if value is not None}
     if checkpoint is not None and given:
         raise SeedError("The checkpoint gives the seed and the layout. Pass either it or those.")
-    course = Course.from_arguments(file, given) if checkpoint is None else Course.from_checkpoint(checkpoint)
-    size, every = course.schedule.world_size, course.schedule.reload_every
+    spec = RunSpec.from_arguments(file, given) if checkpoint is None else RunSpec.from_checkpoint(checkpoint)
+    size, every = spec.step_map.world_size, spec.step_map.reload_every
     if rank >= size:
         raise SeedError(f"Rank {rank} is out of range: the run has {size} data-parallel ranks.")
 
     @functools.cache
     def built_at(first: int) -> tuple[Any, list[MapReader]]:
         combined, settings = _training_loaders(
-            datamodule, file, course.settings, first, checked=bool(course.loaders)
+            datamodule, file, spec.settings, first, checked=bool(spec.loaders)
         )
-        sites = [Site("train", name, rank, size, first_epoch=first) for name in leaf_names(combined)]
-        leaves = zip(combined.flattened, sites, strict=True)
-        readers = [_reader(leaf, settings, site, course) for leaf, site in leaves]
-        if pairs := pairs_of(combined):
-            for reader in readers:
-                pairs.add(reader)
-        return combined, readers
+        factory = DriverFactory(
+            combined, settings, LoaderId("train", "", rank, size, first_epoch=first), Warner()
+        )
+        drivers = itertools.starmap(factory.driver, enumerate(combined.flattened))
+        return combined, [_reader(driver, spec) for driver in drivers]
 
     def loaders_of(epoch: int) -> tuple[Any, list[MapReader]]:
         return built_at(epoch // every * every if every else 0)
@@ -206,11 +205,11 @@ def replay(
     if step is None:
         assert epoch is not None
         return [_sample(loaders_of(epoch)[1], loader, epoch, Step([index], [repeat]))]
-    schedule = course.schedule
+    step_map = spec.step_map
     if checkpoint is None:
         combined, readers = loaders_of(0)
-        schedule = course.schedule_for([length_of(reader) for reader in readers], mode_of(combined))
-    epoch, numbers = schedule.batches_of(step)
+        step_map = spec.step_map_for([length_of(reader) for reader in readers], mode_of(combined))
+    epoch, numbers = step_map.batches_of(step)
     combined, readers = loaders_of(epoch)
     result, cycles = [], mode_of(combined) == "max_size_cycle"
     for number in numbers:

@@ -146,6 +146,8 @@ def _instantiate(cls: Any, data: dict[str, Any]) -> Any:
 
 
 class _OneLoader(lightning.pytorch.LightningDataModule):
+    """A DataModule for a target that is only a loader."""
+
     def __init__(self, loader: Any) -> None:
         super().__init__()
         self._loader = loader

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightning_seeds.generators.adapters.numba import seed_thread
-from lightning_seeds.generators.place import current_seeds
+from lightning_seeds.generators.context import current_seeds
 from lightning_seeds.generators.registry import Adapter, install
 
 _SEEDS = "_lightning_seeds"

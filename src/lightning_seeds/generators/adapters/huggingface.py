@@ -2,7 +2,7 @@
 
 `set_epoch` shifts each generator in the tree and shuffles the shards, even of a stream that has no shuffle.
 So it is called only where the stream is shuffled and no hold-out depends on the order.
-A stream's state leaves its shuffle buffer out, so it resumes by replay.
+A stream's state leaves its shuffle buffer out, so a resume fast-forwards.
 """
 
 from collections.abc import Iterator

@@ -22,12 +22,12 @@ def _given_seed(dataset: Any) -> Any:
 
 def _structure(dataset: Any, ranks: int) -> Structure:
     """A node keeps its chunks, and so its cache, only while the seed stays."""
-    return Structure(steady=dataset.distributed_env.num_nodes > 1)
+    return Structure(steady=dataset.distributed_env.num_nodes > 1, loader_resumes=True)
 
 
 def _parallel_structure(dataset: Any, ranks: int) -> Structure:
     """With a `length`, an epoch goes on where the last one stopped, in the same order."""
-    return Structure(steady=dataset.is_cycling())
+    return Structure(steady=dataset.is_cycling(), loader_resumes=True)
 
 
 def _combined_structure(dataset: Any, ranks: int) -> Structure:

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from lightning_seeds.generators.bank import Bank, Rule, Survey
 from lightning_seeds.generators.edges import Transparent
+from lightning_seeds.generators.generator_set import GeneratorSet, Rule, SearchContext
 from lightning_seeds.generators.origins import words_drawn
-from lightning_seeds.generators.search import Found
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.digest import digest, is_tensor, parts
 from lightning_seeds.loading.members import Members
@@ -98,27 +98,32 @@ class Probe:
         lane = Lane(self._rank, info.id if info else 0, int(self.epoch))
         if lane != self._lane:
             self._lane, self._number, self._verdicts = lane, 0, dict[str, list[bool]]()
-            survey, rule = Survey(Settings(0), prepare=False), Rule("augment", "sample")
+            search_context, rule = SearchContext(Settings(0), prepare=False), Rule("augment", "sample")
             self._members = Members(self.dataset)
-            self._banks = [
-                Bank(survey, {p: leaf}, lambda _: rule) for p, leaf in self._members.leaves.items()
+            self._sets = [
+                GeneratorSet(search_context, {p: leaf}, lambda _: rule)
+                for p, leaf in self._members.leaves.items()
             ]
-            self._globals = Bank(survey, {}, lambda _: rule, globals_as="global")
-            self._collates = Bank(survey, {"collate_fn": self._collate_fn}, lambda _: rule, skip_data=True)
-            self._write(survey.take_notes())
+            self._globals = GeneratorSet(search_context, {}, lambda _: rule, globals_as="global")
+            self._collates = GeneratorSet(
+                search_context, {"collate_fn": self._collate_fn}, lambda _: rule, skip_data=True
+            )
+            self._write(search_context.take_notes())
         return lane
 
     def _write(self, record: Fetch | list[str]) -> None:
         with (self._folder / f"{os.getpid()}.fetches").open("ab") as file:
             file.write(pickle.dumps(record))
 
-    def _watch(self, banks: list[Bank], call: Callable[[], Any], key: bytes | None, is_row: bool) -> Any:
-        def states() -> dict[str, tuple[Found, Any, bytes]]:
+    def _watch(
+        self, sets: list[GeneratorSet], call: Callable[[], Any], key: bytes | None, is_row: bool
+    ) -> Any:
+        def states() -> dict[str, tuple[GeneratorRef, Any, bytes]]:
             readable = (
-                s for bank in (*banks, self._globals) for s in bank.sources if s.found.adapter.get_state
+                s for generators in (*sets, self._globals) for s in generators.refs if s.adapter.get_state
             )
-            read = ((s, s.found.adapter.get_state(s.found.obj)) for s in readable)  # type: ignore[misc]
-            return {source.path: (source.found, state, digest(state)) for source, state in read}
+            read = ((s, s.adapter.get_state(s.obj)) for s in readable)  # type: ignore[misc]
+            return {ref.path: (ref, state, digest(state)) for ref, state in read}
 
         assert self._lane
         lane, before = self._lane, states()
@@ -127,17 +132,17 @@ class Probe:
             result = call()
         finally:
             self.is_watching = False
-        for bank in banks:
-            bank.refresh()
+        for generators in sets:
+            generators.refresh()
         draws = {}
-        for path, (found, state, after) in states().items():
+        for path, (ref, state, after) in states().items():
             _, earlier, was = before.get(path, (None, None, None))
             if was != after:
                 verdicts = self._verdicts.setdefault(path, [])
                 if was and len(verdicts) < _VERDICTS and all(verdicts):
-                    verdicts.append(words_drawn(found, earlier, state) is not None)
-                may_order = is_row and (found.is_global or not found.in_transform)
-                draws[path] = Draw(was, after, all(verdicts), may_order, found.scope)
+                    verdicts.append(words_drawn(ref, earlier, state) is not None)
+                may_order = is_row and (ref.is_global or not ref.in_transform)
+                draws[path] = Draw(was, after, all(verdicts), may_order, ref.declared)
         items = [] if not is_row else _unbatched(result) if self._yields_batches else [result]
         rows = [dict(_leaves(item)) for item in items]
         self._write(Fetch(self._label, lane, self._number, key, draws, rows))
@@ -147,8 +152,8 @@ class Probe:
     def item(self, method: Callable[[Any], Any], index: Any) -> Any:
         self._enter_lane()
         members = {self._members.number(i) for i in (index if isinstance(index, list) else [index])}
-        banks = [bank for number, bank in enumerate(self._banks) if members & {number, None}]
-        return self._watch(banks, lambda: method(index), digest(index), is_row=False)
+        sets = [generators for number, generators in enumerate(self._sets) if members & {number, None}]
+        return self._watch(sets, lambda: method(index), digest(index), is_row=False)
 
     def rows(self, method: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         def lazily() -> Iterator[Any]:  # so that what `__iter__` itself draws counts for the first row
@@ -159,7 +164,7 @@ class Probe:
         lane, rows = self._enter_lane(), lazily()
         while lane == self._lane:
             try:
-                yield self._watch(self._banks, rows.__next__, None, is_row=True)
+                yield self._watch(self._sets, rows.__next__, None, is_row=True)
             except StopIteration:
                 return
 
@@ -169,6 +174,8 @@ class Probe:
 
 
 class Collate(Transparent):
+    """The user's collate function, under the probe."""
+
     def __init__(self, probe: Probe, function: Any) -> None:
         self._probe, self.inner = probe, function
 

@@ -18,10 +18,10 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, defau
 
 from lightning_seeds.errors import SeedWarning
 from lightning_seeds.keys.digest import digest
-from lightning_seeds.loading.loader import SeededLoader, unwrap
+from lightning_seeds.loading.loader import SeededLoader, driver_of, unwrap
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.plugin.callback import SeedCallback
-from lightning_seeds.plugin.host import combine
+from lightning_seeds.plugin.loops import combine
 from lightning_seeds.plugin.mixin import SeededDataMixin
 from lightning_seeds.tools.audit.membership import rows_of
 from lightning_seeds.tools.audit.probe import Collate, Probe
@@ -32,6 +32,8 @@ MOST_INDICES = 2_000_000
 
 
 class _Finished(Exception):
+    """Ends `fit` once the loaders have been read."""
+
     pass
 
 
@@ -41,6 +43,8 @@ def _label(stage: str, number: int) -> str:
 
 def _idle_module(pl: Any, on_start: Callable[[], None]) -> Any:
     class Idle(pl.LightningModule):  # type: ignore[misc]
+        """Gets a Trainer as far as its first step, and no further."""
+
         def __init__(self) -> None:
             super().__init__()
             self.weight = torch.nn.Parameter(torch.zeros(1))
@@ -57,6 +61,8 @@ def _idle_module(pl: Any, on_start: Callable[[], None]) -> Any:
 
 
 class Rank:
+    """Sets up the target on one rank, and reads its loaders under a probe."""
+
     def __init__(self, job: Job, rank: int, folder: Path, say: Callable[[str], None]) -> None:
         self._job, self._rank, self._folder, self._say = job, rank, folder, say
         self._loaders: dict[str, Any] = {}
@@ -127,9 +133,9 @@ class Rank:
                 if kind == "map":
                     self._log.rows[label] = rows_of(original.dataset)
                 probe = self._instrument(label, original, isinstance(loader, SeededLoader))
-            if isinstance(loader, SeededLoader):
+            if driver := driver_of(loader):
                 log.seeded = True
-                log.scopes = {s.path: s.scope for s in loader._reader.inventory()[0] if not s.guessed}
+                log.scopes = {s.path: s.scope for s in driver.reader.inventory()[0] if not s.guessed}
             self._log.loaders[label] = log
             unread: set[str] = set()
             for epoch in range(self._job.epochs if label.startswith("train") else 1):
@@ -188,8 +194,8 @@ class Rank:
 
 def _set_epoch(loader: Any, epoch: int) -> None:
     """As a Trainer does: it tells samplers, and never datasets."""
-    if isinstance(loader, SeededLoader):
-        loader._clock = lambda: epoch
+    if driver := driver_of(loader):
+        driver.clock = lambda: epoch
         return
     for sampler in (
         getattr(loader, "sampler", None),
@@ -202,8 +208,8 @@ def _set_epoch(loader: Any, epoch: int) -> None:
 def _indices(loader: Any) -> list[list[bytes]] | None:
     """The indices of a whole epoch, which cost no loading. None if there are too many."""
     _set_epoch(loader, 0)
-    if isinstance(loader, SeededLoader):
-        if (order := loader._reader.order) is None:
+    if driver := driver_of(loader):
+        if (order := driver.reader.order) is None:
             return None
         batches: Any = (step.indices for step in order.steps(0, 0, 0, lambda note: None))
     else:

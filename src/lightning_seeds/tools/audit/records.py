@@ -8,6 +8,8 @@ from lightning_seeds.tools.targets import Config
 
 @dataclass(frozen=True)
 class Job:
+    """What one run of the audit does: its target, seed and layout."""
+
     target: Any
     config: Config
     seed: int
@@ -21,6 +23,8 @@ class Job:
 
 
 class Lane(NamedTuple):
+    """One worker of one rank in one epoch."""
+
     rank: int
     worker: int
     epoch: int
@@ -40,6 +44,8 @@ class Draw(NamedTuple):
 
 
 class Fetch(NamedTuple):
+    """What the probe saw of one sample, row or collation."""
+
     loader: str
     lane: Lane
     number: int  # within the lane
@@ -71,6 +77,8 @@ class LoaderLog:
 
 @dataclass
 class RankLog:
+    """All that one rank reports."""
+
     loaders: dict[str, LoaderLog] = field(default_factory=dict)
     rows: dict[str, Rows] = field(default_factory=dict)
     later_rows: dict[str, Rows] = field(default_factory=dict)  # after setup() for another stage
@@ -80,6 +88,8 @@ class RankLog:
 
 @dataclass
 class Run:
+    """The records of one `Job`, from all its ranks and workers."""
+
     ranks: list[RankLog]
     fetches: list[Fetch]
 

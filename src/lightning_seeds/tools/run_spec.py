@@ -11,13 +11,13 @@ import torch
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings, check_scopes, check_streams
 from lightning_seeds.keys.tree import check_seed
-from lightning_seeds.loading.state import check_format
-from lightning_seeds.plugin.resume import STATE_KEY
-from lightning_seeds.plugin.schedule import Schedule
+from lightning_seeds.loading.state import LoaderState
+from lightning_seeds.plugin.resume import STATE_KEY, RunState
+from lightning_seeds.plugin.step_map import StepMap
 from lightning_seeds.tools.targets import Config
 
 
-def _read_state(checkpoint: Any) -> Mapping[str, Any]:
+def _read_state(checkpoint: Any) -> RunState:
     if not isinstance(checkpoint, Mapping):
         try:
             checkpoint = torch.load(checkpoint, map_location="cpu", weights_only=True)
@@ -31,26 +31,28 @@ def _read_state(checkpoint: Any) -> Mapping[str, Any]:
     state: Mapping[str, Any] | None = callbacks.get(STATE_KEY)
     if state is None:
         raise SeedError("The checkpoint was made without SeedCallback, so its batches cannot be rebuilt.")
-    check_format(state)
-    return state
+    return RunState.read(state)
 
 
 @dataclass(frozen=True)
-class Course:
+class RunSpec:
+    """All that replay needs to know of a run."""
+
     settings: Settings
-    schedule: Schedule
-    loaders: Mapping[str, Any] = field(default_factory=dict)  # a checkpoint's record of each
+    step_map: StepMap
+    loaders: Mapping[str, LoaderState] = field(default_factory=dict)  # a checkpoint's record of each
     trainer: Mapping[str, Any] | None = None  # without a checkpoint: the Trainer's arguments
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Any) -> "Course":
+    def from_checkpoint(cls, checkpoint: Any) -> "RunSpec":
         state = _read_state(checkpoint)
-        if (schedule := Schedule.from_state(state)) is None:
+        if (step_map := state.records.step_map) is None:
             raise SeedError("The checkpoint was saved before the first batch. Use a later one, or the seed.")
-        return cls(Settings(state["seed"], state["streams"], state["scopes"]), schedule, state["loaders"])
+        data = state.data
+        return cls(Settings(data.seed, data.streams, data.scopes), step_map, data.loaders)
 
     @classmethod
-    def from_arguments(cls, config: Config, given: Mapping[str, Any]) -> "Course":
+    def from_arguments(cls, config: Config, given: Mapping[str, Any]) -> "RunSpec":
         """`given` has arguments of SeedCallback and of the Trainer, and wins over `config`."""
         callback = {name: value for name, value in (config.callback or {}).items() if value is not None}
         run = {"seed": config.seed, **config.trainer, **callback, **given}
@@ -66,20 +68,20 @@ class Course:
         if run.get("overfit_batches") or (run.get("use_distributed_sampler") is False and world_size > 1):
             raise SeedError("A run with overfit_batches or use_distributed_sampler=False cannot be replayed.")
         every = run.get("reload_dataloaders_every_n_epochs") or 0
-        schedule = Schedule(world_size, accumulate, None, [], every)
-        return cls(Settings(check_seed(run["seed"]), streams, scopes), schedule, trainer=run)
+        step_map = StepMap(world_size, accumulate, None, [], every)
+        return cls(Settings(check_seed(run["seed"]), streams, scopes), step_map, trainer=run)
 
-    def schedule_for(self, lengths: list[int | None], mode: str) -> Schedule:
+    def step_map_for(self, lengths: list[int | None], mode: str) -> StepMap:
         """The schedule, given the loaders' lengths. A checkpoint's already has them."""
         if self.trainer is None:
-            return self.schedule
+            return self.step_map
         limit = self.trainer.get("limit_train_batches")
         if limit is not None and not (isinstance(limit, (int, float)) and limit > 0):
             raise SeedError(f"limit_train_batches is {limit!r}. Pass a count, or a fraction up to 1.0.")
         counts = [length or 0 for length in lengths]
         if limit is not None:
             counts = [min(n, limit) if isinstance(limit, int) else int(n * limit) for n in counts]
-        schedule = dataclasses.replace(
-            self.schedule, epoch_batches=(min if mode == "min_size" else max)(counts)
+        step_map = dataclasses.replace(
+            self.step_map, epoch_batches=(min if mode == "min_size" else max)(counts)
         )
-        return schedule.until(self.trainer.get("max_steps"), self.trainer.get("max_epochs"))
+        return step_map.until(self.trainer.get("max_steps"), self.trainer.get("max_epochs"))

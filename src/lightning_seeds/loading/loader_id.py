@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from lightning_seeds.generators.settings import Settings
-from lightning_seeds.generators.sources import Source
+from lightning_seeds.generators.ref import GeneratorRef
 
 STAGES = ("train", "val", "test", "predict")
 
 
 @dataclass(frozen=True)
-class Site:
+class LoaderId:
+    """A loader's stage and name, and the rank that reads it."""
+
     stage: str = "train"
     name: str = "0"  # the loader's position or key in its list or dict
     rank: int = 0
@@ -20,18 +21,14 @@ class Site:
     def __str__(self) -> str:
         return f"{self.stage} loader" + ("" if self.name == "0" else f" {self.name!r}")
 
-    def varied(self, epoch: int, settings: Settings) -> int:
-        """The epoch as this loader's streams see it."""
-        return settings.varied(self.stage, epoch)
-
     def key(self, scope: str, epoch: int, cycle: int) -> tuple[str | int, ...]:
         """`cycle` counts the passes over a short loader within one epoch."""
         shared = (self.stage, self.name, epoch, cycle)
         return shared if scope == "shared" else (*shared, self.rank)
 
-    def of(self, source: Source) -> "Site":
-        """The site whose key `source` takes: that of its twin in another loader, or of its peer's rank."""
-        if source.loader is None and source.rank is None:
+    def of(self, ref: GeneratorRef) -> "LoaderId":
+        """The site whose key `ref` takes: that of its twin in another loader, or of its peer's rank."""
+        if ref.loader is None and ref.rank is None:
             return self
-        name, rank = source.loader or self.name, self.rank if source.rank is None else source.rank
+        name, rank = ref.loader or self.name, self.rank if ref.rank is None else ref.rank
         return replace(self, name=name, rank=rank)

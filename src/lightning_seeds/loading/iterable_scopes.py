@@ -3,29 +3,28 @@
 from collections.abc import Iterator
 
 from lightning_seeds.errors import any_member
-from lightning_seeds.generators.bank import Bank, Rule
-from lightning_seeds.generators.search import Found
-from lightning_seeds.generators.sources import Source
+from lightning_seeds.generators.generator_set import GeneratorSet, Rule
+from lightning_seeds.generators.ref import GeneratorRef
 
 _ALLOWED = ("worker", "rank", "shared", "off")
 
 
-def rule_for(found: Found, *, foreign: bool, reseeded: bool) -> Rule:
+def rule_for(ref: GeneratorRef, *, is_opaque: bool, reseeded: bool) -> Rule:
     """`reseeded`: the user's `worker_init_fn` has given it a state of its own."""
-    if found.is_global:
-        return Rule("augment", "shared" if foreign else "worker", _ALLOWED)
-    if found.in_transform or reseeded:
+    if ref.is_global:
+        return Rule("augment", "shared" if is_opaque else "worker", _ALLOWED)
+    if ref.in_transform or reseeded:
         return Rule("augment", "worker", _ALLOWED)
     return Rule("order", "shared", _ALLOWED, guessed=True)
 
 
-def shared_by_guess(bank: Bank, workers: int) -> Iterator[str]:
+def shared_by_guess(generators: GeneratorSet, workers: int) -> Iterator[str]:
     """One warning for all the generators whose scope is the safe guess."""
     # Where the user seeded by rank, only a rank's workers are left to guess about.
-    guessed = [source for source in bank.sources if source.guessed and (source.rank is None or workers > 1)]
+    guessed = [ref for ref in generators.refs if ref.guessed and (ref.rank is None or workers > 1)]
     if not guessed:
         return
-    paths = [source.path for source in guessed]
+    paths = [ref.path for ref in guessed]
     paths = sorted(set(map(any_member, paths))) if len(paths) > 1 else paths
     now = guessed[0].scope
 
@@ -40,6 +39,6 @@ def shared_by_guess(bank: Bank, workers: int) -> Iterator[str]:
     )
 
 
-def undeclared_apart(bank: Bank) -> list[Source]:
+def undeclared_apart(generators: GeneratorSet) -> list[GeneratorRef]:
     """The generators that each worker has its own of, only because nobody said otherwise."""
-    return [s for s in bank.sources if s.scope == "worker" and s.pattern is None and s.found.scope is None]
+    return [s for s in generators.refs if s.scope == "worker" and s.pattern is None and s.declared is None]

@@ -14,13 +14,14 @@ from torch.utils.data import get_worker_info
 
 from lightning_seeds.errors import SeedError, SeedWarning
 from lightning_seeds.generators.entropy import BITS, EntropyHooks
+from lightning_seeds.generators.registry import adapted_packages
 from lightning_seeds.generators.settings import check_scope
 from lightning_seeds.keys.tree import SeedTree
 
 _JOB_VARIABLE = "LIGHTNING_SEEDS_JOB"  # tells a spawned process that a job started it
 
 
-class Place:
+class SeedContext:
     """A context in which `current_seeds(scope)` answers `tree(scope)`. The first scope is the default.
 
     A generator that is made here with no seed gets one from `entropy()`, by default the default scope's
@@ -46,44 +47,46 @@ class Place:
         """Count from 0 again: for code that runs a second time, or when the earlier trees are done with."""
         self._calls.clear()
 
-    def next_entropy(self) -> int | None:
+    def next_entropy(self, maker: str) -> int | None:
         """A seed that differs at each call. Calls are counted for each tree apart."""
         tree = self._entropy() if self._entropy else self.tree(self.scopes[0])
         if tree is None:
             return None
         number = self._calls.get(tree, 0)
-        self._calls[tree], self.was_used = number + 1, True
+        self._calls[tree] = number + 1
+        # A library whose seeds we know asks only because `RandomState(k)` does, and drops the answer.
+        self.was_used |= maker not in adapted_packages()
         return tree.child("entropy", number).seed(BITS)
 
     def __enter__(self) -> None:
         _HOOKS.hold()
-        _THREAD.places.append(self)
+        _THREAD.contexts.append(self)
 
     def __exit__(self, *error: object) -> None:
         _HOOKS.release()
-        del _THREAD.places[-1:]  # a forked child may leave a place that only its parent entered
+        del _THREAD.contexts[-1:]  # a forked child may leave a context that only its parent entered
 
 
 class _Thread(threading.local):
-    """The places that this thread is in, innermost last, and how many jobs it runs."""
+    """The contexts that this thread is in, innermost last, and how many jobs it runs."""
 
     def __init__(self) -> None:
-        self.places: list[Place] = []
+        self.contexts: list[SeedContext] = []
         self.jobs = 0
 
 
 _THREAD = _Thread()
-_HOOKS = EntropyHooks(lambda: _THREAD.places[-1].next_entropy() if _THREAD.places else None)
+_HOOKS = EntropyHooks(lambda maker: _THREAD.contexts[-1].next_entropy(maker) if _THREAD.contexts else None)
 _WARNED = mmap.mmap(-1, 1)  # one byte that forked workers share, so that only the first of them warns
 
 
-def _leave_places() -> None:
-    """All children of a fork would draw the same in their parent's place, so they start outside it."""
-    _THREAD.places, _THREAD.jobs = [], 0
+def _leave_contexts() -> None:
+    """All children of a fork would draw the same in their parent's context, so they start outside it."""
+    _THREAD.contexts, _THREAD.jobs = [], 0
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_places)
+    os.register_at_fork(after_in_child=_leave_contexts)
 
 
 @contextlib.contextmanager
@@ -132,12 +135,14 @@ def current_seeds(scope: str | None = None) -> SeedTree:
     Outside any seeded place, as for `dataset[0]` in a notebook, each call gives a new random tree.
     """
     scope = None if scope is None else check_scope(scope)
-    if not _THREAD.places:
+    if not _THREAD.contexts:
         _warn_if_astray()
         return SeedTree(0).child("unseeded", secrets.randbits(128))
-    place = _THREAD.places[-1]
-    scope = scope or place.scopes[0]
-    if scope not in place.scopes:
-        raise SeedError(f"There is no {scope!r} scope in {place.what}. Use one of {', '.join(place.scopes)}.")
-    place.was_used = True
-    return place.tree(scope)
+    context = _THREAD.contexts[-1]
+    scope = scope or context.scopes[0]
+    if scope not in context.scopes:
+        raise SeedError(
+            f"There is no {scope!r} scope in {context.what}. Use one of {', '.join(context.scopes)}."
+        )
+    context.was_used = True
+    return context.tree(scope)

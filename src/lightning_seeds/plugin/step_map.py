@@ -2,18 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from lightning_seeds.errors import SeedError
+from lightning_seeds.loading.compatibility import global_batch_size
 from lightning_seeds.loading.readers import Reader
-from lightning_seeds.loading.state import check_fields, describe
-from lightning_seeds.plugin.host import Host
+from lightning_seeds.plugin.loops import Loops, reload_interval
 
 
 @dataclass(frozen=True)
-class Schedule:
+class StepMap:
+    """Maps a step to its epoch and batches, for as long as the run's layout has been the same."""
+
     world_size: int
     accumulate: int
     epoch_batches: int | None
@@ -26,40 +26,29 @@ class Schedule:
     end_step: int | None = None  # the run stops before this one
 
     @classmethod
-    def of(cls, host: Host, readers: list[Reader], earlier: "Schedule | None") -> "Schedule":
-        """The schedule from here on. It keeps the start of `earlier` if that still predicts this place."""
-        trainer, now = host.trainer, host.counters()
+    def of(cls, loops: Loops, readers: list[Reader], earlier: "StepMap | None") -> "StepMap":
+        """The map from here on. It keeps the start of `earlier` if that still predicts this place."""
+        trainer, now = loops.trainer, loops.counters()
         total = trainer.num_training_batches
-        schedule = cls(
-            readers[0].site.world_size if readers else 1,
+        step_map = cls(
+            readers[0].loader_id.world_size if readers else 1,
             trainer.accumulate_grad_batches,
-            None if total == float("inf") else total,
-            [describe(reader)["global_batch_size"] for reader in readers],
-            trainer.reload_dataloaders_every_n_epochs,
+            None if total == float("inf") else int(total),
+            [global_batch_size(reader) for reader in readers],
+            reload_interval(trainer),
             now.logged_steps,
             trainer.current_epoch,
             now.batches,
         )
-        if earlier and earlier._predicts(schedule):
-            schedule = earlier
-        return schedule.until(trainer.max_steps, trainer.max_epochs)
+        if earlier and earlier._predicts(step_map):
+            step_map = earlier
+        return step_map.until(trainer.max_steps, trainer.max_epochs)
 
-    def until(self, max_steps: int | None, max_epochs: int | None) -> "Schedule":
+    def until(self, max_steps: int | None, max_epochs: int | None) -> "StepMap":
         ends = [max_steps] if max_steps is not None and max_steps >= 0 else []
         if self.epoch_batches and max_epochs is not None and max_epochs >= 0:
             ends.append(self._step_of(max_epochs, 0))
         return dataclasses.replace(self, end_step=min(ends, default=None))
-
-    @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> "Schedule | None":
-        check_fields(state, {"schedule": (dict, type(None))})
-        if (saved := state["schedule"]) is None:
-            return None
-        optional = (int, type(None))
-        kinds = {"epoch_batches": optional, "end_step": optional, "global_batch_sizes": list}
-        names = [field.name for field in dataclasses.fields(cls)]
-        check_fields(saved, {name: kinds.get(name, int) for name in names})
-        return cls(**{name: saved[name] for name in names})
 
     @property
     def _epoch_steps(self) -> int:
@@ -70,7 +59,7 @@ class Schedule:
         within = batch // self.accumulate - self.first_batch // self.accumulate
         return self.first_step + (epoch - self.first_epoch) * self._epoch_steps + within
 
-    def _predicts(self, later: "Schedule") -> bool:
+    def _predicts(self, later: "StepMap") -> bool:
         same_layout = dataclasses.astuple(self)[:5] == dataclasses.astuple(later)[:5]
         if not (same_layout and self.epoch_batches):
             return False

@@ -1,0 +1,214 @@
+"""The one owner of a loader's position. The Trainer, `seed_loader`, replay and the audit go through it."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
+
+from lightning_seeds.errors import SeedError, cause_of, note
+from lightning_seeds.generators.registry import adapter_for
+from lightning_seeds.generators.settings import Settings
+from lightning_seeds.loading import compatibility, stored, torch_private
+from lightning_seeds.loading.epoch import Epoch
+from lightning_seeds.loading.iterable_reader import IterableReader
+from lightning_seeds.loading.loader_id import LoaderId
+from lightning_seeds.loading.passes import Failed, Pass
+from lightning_seeds.loading.readers import MapReader, Reader
+from lightning_seeds.loading.state import Cursor, LoaderState, SubclassCursor, Tail
+from lightning_seeds.loading.subclasses import SubclassReader
+
+Warn = Callable[[str], None]
+
+
+def _must_be_dealt(loader: DataLoader[Any], loader_id: LoaderId) -> bool:
+    return loader_id.shard and loader_id.world_size > 1 and not isinstance(loader.dataset, IterableDataset)
+
+
+def _is_opaque(loader: DataLoader[Any], settings: Settings, loader_id: LoaderId) -> bool:
+    """Whether we can only iterate `loader` as it is."""
+    if isinstance(loader.dataset, (IterDataPipe, MapDataPipe)):
+        return True
+    # An opaque loader's generators are at `loader.dataset...`, so such a pattern asks for it.
+    is_named = any(key.startswith("loader.dataset") for key in (*settings.scopes, *settings.streams))
+    is_own = torch_private.builds_own_iterator(loader) or (
+        is_named and torch_private.overrides_iterator(loader)
+    )
+    return is_own and not _must_be_dealt(loader, loader_id)
+
+
+def _reader_for(loader: Any, settings: Settings, loader_id: LoaderId, warn: Warn) -> Reader:
+    adapter, name = adapter_for(type(loader)), type(loader).__name__
+    if not isinstance(loader, DataLoader):
+        is_dataset = isinstance(loader, IterableDataset)
+        if not (adapter or is_dataset):
+            warn(
+                f"{name} is not a DataLoader. Its generators get one stream an epoch, equal on all ranks. It "
+                "is not sharded, workers that it starts are not seeded, and draws depend on the batch size. "
+                "Use a DataLoader, or declare its scopes."
+            )
+        return IterableReader(loader, settings, loader_id, warn, is_opaque=not is_dataset)
+    if _is_opaque(loader, settings, loader_id):
+        cause = f"{name} has an iterator of its own, or reads a DataPipe"
+        if _must_be_dealt(loader, loader_id):
+            raise SeedError(
+                f"{cause}, so the {loader_id} cannot be dealt out to the ranks. Use a plain DataLoader, or a "
+                "DistributedSampler with use_distributed_sampler=False."
+            )
+        warn(f"{cause}. Its draws repeat from run to run, but also across ranks and workers.")
+        return IterableReader(loader, settings, loader_id, warn, is_opaque=True)
+    if adapter and adapter.prepare and (text := adapter.prepare(loader)):
+        warn(text)
+    if not getattr(loader, "in_order", True):
+        warn("in_order=False would make the batches depend on timing, so they are delivered in order.")
+    kind = IterableReader if isinstance(loader.dataset, IterableDataset) else MapReader
+    reader = kind(loader, settings, loader_id, warn)
+    has_own_code = torch_private.overrides_iterator(loader) or any(
+        torch_private.overrides(loader, method) for method in ("__iter__", "__len__")
+    )
+    return SubclassReader(reader) if has_own_code else reader
+
+
+class LoaderDriver:
+    """Opens a loader's epochs at a cursor, hands out their passes, and saves and checks its state.
+
+    By itself, each pass is the next epoch. With a `clock`, an owner such as a Trainer opens the epochs. A
+    pass that is not the open epoch's next, as when a hook peeks at the data, then reads the clock's epoch
+    from its start and moves nothing.
+    """
+
+    def __init__(self, loader: Any, settings: Settings, loader_id: LoaderId, warner: Warn) -> None:
+        torch_private.check_names()
+
+        def warn(text: str) -> None:
+            warner(note(f"In the {loader_id}: {text}", cause_of(text)))
+
+        self.original, self.settings, self.loader_id = loader, settings, loader_id
+        self.reader = _reader_for(loader, settings, loader_id, warn)
+        self.clock: Callable[[], int] | None = None
+        self.is_explicit = False  # the user made it, with `seed_loader`
+        self._number, self._epoch = 0, Epoch(self.reader, self._varied(0))
+        self._is_open = False  # an owner has opened `_epoch`, and has not ended it
+        self._earlier_tail: Tail | None = None
+        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+
+    def _varied(self, epoch: int) -> int:
+        return self.settings.varied(self.loader_id.stage, epoch)
+
+    def open_epoch(
+        self,
+        number: int,
+        done: int = 0,
+        cursor: Cursor | None = None,
+        *,
+        cycles: bool = False,
+        history: int = 2,
+    ) -> None:
+        """The next pass begins epoch `number`, after `done` batches. See `Epoch` for the rest."""
+        self._earlier_tail = self._latest_tail()
+        self._epoch = Epoch(self.reader, self._varied(number), done, cursor, cycles=cycles, history=history)
+        self._number, self._is_open = number, True
+
+    def set_epoch(self, number: int) -> None:
+        """As `open_epoch`, but a position that was just loaded for this epoch is kept."""
+        if number != self._number or self._epoch.has_begun:
+            self.open_epoch(number)
+
+    def tell_sampler(self, epoch: int) -> None:
+        if (order := self.reader.order) is not None:
+            order.runner.set_epoch(self._varied(epoch))
+
+    def next_pass(self) -> Pass:
+        if self.clock is None and self._epoch.has_begun:
+            self.open_epoch(self._number + 1)
+        epoch = self._epoch
+        if self.clock and not (self._is_open and (epoch.has_run_out or not epoch.has_begun)):
+            epoch = Epoch(self.reader, self._varied(self.clock()))
+        batches = Pass(epoch.next_pass(), self.reader.__len__)
+        self._passes.add(batches)
+        return batches
+
+    def end_epoch(self) -> None:
+        """End all passes, and their workers unless those are persistent."""
+        self._is_open = False
+        for batches in list(self._passes):
+            batches.close()
+        self.reader.note_epoch_end()
+
+    def close(self) -> None:
+        self.end_epoch()
+        self.reader.close()
+
+    def position(self) -> tuple[int, int | None]:
+        """Without a clock: the epoch to go on with, and its batches done. None if the last has just ended."""
+        return (self._number + 1, None) if self._epoch.has_run_out else (self._number, self._epoch.count)
+
+    def upcoming(self) -> tuple[int, int, Cursor]:
+        """Without a clock: the arguments of `open_epoch` that the next pass would start from."""
+        if self._epoch.has_begun:
+            return self._number + 1, 0, Cursor()
+        return self._number, self._epoch.count, self._epoch.cursor(self._epoch.count)
+
+    def _latest_tail(self) -> Tail | None:
+        return self._epoch.tail() if self._epoch.has_begun else self._earlier_tail
+
+    def save(self, done: int | None) -> LoaderState:
+        """The state after `done` batches of the open epoch, or after its end if that is None."""
+        reader = self.reader
+        tail = self._latest_tail() if done is None else self._earlier_tail
+        cursor = dataclasses.replace(self._epoch.cursor(done) if done else Cursor(), tail=tail)
+        if not stored.is_plain(stored.write(cursor)):
+            reader.warn(
+                "The dataset's state_dict holds more than tensors, numbers, text, lists and dicts. It is "
+                "left out so that the checkpoint loads with weights_only=True, and a resume reads the epoch "
+                "again."
+            )
+            cursor = Cursor()
+        seen = reader.observed
+        cursor = dataclasses.replace(cursor, remembers=seen.remembers, keeps_iterator=seen.keeps_iterator)
+        return compatibility.describe(reader, cursor)
+
+    def changes(self, saved: LoaderState, *, data: bool = True, layout: bool) -> Iterator[str]:
+        """How this loader differs from the one that was saved: in its data, and in its layout."""
+        loader, reader = self.original, self.reader
+        if isinstance(loader, DataLoader) and torch_private.overrides_iterator(loader):
+            # Release 0.1.0 took each such loader as opaque, and its checkpoints go on that way.
+            was_opaque = saved.is_opaque is not False
+            if was_opaque and not (reader.is_opaque or _must_be_dealt(loader, self.loader_id)):
+                reader = IterableReader(loader, self.settings, self.loader_id, reader.warn, is_opaque=True)
+                self.reader, self._epoch = reader, Epoch(reader, self._varied(self._number))
+        yield from compatibility.data_changes(saved, reader) if data else ()
+        yield from compatibility.layout_changes(saved, reader) if layout else ()
+
+    def restore(
+        self, saved: LoaderState, epoch: int, *, is_reseeded: bool = False, is_rebuilt: bool = False
+    ) -> Cursor:
+        """Leave the dataset as the epochs before `epoch` left it. Returns the cursor for `open_epoch`.
+
+        `is_rebuilt`: the uninterrupted run got a new loader at this point too.
+        """
+        reader, cursor = self.reader, saved.cursor_of(self.loader_id.rank)
+        if cursor.keeps_iterator:
+            reader.warn(
+                f"{type(self.original).__name__} reads on from one iterator in each epoch, and a resume "
+                "starts a new one. So its order and draws differ from the uninterrupted run's. For an exact "
+                "resume, use a plain DataLoader with persistent_workers=True."
+            )
+        for earlier in range(self.loader_id.first_epoch, epoch) if cursor.remembers else ():
+            self._read_one(Tail(earlier, 0, 0, None))
+        if cursor.tail and (is_reseeded or any(compatibility.layout_changes(saved, reader))):
+            reader.warn("It went on from epoch to epoch, but at this seed or layout it starts afresh.")
+        elif cursor.tail and not is_rebuilt:
+            # A cursor in a later pass, or the loader's own position, says all that the tail does.
+            is_own = isinstance(cursor.within, SubclassCursor) and cursor.within.own is not None
+            if not ((cursor.cycle or is_own) and reader.can_skip(cursor.within)):
+                self._read_one(cursor.tail)
+            self._earlier_tail, self._epoch = cursor.tail, Epoch(reader, self._varied(self._number))
+        return dataclasses.replace(cursor, tail=None, remembers=False, keeps_iterator=False)
+
+    def _read_one(self, at: Tail) -> None:
+        """Read a batch again for what that does to the dataset."""
+        batch, _ = next(self.reader.read(at.epoch, at.cycle, at.offset, at.within), (None, None))
+        if type(batch) is Failed:
+            raise batch.error

@@ -1,0 +1,109 @@
+"""Every use of torch's private names."""
+
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_seeds import versions
+from lightning_seeds.generators.registry import package_of
+
+# These overrides only keep a position, or start the workers in turn, and we do that in their place.
+_SUPERSEDED = {("torchdata", "__iter__"), ("torchdata", "_get_iterator"), ("litdata", "_get_iterator")}
+
+
+def check_names() -> None:
+    iterator = "dataloader._MultiProcessingDataLoaderIter._shutdown_workers"
+    names = ("DataLoader._get_iterator", "DataLoader._index_sampler", iterator)
+    versions.require("torch", torch.__version__, torch.utils.data, names)
+
+
+def _home(loader: DataLoader[Any], name: str) -> type:
+    return next(cls for cls in type(loader).__mro__ if name in vars(cls))
+
+
+def overrides(loader: DataLoader[Any], name: str) -> bool:
+    """Whether the loader's class has a method `name` of its own that must run."""
+    home = _home(loader, name)
+    return home is not DataLoader and (package_of(home), name) not in _SUPERSEDED
+
+
+def overrides_iterator(loader: DataLoader[Any]) -> bool:
+    return overrides(loader, "_get_iterator")
+
+
+def builds_own_iterator(loader: DataLoader[Any]) -> bool:
+    """Whether its `_get_iterator` does not seem to call torch's. A pass shows whether it really does."""
+    code = getattr(vars(_home(loader, "_get_iterator"))["_get_iterator"], "__code__", None)
+    return overrides_iterator(loader) and not (code and "_get_iterator" in code.co_names)
+
+
+def iterator_is_superseded(loader: DataLoader[Any]) -> bool:
+    return _home(loader, "_get_iterator") is not DataLoader and not overrides_iterator(loader)
+
+
+class _Base(DataLoader[Any]):
+    """Goes between the user's class and DataLoader, so that `super()` there arrives here."""
+
+    _start_pass: Callable[[], Iterator[Any]]
+    _indices: Iterable[Any] | None
+
+    def _get_iterator(self) -> Any:
+        return self._start_pass()
+
+    @property
+    def _index_sampler(self) -> Any:
+        return super()._index_sampler if self._indices is None else self._indices
+
+
+def derive(cls: type, *, before: tuple[type, ...] = (), after: tuple[type, ...] = (), **members: Any) -> type:
+    """A subclass of a user's class, for objects that share the attributes of one of theirs.
+
+    Such an object has no `__del__`: the user's own object runs that, once.
+    """
+    members = {"__del__": lambda _: None, "__module__": cls.__module__, "__doc__": cls.__doc__, **members}
+    return types.new_class(cls.__name__, (*before, cls, *after), exec_body=lambda body: body.update(members))
+
+
+@functools.lru_cache(maxsize=256)
+def _class_over_base(cls: type) -> type:
+    members: dict[str, Any] = {"__slots__": ("_start_pass", "_indices")}
+    # Persistent workers are ours. With this, torch's `__iter__` asks for a new iterator each time.
+    members["persistent_workers"] = property(lambda _: False)
+    for name in ("__iter__", "_get_iterator"):
+        if (package_of(next(base for base in cls.__mro__ if name in vars(base))), name) in _SUPERSEDED:
+            members[name] = getattr(_Base, name)
+    return derive(cls, after=(_Base,), **members)
+
+
+def over_our_batches(
+    loader: DataLoader[Any], start_pass: Callable[[], Iterator[Any]], indices: Iterable[Any] | None
+) -> DataLoader[Any]:
+    """The user's loader, with its own methods and attributes, in which torch's iterator is `start_pass()`.
+
+    An iterator that the class builds by itself reads `indices`.
+    """
+    cls: type = type(loader)
+    view: Any = object.__new__(_class_over_base(cls))
+    for name, value in {"__dict__": vars(loader), "_start_pass": start_pass, "_indices": indices}.items():
+        object.__setattr__(view, name, value)
+    return view  # type: ignore[no-any-return]
+
+
+def end_workers(loader: DataLoader[Any], iterator: object) -> None:
+    """End the processes of an iterator of `loader`, persistent or not."""
+    if shut_down := getattr(iterator, "_shutdown_workers", None):
+        shut_down()
+    loader._iterator = None
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """A number that grows whenever `tensor` is changed in place."""
+    return tensor._version
+
+
+def is_saved_buffer(owner: torch.nn.Module, name: str) -> bool:
+    return name not in owner._non_persistent_buffers_set
