@@ -68,7 +68,7 @@ class Saved:
 
 
 class Swap:
-    """A context in which generators carry on from where its last use left them, unseen by the code outside."""
+    """A context in which generators go on from where its last use left them, unseen by the code outside."""
 
     def __init__(self, refs: Callable[[], Iterable[GeneratorRef]]) -> None:
         self._refs = refs
