@@ -380,7 +380,16 @@ for _name in (
 ):
     SOUND[f"{_name} with the plugin"] = FAULTY[_name][0], {"with_plugin": True}
 
-DEPENDS_ON_WORKERS = {"PLACEHOLDER"}
+DEPENDS_ON_WORKERS = {
+    "duplicate_rows_in_a_stream",
+    "coin_flip",
+    "global_generators",
+    "persistent_workers",
+    "deliberate_twins",
+    "shared_shuffle",
+    "sharded_stream_of_uneven_length",
+    "every_kind_of_batch",
+}
 
 
 def crashes():
