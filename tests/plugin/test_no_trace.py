@@ -160,3 +160,21 @@ def test_a_logger_gets_the_seed_before_the_users_own_hyperparameters():
     fit(logger=(ours := LastWins()))
     fit(logger=(theirs := LastWins()), model=Wide)
     assert (ours.logged, theirs.logged) == ({"lightning_seeds/seed": 1}, {"width": 7})
+
+
+def test_a_logger_that_shows_one_record_takes_any_form_of_call():
+    class Collecting(LastWins):
+        def __init__(self):
+            self.hparams, self.calls = {}, []
+
+        def log_hyperparams(self, values):
+            self.calls.append(dict(values))
+
+    class Keeping(Model):
+        def on_train_start(self):
+            log = self.logger.log_hyperparams
+            log(values={"a": 1})
+            log({"b": 2})
+
+    fit(logger=(logger := Collecting()), model=Keeping)
+    assert logger.calls == [{"a": 1, "lightning_seeds/seed": 1}, {"b": 2}]

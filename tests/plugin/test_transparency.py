@@ -1,8 +1,10 @@
 """The loader is the user's, and Lightning iterates what it holds."""
 
 import contextlib
+import copy
 import functools
 import gc
+import itertools
 import multiprocessing
 
 import lightning.pytorch as L
@@ -348,3 +350,127 @@ def test_no_worker_outlives_its_pass_or_the_run(kind, fails):
         assert set(alive) == {2 if kind == "persistent" else 0} and not multiprocessing.active_children()
     finally:
         gc.enable()
+
+
+@both
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("source", ["train_dataloader", "val_dataloaders"])
+def test_an_iterator_that_the_model_keeps_goes_on_across_epochs(plugin, workers, source):
+    class TwoLevel(Model):
+        def on_train_batch_end(self, *args):
+            if self.global_step == 1:
+                self.more = itertools.cycle(getattr(self.trainer, source))
+            self.hooks.append(("more", rows_of([next(self.more)])[0][0]))
+
+        def on_train_end(self):
+            del self.more
+
+    make = loader(12, 1, shuffle=False, num_workers=workers)
+    limits = {"limit_train_batches": 2, "limit_val_batches": 1, "num_sanity_val_steps": 1}
+    run = fit(make, make, model=TwoLevel, plugin=plugin, **limits)
+    assert [hook[1] for hook in run.hooks if hook[0] == "more"] == [0, 1, 2, 3]
+
+
+class Echo(Prefetching):
+    def __len__(self):
+        return 2 * len(self.inner)
+
+    def __iter__(self):
+        return (batch for batch in self.inner for _ in range(2))
+
+
+class Probing(Prefetching):
+    def __iter__(self):
+        next(iter(self.inner))
+        yield from self.inner
+
+
+@pytest.mark.parametrize("wrapper", [Echo, Probing])
+def test_a_wrapper_need_not_give_one_batch_for_each_that_it_takes(wrapper):
+    class Strategy(SingleDeviceStrategy):
+        def process_dataloader(self, dataloader):
+            return wrapper(dataloader)
+
+    whole = fit(strategy=Strategy(), callbacks=[SaveEverywhere()])
+    for done in (2, 5):
+        assert_continues(whole, fit(strategy=Strategy(), ckpt=f"all/0{done}-batch_end.ckpt"), done)
+
+
+def test_a_wrapper_around_another_loader_gets_a_warning():
+    class Swapping(Model):
+        def on_train_start(self):
+            swap_leaf(self.trainer, Prefetching(loader()()))
+
+    _, [text] = warned(1, model=Swapping)
+    assert "not seeded" in text
+
+
+class Counted(DataLoader):
+    def __iter__(self):
+        return (batch + number for number, batch in enumerate(super().__iter__()))
+
+
+class MixesWithLast(DataLoader):
+    def __iter__(self):
+        last = 0
+        for batch in super().__iter__():
+            yield batch + last
+            last = batch
+
+
+@pytest.mark.parametrize("cls", [Counted, MixesWithLast])
+def test_an_iter_that_carries_something_from_batch_to_batch_resumes_exactly(cls):
+    assert failures_from_every_checkpoint(pattern="*batch_end*", train=lambda: cls(Draws(), 4)) == [[]]
+
+
+def test_hooks_reach_the_combined_loader_that_runs_and_it_is_given_back_as_it_came():
+    class Weighted(CombinedLoader):
+        def __next__(self):
+            batches, *position = super().__next__()
+            return batches[0] * 0 + self.weight, *position
+
+    class Raising(Model):
+        def on_train_epoch_start(self):
+            own.weight = self.current_epoch
+
+    own = Weighted([leaf := loader()()], "min_size")
+    assert fit(lambda: own, model=Raising).indices() == [0] * 12 + [1] * 12
+    assert own.flattened == [leaf] and type(own) is Weighted and "_state_dicts" not in vars(own)
+
+
+@both
+def test_a_copy_or_a_new_loader_of_its_type_is_another_loader(plugin):
+    class Copying(Model):
+        def on_train_start(self):
+            shown = self.trainer.train_dataloader
+            copy.copy(shown).collate_fn = None
+            assert len(type(shown)(shown.dataset, batch_size=2)) == 6
+
+    assert sorted(fit(model=Copying, plugin=plugin).indices(epoch=0)) == list(range(12))
+
+
+def test_after_the_run_each_pass_is_another_epoch():
+    L.seed_everything(1)
+    (host := trainer(max_epochs=1)).fit(Model(), loader()())
+    assert rows_of(host.train_dataloader) + rows_of(host.train_dataloader) == fit(max_epochs=3).rows()[12:]
+
+
+def test_a_class_keeps_its_private_names_its_set_epoch_and_its_registry():
+    registered = []
+
+    class Registering(DataLoader):
+        def __init_subclass__(cls):
+            registered.append(cls)
+
+    class Own(Registering):
+        _indices, _driver = 100, 1000
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return (batch * 0 + self._indices + self._driver + self.epoch for batch in super().__iter__())
+
+    seeded = seed_loader(Own(Draws(), 12), 1)
+    seeded.set_epoch(3)
+    assert rows_of(seeded)[0][0] == 1103 and seeded._driver == 1000 and registered == [Own]

@@ -91,7 +91,7 @@ class LoaderDriver:
         self._number, self._epoch = 0, Epoch(self.reader, self._varied(0))
         self._is_open = False  # an owner has opened `_epoch`, and has not ended it
         self._earlier_tail: Tail | None = None
-        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()  # the owner's, which `end_epoch` ends
 
     def _varied(self, epoch: int) -> int:
         return self.settings.varied(self.loader_id.stage, epoch)
@@ -126,11 +126,21 @@ class LoaderDriver:
         if self.clock and not (self._is_open and (epoch.has_run_out or not epoch.has_begun)):
             epoch = Epoch(self.reader, self._varied(self.clock()))
         batches = Pass(epoch.next_pass(), self.reader.__len__)
-        self._passes.add(batches)
+        if epoch is self._epoch or self.loader_id.stage != "train":  # evaluation opens no epochs
+            self._passes.add(batches)
         return batches
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether a pass over the open epoch has been asked for."""
+        return self._epoch.has_begun
+
+    def spare_passes(self) -> None:
+        """The passes so far are the user's, who may go on with them for as long as they like."""
+        self._passes.clear()
+
     def end_epoch(self) -> None:
-        """End all passes, and their workers unless those are persistent."""
+        """End the owner's passes, and their workers unless those are persistent."""
         self._is_open = False
         for batches in list(self._passes):
             batches.close()
@@ -182,13 +192,22 @@ class LoaderDriver:
         yield from compatibility.layout_changes(saved, reader) if layout else ()
 
     def restore(
-        self, saved: LoaderState, epoch: int, *, is_reseeded: bool = False, is_rebuilt: bool = False
+        self,
+        saved: LoaderState,
+        epoch: int,
+        *,
+        is_reseeded: bool = False,
+        is_rebuilt: bool = False,
+        is_reread: bool = False,
     ) -> Cursor:
         """Leave the dataset as the epochs before `epoch` left it. Returns the cursor for `open_epoch`.
 
-        `is_rebuilt`: the uninterrupted run got a new loader at this point too.
+        `is_rebuilt`: the uninterrupted run got a new loader at this point too. `is_reread`: the epoch will
+        be read from its start.
         """
         reader, cursor = self.reader, saved.cursor_of(self.loader_id.rank)
+        if is_reread:
+            cursor = dataclasses.replace(cursor, cycle=None, offset=None, opening=None, within=None)
         if cursor.keeps_iterator:
             reader.warn(
                 f"{type(self.original).__name__} reads on from one iterator in each epoch, and a resume "

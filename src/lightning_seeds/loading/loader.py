@@ -28,38 +28,43 @@ class SeededLoader:
     """
 
     __slots__ = ()
-    _driver: LoaderDriver
+    _seeds_driver: LoaderDriver  # named so that it hides no attribute of the user's
 
     def __len__(self) -> int:
-        return len(self._driver.reader)
+        return len(self._seeds_driver.reader)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._driver.next_pass()
+        return self._seeds_driver.next_pass()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        driver = self._driver
+        driver = self._seeds_driver
         if driver.clock:  # pickled along with its Trainer
             return unchanged, (driver.original,)
         made_from = driver.original, driver.settings, driver.loader_id, driver.reader.relations
         return _rebuild, (*made_from, driver.is_explicit, driver.upcoming())
 
+    def __copy__(self) -> Any:
+        make, (original, *others) = self.__reduce_ex__(None)
+        return make(copy.copy(original), *others)
+
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch's. A position that was just loaded for this epoch is kept."""
-        if callable(own := getattr(self._driver.original, "set_epoch", None)) and self._driver.clock:
-            own(epoch)  # a Trainer knows the epoch, so the call is meant for the user's method
-        elif not self._driver.clock:
-            self._driver.set_epoch(check_seed(epoch, "The epoch"))
+        driver = self._seeds_driver
+        if not driver.clock:  # or a Trainer knows the epoch
+            driver.set_epoch(check_seed(epoch, "The epoch"))
+        if callable(own := getattr(driver.original, "set_epoch", None)):
+            own(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed out, as plain values."""
-        driver = self._driver
+        driver = self._seeds_driver
         epoch, done = driver.position()
         state = DataState.of(driver.settings, epoch, done or 0, {driver.loader_id.name: driver.save(done)})
         return stored.write(state)  # type: ignore[no-any-return]
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state_dict`. Another seed, dataset or batch size is refused."""
-        driver, state = self._driver, DataState.read(state_dict)
+        driver, state = self._seeds_driver, DataState.read(state_dict)
         if (saved := state.loaders.get(driver.loader_id.name)) is None:
             raise SeedError(f"The state is that of another loader. Pass name={min(state.loaders)!r}.")
         changes = [*state.seed_changes(driver.settings), *driver.changes(saved, layout=state.batches > 0)]
@@ -72,7 +77,7 @@ class _SeededIterable(SeededLoader, View):
     """For a loader that is no DataLoader. It may be of any type, so it is viewed and not subclassed."""
 
     def __init__(self, driver: LoaderDriver) -> None:
-        super().__init__(driver.original, _driver=driver)
+        super().__init__(driver.original, _seeds_driver=driver)
 
 
 class _Hidden:
@@ -89,15 +94,18 @@ class _SeededDataLoader(SeededLoader):
     """Goes before the user's DataLoader class."""
 
     __slots__ = ()
-    _origin: "weakref.ref[LoaderDriver]"
+    _seeds_origin: "weakref.ref[LoaderDriver]"
 
     def __init__(self, dataset: Any, sampler: Any, batch_sampler: Any, **others: Any) -> None:
         """Lightning reads this signature to see what it may pass. `__new__` does the work."""
 
-    def __new__(cls, dataset: Any, sampler: Any, batch_sampler: Any, **others: Any) -> Any:
-        """Only a Trainer without the plugin, or Fabric, calls this: it rebuilds a loader with its sampler."""
-        origin = cls._origin()
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        """A Trainer without the plugin, or Fabric, rebuilds a loader with its sampler, and names both."""
+        origin = cls._seeds_origin()
         assert origin
+        if not options.keys() >= {"sampler", "batch_sampler"}:  # the user's `type(loader)(dataset, ...)`
+            return type(origin.original)(*args, **options)
+        sampler, batch_sampler = options["sampler"], options["batch_sampler"]
         loader = copy.copy(origin.original)
         if batch_sampler is None and sampler is not None and loader.batch_sampler is not None:
             batch_sampler = BatchSampler(sampler, loader.batch_size, loader.drop_last)
@@ -110,7 +118,7 @@ class _SeededDataLoader(SeededLoader):
 
     @property
     def sampler(self) -> Any:
-        return _as_if_injected(self._driver, self._driver.original.sampler)
+        return _as_if_injected(self._seeds_driver, self._seeds_driver.original.sampler)
 
     @sampler.setter
     def sampler(self, value: Any) -> None:
@@ -118,9 +126,9 @@ class _SeededDataLoader(SeededLoader):
 
     @property
     def batch_sampler(self) -> Any:
-        batches = self._driver.original.batch_sampler
+        batches = self._seeds_driver.original.batch_sampler
         inner = getattr(batches, "sampler", None)
-        shown = _as_if_injected(self._driver, inner)
+        shown = _as_if_injected(self._seeds_driver, inner)
         return batches if shown is inner else View(batches, sampler=shown)
 
     @batch_sampler.setter
@@ -144,7 +152,11 @@ def _as_if_injected(driver: LoaderDriver, sampler: Any) -> Any:
 def _class_for(driver: LoaderDriver) -> type:
     # Lightning would rebuild us from the arguments that it noted when the user's loader was made.
     hidden = dict.fromkeys(("__pl_saved_args", "__pl_attrs_record"), _Hidden())
-    members: dict[str, Any] = {"__slots__": ("_driver",), "_origin": weakref.ref(driver), **hidden}
+    members: dict[str, Any] = {
+        "__slots__": ("_seeds_driver",),
+        "_seeds_origin": weakref.ref(driver),
+        **hidden,
+    }
     return torch_private.derive(type(driver.original), before=(_SeededDataLoader,), **members)
 
 
@@ -154,12 +166,12 @@ def seeded_loader(driver: LoaderDriver) -> SeededLoader:
         return _SeededIterable(driver)
     seeded: SeededLoader = object.__new__(_class_for(driver))
     object.__setattr__(seeded, "__dict__", vars(driver.original))
-    object.__setattr__(seeded, "_driver", driver)
+    object.__setattr__(seeded, "_seeds_driver", driver)
     return seeded
 
 
 def driver_of(loader: object) -> LoaderDriver | None:
-    return loader._driver if isinstance(loader, SeededLoader) else None
+    return loader._seeds_driver if isinstance(loader, SeededLoader) else None
 
 
 def unwrap(loader: Any) -> Any:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -41,6 +41,23 @@ def _check(batch: Any) -> str:
     return (content_digest(batch) or b"").hex()
 
 
+def _parts(batch: Any) -> set[int]:
+    items = (
+        batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, (list, tuple)) else ()
+    )
+    return {id(batch), *map(id, items)}
+
+
+def _carries_more(iterator: object, parts: set[int]) -> bool:
+    """Whether a paused generator holds more than its loader, its pass and `parts` of the current batch.
+
+    A counter or an earlier batch would be wrong after a skip.
+    """
+    variables = frame.f_locals if (frame := getattr(iterator, "gi_frame", None)) else {}
+    held = (value for name, value in variables.items() if name.isidentifier())
+    return any(id(value) not in parts and not isinstance(value, (DataLoader, Pass, type)) for value in held)
+
+
 def _rule(ref: GeneratorRef) -> Rule:
     """The loader's `generator` argument is seeded alike on all ranks on purpose, as for its shuffle."""
     return Rule("augment", "shared" if ref.path == "loader.generator" else "rank", ("rank", "shared", "off"))
@@ -57,6 +74,7 @@ class _Supply:
     own_state: Any = None  # the latest of the loader's own
     thread: threading.Thread = field(default_factory=threading.current_thread)
     laps: int = 0  # how many iterators it has asked for
+    parts: set[int] | None = None  # the ids within the latest batch, while the subclass is being watched
     has_ended: bool = False  # its pass is over, and it gets no more
     took_indices: bool = False  # it built an iterator of its own over our order
 
@@ -139,6 +157,8 @@ class SubclassReader(Reader):
                 supply.pulled += 1
                 supply.cursor = latest if isinstance(latest, IterableCursor) else None
                 inner.observed.pulled += 1
+                if supply.parts is not None:
+                    supply.parts = _parts(batch)
                 yield batch
                 if supply.has_ended:
                     return
@@ -174,7 +194,8 @@ class SubclassReader(Reader):
         skip, has_loaded = supply.pulled, supply.own_state is not None
         seeded, pulled_before = self._seeding(supply, skip), self.observed.pulled
         with seeded(0, 1):
-            outer = surviving(iter(self._view(supply)))
+            outer = surviving(iterator := iter(self._view(supply)))
+        supply.parts, carries_more = None if self._may_keep_position else set(), False
         try:
             for number in itertools.count(skip):
                 with seeded(number, 0):
@@ -183,8 +204,11 @@ class SubclassReader(Reader):
                     return
                 if not supply.laps and type(batch) is not Failed:
                     self._note_other_source(supply, is_kept=self.observed.pulled > pulled_before)
+                if supply.parts is not None:
+                    carries_more = _carries_more(iterator, supply.parts | _parts(batch))
+                    supply.parts = None if carries_more or number > skip + _WATCHED_BATCHES else supply.parts
                 # Skipping is right only while the subclass yields one batch for each that it takes.
-                is_even = supply.laps == 1 and supply.pulled == number + 1
+                is_even = supply.laps == 1 and supply.pulled == number + 1 and not carries_more
                 yield batch, SubclassCursor(supply.cursor, self._own(supply, batch)) if is_even else None
         finally:
             # A loader forgets a state that it has loaded when its pass runs out, and Lightning stops short.

@@ -48,15 +48,24 @@ def iterator_is_superseded(loader: DataLoader[Any]) -> bool:
 class _Base(DataLoader[Any]):
     """Goes between the user's class and DataLoader, so that `super()` there arrives here."""
 
-    _start_pass: Callable[[], Iterator[Any]]
-    _indices: Iterable[Any] | None
+    _seeds_pass: Callable[[], Iterator[Any]]
+    _seeds_indices: Iterable[Any] | None
 
     def _get_iterator(self) -> Any:
-        return self._start_pass()
+        return self._seeds_pass()
 
     @property
     def _index_sampler(self) -> Any:
-        return super()._index_sampler if self._indices is None else self._indices
+        return super()._index_sampler if self._seeds_indices is None else self._seeds_indices
+
+
+class _Unannounced:
+    """Goes first, so that a class which registers its subclasses does not hear of ours."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        pass
 
 
 def derive(cls: type, *, before: tuple[type, ...] = (), after: tuple[type, ...] = (), **members: Any) -> type:
@@ -65,12 +74,13 @@ def derive(cls: type, *, before: tuple[type, ...] = (), after: tuple[type, ...] 
     Such an object has no `__del__`: the user's own object runs that, once.
     """
     members = {"__del__": lambda _: None, "__module__": cls.__module__, "__doc__": cls.__doc__, **members}
-    return types.new_class(cls.__name__, (*before, cls, *after), exec_body=lambda body: body.update(members))
+    bases = (_Unannounced, *before, cls, *after)
+    return types.new_class(cls.__name__, bases, exec_body=lambda body: body.update(members))
 
 
 @functools.lru_cache(maxsize=256)
 def _class_over_base(cls: type) -> type:
-    members: dict[str, Any] = {"__slots__": ("_start_pass", "_indices")}
+    members: dict[str, Any] = {"__slots__": ("_seeds_pass", "_seeds_indices")}
     # Persistent workers are ours. With this, torch's `__iter__` asks for a new iterator each time.
     members["persistent_workers"] = property(lambda _: False)
     for name in ("__iter__", "_get_iterator"):
@@ -88,7 +98,8 @@ def over_our_batches(
     """
     cls: type = type(loader)
     view: Any = object.__new__(_class_over_base(cls))
-    for name, value in {"__dict__": vars(loader), "_start_pass": start_pass, "_indices": indices}.items():
+    held = {"__dict__": vars(loader), "_seeds_pass": start_pass, "_seeds_indices": indices}
+    for name, value in held.items():
         object.__setattr__(view, name, value)
     return view  # type: ignore[no-any-return]
 

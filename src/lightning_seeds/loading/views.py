@@ -27,6 +27,9 @@ class View:
     def __len__(self) -> int:
         return len(self._target)
 
+    def __getitem__(self, key: Any) -> Any:
+        return self._target[key]
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return unchanged, (self._target,)
 

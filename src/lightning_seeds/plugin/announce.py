@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import inspect
 import re
 from typing import Any
 
@@ -77,9 +78,11 @@ class SeedLog:
                 logger.log_hyperparams(self._ours)
 
     def _add_ours(self, key: int, run: Any, *args: Any) -> Any:
+        if key not in self._waiting:  # the user has kept the method
+            return run()
         self._waiting.pop(key)[1].undo()
         options = dict(run.keywords)
-        params, *rest = args or [options.pop("params")]
+        params, *rest = args or [options.pop(next(iter(inspect.signature(run.func).parameters)), None)]
         theirs = vars(params) if isinstance(params, argparse.Namespace) else params or {}
         return run.func({**theirs, **self._ours}, *rest, **options)
 

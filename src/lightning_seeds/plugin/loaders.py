@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from lightning_seeds.loading.views import viewed
 from lightning_seeds.plugin import ranks
 from lightning_seeds.plugin.agreement import check_dealing
 from lightning_seeds.plugin.by_rank import seeded_by_rank
-from lightning_seeds.plugin.loops import Loops, combine, leaf_names, mode_of, recombine
+from lightning_seeds.plugin.loops import COMBINED, Loops, combine, leaf_names, mode_of, recombine
 
 
 class DriverFactory:
@@ -61,6 +62,7 @@ class Loaders:
         self._by_rank = by_rank
         self._factories: dict[str, DriverFactory] = {}
         self._drivers: dict[str, list[LoaderDriver]] = {}
+        self._borrowed: dict[str, tuple[CombinedLoader, list[Any]]] = {}  # with the leaves that it came with
 
     def drivers(self, *stages: str) -> list[LoaderDriver]:
         """Those of `stages`, or of all stages."""
@@ -92,7 +94,11 @@ class Loaders:
             if isinstance(leaf, Iterable) and not isinstance(leaf, DataLoader):
                 # Lightning starts a pass over it, only to see whether it can. Ours reads nothing then.
                 leaves[position] = seeded_loader(self._clocked(factory.driver(position, leaf)))
-        return recombine(combined, leaves)
+        if type(combined) in COMBINED:
+            return recombine(combined, leaves)
+        # A subclass may have attributes that hooks read and set, so the user's own object must run.
+        self._borrowed[stage], combined.flattened = (combined, combined.flattened), leaves
+        return combined
 
     def _clocked(self, driver: LoaderDriver) -> LoaderDriver:
         trainer = self._trainer
@@ -142,14 +148,38 @@ class Loaders:
                 driver.close()
             combined.flattened, self._drivers["train"] = leaves, drivers
 
+    def warn_of_unread(self) -> None:
+        """After an epoch's first step: a wrapper that `follow` took on trust must have read our loader."""
+        for driver in self.drivers("train"):
+            if not driver.has_begun:
+                driver.reader.warn(
+                    "A hook or a strategy has put something in its place that does not start it in each "
+                    "epoch, so those batches are not seeded and a resume is not exact. Return the loader "
+                    "from train_dataloader, or wrap trainer.train_dataloader itself."
+                )
+
     def share_seeds_by_rank(self) -> None:
         for reader in self.readers():
             reader.relations.by_rank.update(self._by_rank)
+
+    def spare_passes(self, stage: str) -> None:
+        for driver in self.drivers(stage):
+            driver.spare_passes()
 
     def end_epoch(self, stage: str) -> None:
         for driver in self.drivers(stage):
             driver.end_epoch()
 
-    def close(self, *stages: str) -> None:
-        for driver in self.drivers(*stages):
+    def close(self, stage: str) -> None:
+        for driver in self.drivers(stage):
             driver.close()
+        if stage in self._borrowed:
+            combined, leaves = self._borrowed.pop(stage)
+            combined.flattened = leaves
+
+    def end_run(self) -> None:
+        """From now on, each pass over a loader that the user has kept is a further epoch."""
+        for stage in self._factories:
+            self.close(stage)
+        for driver in self.drivers():
+            driver.clock = itertools.count(self._trainer.current_epoch).__next__

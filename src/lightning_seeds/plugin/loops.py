@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import functools
 import importlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
@@ -60,7 +62,7 @@ class Counters(NamedTuple):
 
 
 def recombine(combined: CombinedLoader, leaves: list[Any]) -> CombinedLoader:
-    """A copy of a CombinedLoader, of its class, with other leaves. The user's own is never changed."""
+    """A copy of a CombinedLoader, of its class, with other leaves."""
     result = copy.copy(combined)
     result.flattened, result._iterator = leaves, None
     return result
@@ -125,6 +127,7 @@ class LoopPatches:
         self._package = _package_of(self._trainer)
         self._held_back: list[CombinedLoader] = []
         self._patches: list[Patch | SharedPatch] = []
+        self._on_borrowed: dict[str, list[Patch]] = {}  # on the user's own CombinedLoaders, by stage
         stage, loop = _EVALUATION[self._trainer.state.fn or ""]
         is_fit = self._trainer.state.fn == "fit"
         methods = {**self._common(), **self._evaluation(stage, loop)}
@@ -162,6 +165,12 @@ class LoopPatches:
     def undo(self) -> None:
         while self._patches:
             self._patches.pop().undo()
+        for stage in list(self._on_borrowed):
+            self._give_back(stage)
+
+    def _give_back(self, stage: str) -> None:
+        for patch in self._on_borrowed.pop(stage, ()):
+            patch.undo()
 
     def _common(self) -> dict[str, Around]:
         def teardown(run: Callable[[], None]) -> None:
@@ -191,7 +200,7 @@ class LoopPatches:
     def _evaluation(self, stage: str, loop: str) -> dict[str, Around]:
         session, step = self._session, "_predict_step" if stage == "predict" else "_evaluation_step"
         methods: dict[str, Around] = {
-            f"{loop}._data_source.dataloader": lambda run: self._own(session.request(stage, run)),
+            f"{loop}._data_source.dataloader": lambda run: self._own(stage, session.request(stage, run)),
             f"{loop}.run": lambda run: session.evaluate(stage, run),
             f"{loop}.{step}": lambda run, _, batch, loader, *__: session.eval_step(stage, loader, batch, run),
             f"{loop}.on_run_end": lambda run: session.end_evaluation(stage, run),
@@ -219,7 +228,7 @@ class LoopPatches:
         session = self._session
         methods: dict[str, Around] = {
             f"{_FIT}._data_source.dataloader": lambda run: self._hold_back(
-                self._own(session.request("train", run))
+                self._own("train", session.request("train", run))
             ),
             f"{_FIT}.setup_data": self._set_up_data,
             f"{_FIT}.run": session.fit,
@@ -241,13 +250,21 @@ class LoopPatches:
             }
         return methods
 
-    def _own(self, combined: CombinedLoader) -> CombinedLoader:
-        """Our copy, in this Trainer's package. It saves no loader states: they would be rank 0's alone."""
+    def _own(self, stage: str, combined: CombinedLoader) -> CombinedLoader:
+        """`combined`, in this Trainer's package. It saves no loader states: they would be rank 0's alone.
+
+        A copy of ours stays that way, for a checkpoint that is saved after the run.
+        """
         own: type[CombinedLoader] = self._combined_home.CombinedLoader
         if not issubclass(type(combined), own):
             combined = own(combined.iterables, combined._mode)
-        Patch(combined, "_state_dicts", lambda run: [])
-        Patch(combined, "_load_state_dicts", lambda run, _: None)
+        self._give_back(stage)
+        patches = [
+            Patch(combined, "_state_dicts", lambda run: []),
+            Patch(combined, "_load_state_dicts", lambda run, _: None),
+        ]
+        if type(combined) is not own:
+            self._on_borrowed[stage] = patches
         return combined
 
     def _hold_back(self, combined: CombinedLoader) -> CombinedLoader:
@@ -360,11 +377,19 @@ class Loops:
         _set_all(self._epoch.batch_progress.current, batches)
         self._epoch.batch_progress.is_last_batch = is_last
 
-    def start_fetching(self) -> None:
-        """Start this epoch's pass over what Lightning holds."""
+    @property
+    def has_own_combining(self) -> bool:
+        """Whether the training CombinedLoader is of a subclass that may take batches as it likes."""
+        cls = type(self.training_data)
+        return not any((cls.__iter__, cls.__next__) == (c.__iter__, c.__next__) for c in COMBINED)
+
+    def start_fetching(self, *, drop: int = 0) -> None:
+        """Start this epoch's pass over what Lightning holds, and read `drop` batches that were done."""
         fetcher = self._fetcher
         iter(fetcher)
-        fetcher.fetched += self.batches_taken
+        batches = getattr(fetcher, "iterator_wrapper", fetcher)  # for a step that takes `dataloader_iter`
+        collections.deque(map(next, itertools.repeat(batches, drop)), maxlen=0)
+        fetcher.fetched += self.batches_taken - drop
         if fetcher.length is not None:
             fetcher.done = fetcher.fetched >= fetcher.length
         fetcher._start_profiler, fetcher._stop_profiler = (

@@ -11,6 +11,7 @@ from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading import stored
 from lightning_seeds.loading.driver import LoaderDriver
+from lightning_seeds.loading.loader import driver_of
 from lightning_seeds.loading.state import Cursor, DataState, LoaderState
 from lightning_seeds.plugin import ranks
 from lightning_seeds.plugin.hooks import reload_epoch
@@ -216,14 +217,18 @@ class Resumer:
             )
         cycles = len(drivers) > 1 and mode_of(loops.training_data) == "max_size_cycle"
         history = trainer.accumulate_grad_batches + 3  # a checkpoint may go back, and Lightning reads ahead
+        # Lightning counts what comes out of a wrapper, which says nothing of what that took from our loader.
+        is_wrapped = loops.has_own_combining or not all(map(driver_of, loops.training_data.flattened))
+        reread = loops.batches_taken if is_wrapped and not is_over else 0
         for driver in drivers:
-            cursor = self._restore(driver, loaded, trainer.current_epoch + is_over) if loaded else None
-            driver.open_epoch(
-                trainer.current_epoch, loops.batches_taken, cursor, cycles=cycles, history=history
+            cursor = (
+                self._restore(driver, loaded, trainer.current_epoch + is_over, reread) if loaded else None
             )
+            done = loops.batches_taken - reread
+            driver.open_epoch(trainer.current_epoch, done, cursor, cycles=cycles, history=history)
         self.tracker.open_epoch(trainer.current_epoch, loaded.position if loaded else None)
         if not is_over:
-            loops.start_fetching()
+            loops.start_fetching(drop=reread)
         if loaded and loaded.position.pending != "nothing":
             loops.finish_batch(validate=loaded.position.pending == "validation")
         if not is_over:
@@ -237,7 +242,9 @@ class Resumer:
         self._resumed_at_end_of = self._trainer.current_epoch if is_over else None
         return is_over
 
-    def _restore(self, driver: LoaderDriver, loaded: RunState, epoch: int) -> Cursor | None:
+    def _restore(self, driver: LoaderDriver, loaded: RunState, epoch: int, reread: int) -> Cursor | None:
         if (saved := loaded.data.loaders.get(driver.loader_id.name)) is None:
             return None
-        return driver.restore(saved, epoch, is_reseeded=self._is_reseeded, is_rebuilt=self._is_rebuilt)
+        return driver.restore(
+            saved, epoch, is_reseeded=self._is_reseeded, is_rebuilt=self._is_rebuilt, is_reread=reread > 0
+        )

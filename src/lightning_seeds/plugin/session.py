@@ -91,7 +91,7 @@ class Session:
         if earlier is None and (doubt := doubt_of_versions(trainer)):
             self.warn(doubt)
         self._cleanup = contextlib.ExitStack()
-        self._cleanup.callback(self._loaders.close)
+        self._cleanup.callback(self._loaders.end_run)
         self._cleanup.callback(LoopPatches(self, update).undo)
         self._cleanup.enter_context(running_job())
         self.is_open = True
@@ -240,6 +240,8 @@ class Session:
         self.resumer.tracker.begin_step()
         self._step(run, self._loops.batches_taken, "train", self.trainer.current_epoch, "step")
         is_first, self._epoch_is_new = self._epoch_is_new, False
+        if is_first:
+            self._loaders.warn_of_unread()
         self._guards.after_batch(self._loaders.readers("train"), is_first=is_first)
 
     def _eval_epoch(self, stage: str) -> int:
@@ -248,6 +250,7 @@ class Session:
     def evaluate(self, stage: str, run: Callable[[], Any]) -> Any:
         if not self._is_fit or self.trainer.sanity_checking:
             self._find_seeds_by_rank()
+        self._loaders.spare_passes(stage)
         with self._model.saved() if self._model else contextlib.nullcontext():
             result = self._seeded(run, stage, self._eval_epoch(stage), "start")
         self._loaders.end_epoch(stage)
