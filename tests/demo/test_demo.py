@@ -13,6 +13,8 @@ import pytest
 from tests.kit import ROOT, free_port
 from tests.plugin.test_launchers import started
 
+pytestmark = pytest.mark.slow
+
 TRAIN = [
     "lightning_seeds.demo.train",
     "fit",

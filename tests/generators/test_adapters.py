@@ -26,6 +26,7 @@ class Dice:
         return self.state / 2**64
 
 
+@pytest.mark.slow
 def test_an_adapter_registered_at_run_time_reaches_spawned_workers():
     assert draws(Holder(Dice())) != draws(Holder(Dice()))
     register_adapter(Dice, seed=Dice.reseed)

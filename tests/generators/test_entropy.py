@@ -220,6 +220,7 @@ class Telling(Holder):
         return row(len(said), [value])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_current_seeds_in_unseeded_workers_of_a_job_warns_once(method):
     class Side(Model):

@@ -184,6 +184,7 @@ def test_deep_nesting_is_cut_short_with_a_warning():
         assert draws(Holder(closure(random.Random()), deep=deep)) == draws(Holder(closure(random.Random())))
 
 
+@pytest.mark.slow
 def test_a_huge_container_is_sampled_and_says_so_once():
     def build():
         records = [{"label": i} for i in range(250_000)]

@@ -11,6 +11,8 @@ from tests.data import Draws, all_distinct
 from tests.kit import ddp
 from tests.plugin.test_guarantees import StartingWeights
 
+pytestmark = pytest.mark.slow
+
 
 def seed_worker(worker_id):
     seed = torch.initial_seed() % 2**32

@@ -14,6 +14,8 @@ from tests.integrations import pipelines as P
 from tests.kit import Model, ddp, fit, global_steps
 from tests.plugin.test_resume import SaveEverywhere, failures_from_every_checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 class Library(NamedTuple):
     make: object = lambda: P.mapped(lambda image: image)

@@ -14,6 +14,8 @@ from fastmri.pl_modules import FastMriDataModule
 from tests.data import all_distinct
 from tests.kit import on_ranks, trainer
 
+pytestmark = pytest.mark.slow
+
 WIDTH, SLICES = 256, 4
 SIZE = f"<matrixSize><x>8</x><y>{WIDTH}</y><z>1</z></matrixSize>"
 HEADER = f"""<ismrmrdHeader xmlns="http://www.ismrm.org/ISMRMRD"><encoding>

@@ -15,6 +15,8 @@ from lightning_seeds import SeededDataModule, suggest_num_workers
 from tests.data import all_distinct, row
 from tests.kit import ddp
 
+pytestmark = pytest.mark.slow
+
 TASKS = {"cons": GroupConsistencyDataset, "order": TemporalOrderDataset, "shift": TemporalShiftDataset}
 FRAMES = 4000
 

@@ -10,6 +10,8 @@ from tests.integrations.test_meaning import lit
 from tests.kit import Model, assert_continues, ddp, fit, global_steps
 from tests.plugin.test_resume import SaveEverywhere, failures_from_every_checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 def pyg(kind, batch_size, **options):
     from torch_geometric.data import Data

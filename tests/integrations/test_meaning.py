@@ -18,6 +18,8 @@ from tests.kit import Model, assert_continues, fit, loader, warned
 from tests.plugin.test_holdout import said_in
 from tests.plugin.test_resume import SaveEverywhere, failures_from_every_checkpoint
 
+pytestmark = pytest.mark.slow
+
 both = pytest.mark.parametrize("plugin", [True, False], ids=["holds", "holds-without"])
 
 

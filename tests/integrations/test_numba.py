@@ -4,12 +4,15 @@ import sys
 
 import numba
 import numpy as np
+import pytest
 from numba.core import event
 from torch.utils.data import DataLoader
 
 from lightning_seeds import seed_loader
 from tests.data import Stream, all_distinct, row, rows_of, values_of
 from tests.integrations.pipelines import Images
+
+pytestmark = pytest.mark.slow
 
 
 @numba.njit

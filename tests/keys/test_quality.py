@@ -14,6 +14,8 @@ from lightning_seeds import SeedTree, seed_loader
 from lightning_seeds.keys.shuffle import Shuffle
 from tests.keys import reference
 
+pytestmark = pytest.mark.slow
+
 LARGE = 100_003
 
 

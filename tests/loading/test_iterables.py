@@ -24,6 +24,7 @@ SHARED = {"scopes": {"dataset.rng": "shared"}}
 WORKERS = [{"num_workers": 0}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS, ids=str)
 @pytest.mark.parametrize("cls", [Stream, SizedStream, StatefulStream])
 def test_each_row_comes_once_in_a_new_order_with_distinct_draws(cls, workers):
@@ -41,6 +42,7 @@ def test_stock_lightning_loses_rows_there():
     assert sorted(a.indices(epoch=0) + b.indices(epoch=0)) != list(range(24))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [Stream, StatefulStream])
 def test_persistent_and_spawned_workers_give_the_same(cls):
     def run(**options):
@@ -71,6 +73,7 @@ def test_an_own_generator_is_shared_until_declared_with_one_warning():
     assert run == fit(lambda: DataLoader(Stream(), 3, num_workers=2), plugin=SHARED)
 
 
+@pytest.mark.slow
 def test_a_bare_star_never_moves_what_may_decide_order():
     with seed_warnings():
         run = fit(lambda: DataLoader(Stream(), 3, num_workers=2), plugin={"scopes": {"*": "worker"}})

@@ -85,6 +85,7 @@ def test_any_worker_count_gives_the_same_batches_and_weights(plugin, workers):
     assert (fit(loader(seed=0, **workers), plugin=plugin) == fit(loader(seed=0), plugin=plugin)) == plugin
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_any_start_method_gives_the_same(method):
     assert fit(loader(num_workers=1, multiprocessing_context=method, persistent_workers=True)) == fit()
@@ -182,6 +183,7 @@ def test_validation_and_sanity_check_do_not_change_training(plugin):
     ) == plugin
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("tool", ["lr_find", "scale_batch_size"])
 def test_the_tuner_does_not_change_training(plugin, tool):

@@ -9,9 +9,12 @@ import sys
 import time
 from pathlib import Path
 
-from tests.kit import ROOT, ddp, free_port
+import pytest
+
+from tests.kit import ROOT, assert_continues, ddp, free_port
 from tests.plugin.job import TRAIN
-from tests.plugin.test_resume import continues
+
+pytestmark = pytest.mark.slow
 
 
 @contextlib.contextmanager
@@ -49,7 +52,8 @@ def test_a_job_killed_within_an_epoch_resumes_to_the_same_weights():
     with started("tests.plugin.job", "resumed", "1", "2") as job:
         assert job.wait(240) == 0
         resumed = results("resumed")
-    assert all(continues(whole, rest, 8) for whole, rest in zip(ddp(2, TRAIN), resumed, strict=True))
+    for whole, rest in zip(ddp(2, TRAIN), resumed, strict=True):
+        assert_continues(whole, rest, 8)
 
 
 def test_two_nodes_get_the_batches_of_one_node_with_two_ranks():

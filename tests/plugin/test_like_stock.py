@@ -103,6 +103,7 @@ def events_of(case, plugin):
     return [*events, ("batch sizes", model.hooks)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", range(60))
 def test_property_one_process(case):
     assert events_of(case, plugin=True) == events_of(case, plugin=False)

@@ -192,6 +192,7 @@ def failures_from_every_checkpoint(ranks=1, pattern="*", **options):
     return on_ranks(ranks, job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_resume_from_every_hook_of_every_step(case):
     assert failures_from_every_checkpoint(**{"val": VAL, **CASES[case]}) == [[]]
@@ -202,6 +203,7 @@ def test_stock_lightning_fails_that():
     assert len(failures) > 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "case"), [(2, "plain"), (2, "weighted"), (2, "stateful stream"), (3, "cycling")]
 )

@@ -63,6 +63,7 @@ SAMPLERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plugin", [True, False], ids=["holds", "fails-without"])
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_ranks_partition_the_draw_of_one_process(name, plugin):

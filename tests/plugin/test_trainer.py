@@ -192,6 +192,7 @@ class Dump(L.Callback):
         Path(f"{trainer.global_rank}.pickle").write_bytes(pickle.dumps(Run.of(module)))
 
 
+@pytest.mark.slow
 def test_ddp_spawn_equals_ddp():
     model = seeded_model()
     trainer(callbacks=[Dump()], devices=2, strategy="ddp_spawn").fit(model, loader(12, 2)())

@@ -329,6 +329,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fails", [False, True])
 @pytest.mark.parametrize("kind", LOADERS)
 def test_no_worker_outlives_its_pass_or_the_run(kind, fails):

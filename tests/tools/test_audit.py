@@ -13,6 +13,8 @@ from tests.integrations.test_fastmri import write_volumes
 from tests.kit import ROOT
 from tests.tools import gallery
 
+pytestmark = pytest.mark.slow
+
 
 def has(report, kind, path=None, across=None):
     return any((f.kind, f.path) == (kind, path) and across in (None, f.across) for f in report.findings)

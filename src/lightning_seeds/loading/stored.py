@@ -62,7 +62,7 @@ def _value(kind: Any, value: Any, key: str) -> Any:
     if origin is list and isinstance(value, list):
         return [_value(members[0], item, key) for item in value]
     if origin is dict and isinstance(value, dict):
-        return {name: _value(members[1], item, name) for name, item in value.items()}
+        return {name: _value(members[1], item, key) for name, item in value.items()}
     if origin is None and isinstance(value, kind) and not (kind is int and value < 0):
         return value
     damaged(key, value)
