@@ -104,17 +104,28 @@ def test_an_iterator_that_wraps_torchs_gets_seeded_batches_on_any_layout():
 
 
 def test_a_state_of_release_0_1_0_for_such_a_loader_goes_on_as_it_began():
+    def plain():
+        made = WrapsIterator(Draws(), 4, shuffle=True)
+        vars(made).pop("__dataset", None)  # Lightning goes on adding it once any test's hook has raised
+        return made
+
     def opaque():  # how that release read it
-        return seed_loader(WrapsIterator(Draws(), 4, shuffle=True), 1, streams={"loader.dataset": 1})
+        return seed_loader(plain(), 1, streams={"loader.dataset": 1})
 
     with pytest.warns(SeedWarning, match="iterator of its own"):
         first = opaque()
     next(batches := iter(first))
     state = {**first.state_dict(), "streams": {}}
     del state["loaders"]["0"]["is_opaque"]
-    second = seed_loader(WrapsIterator(Draws(), 4, shuffle=True), 1)
+    second = seed_loader(plain(), 1)
     second.load_state_dict(state)
     assert rows_of(second) == rows_of(batches)
+
+
+def test_a_pattern_that_release_0_1_0_printed_for_such_a_loader_still_matches():
+    plugin = {"scopes": {"loader.__dataset.transform.rng": "shared"}}
+    [run], said = warned(1, lambda: WrapsIterator(Draws(), 4), plugin=plugin)
+    assert len(run.rows()) == 24 and "iterator of its own" in said[0]
 
 
 def test_an_iterator_of_the_loaders_own_is_dealt_its_share_with_a_warning():

@@ -30,8 +30,10 @@ def _is_opaque(loader: DataLoader[Any], settings: Settings, loader_id: LoaderId)
     """Whether we can only iterate `loader` as it is."""
     if isinstance(loader.dataset, (IterDataPipe, MapDataPipe)):
         return True
-    # An opaque loader's generators are at `loader.dataset...`, so such a pattern asks for it.
-    is_named = any(key.startswith("loader.dataset") for key in (*settings.scopes, *settings.streams))
+    # An opaque loader's generators are at these paths, so such a pattern asks for it. Lightning adds the
+    # second attribute to a loader that is made in a hook.
+    paths = ("loader.dataset", "loader.__dataset")
+    is_named = any(key.startswith(paths) for key in (*settings.scopes, *settings.streams))
     is_own = torch_private.builds_own_iterator(loader) or (
         is_named and torch_private.overrides_iterator(loader)
     )
