@@ -269,7 +269,7 @@ def test_a_prediction_writer_gets_its_indices_through_that_wrapper(plugin):
             module.hooks.append(indices)
 
     L.seed_everything(1)
-    trainer(plugin, [Writer()], strategy=Wrapping()).predict(model := Model(), DataLoader(Draws(4), 2))
+    trainer(plugin, [Writer()], strategy=Wrapping()).predict(model := Model(), loader(4, 2, shuffle=False)())
     assert model.hooks == [[0, 1], [2, 3]]
 
 
