@@ -1,6 +1,7 @@
 """What each library's pipeline means without the plugin, it means with it."""
 
 import functools
+import importlib.metadata
 import itertools
 import random
 from pathlib import Path
@@ -303,5 +304,9 @@ def test_a_bit_generator_that_setup_gives_numpy_stays_and_is_seeded():
 
 @pytest.mark.parametrize(("package", "version"), [("albumentations", "2.0.13"), ("webdataset", "0.2.86")])
 def test_a_version_that_an_adapter_cannot_handle_is_not_claimed(package, version, monkeypatch):
+    def under_another_name(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
     monkeypatch.setattr(__import__(package), "__version__", version, raising=False)
+    monkeypatch.setattr(importlib.metadata, "version", under_another_name)
     assert f"{version} is outside" in version_doubt.__wrapped__(package)

@@ -148,12 +148,10 @@ def version_doubt(package: str) -> str | None:
         name = target.partition(".")[0] if isinstance(target, str) else package_of(target)
         if name != package or adapter.versions is None:
             continue
-        # The module is asked first: a fork such as AlbumentationsX installs under the original's name.
-        version = getattr(sys.modules.get(name), "__version__", None)
-        try:
-            version = version or importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            version = "of unknown version"
+        try:  # the metadata comes first: FFCV 1.0's `__version__` says 0.0.3
+            version = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:  # a fork, such as AlbumentationsX
+            version = getattr(sys.modules.get(name), "__version__", "of unknown version")
         low, high = adapter.versions
         if not _is_within(str(version), low, high):
             return (
