@@ -51,6 +51,15 @@ class Draws(Dataset):
         return row(self.offset + index, self.transform())
 
 
+class Mosaic(Draws):
+    """Mixes each sample with one that it has read before, as YOLO's augmentation does."""
+
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        sample[1] += sum(self.loaded[-4:-1]) / 10
+        return sample
+
+
 def shard():
     """This worker's number among those of all ranks, and their count."""
     info = get_worker_info()

@@ -1,11 +1,14 @@
 """A model that records what it is fed and what it draws, and a way to run it on real DDP ranks."""
 
 import contextlib
+import faulthandler
+import functools
 import multiprocessing
 import os
 import pickle
 import signal
 import socket
+import sys
 import tempfile
 import time
 import traceback
@@ -108,6 +111,32 @@ class Model(Recording, L.LightningModule):
     pass
 
 
+class Counting(L.Callback):
+    """Counts its hooks' calls, in a state that checkpoints hold."""
+
+    def __init__(self):
+        self.counts = {}
+
+    def state_dict(self):
+        return dict(sorted(self.counts.items()))
+
+    def load_state_dict(self, state):
+        self.counts = dict(state)
+
+    def count(self, hook, host, *args):
+        if not host.sanity_checking:
+            self.counts[hook] = self.counts.get(hook, 0) + 1
+
+    on_train_epoch_start = functools.partialmethod(count, "epoch_start")
+    on_train_batch_start = functools.partialmethod(count, "batch_start")
+    on_after_backward = functools.partialmethod(count, "backward")
+    on_train_batch_end = functools.partialmethod(count, "batch_end")
+    on_validation_start = functools.partialmethod(count, "validation_start")
+    on_validation_batch_end = functools.partialmethod(count, "validation_batch")
+    on_validation_end = functools.partialmethod(count, "validation_end")
+    on_train_epoch_end = functools.partialmethod(count, "epoch_end")
+
+
 def data(mixin=False, pl=L, **hooks):
     """A DataModule from functions: `data(train=lambda: ..., val=lambda: ...)`."""
     members = {f"{stage}_dataloader": lambda self, make=make: make() for stage, make in hooks.items() if make}
@@ -194,6 +223,7 @@ def _rank(job, rank, ranks, port, folder):
         "MASTER_ADDR": "127.0.0.1",
     }
     os.environ.update({name: str(value) for name, value in layout.items()})
+    faulthandler.dump_traceback_later(200, file=sys.__stderr__)  # shows where it hangs
     try:
         outcome = job()
     except Exception as error:

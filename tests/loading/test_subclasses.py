@@ -58,11 +58,12 @@ def test_its_own_iter_runs_seeded_sharded_and_resumable(cls):
     assert failures_from_every_checkpoint(pattern="*batch_end*", train=train()) == [[]]
 
 
-def test_one_batch_for_one_resumes_without_loading_the_skipped():
+def test_one_batch_for_one_resumes_by_loading_one_skipped_batch():
     first, second = (seed_loader(Jitters(Draws(), 4), 1) for _ in "ab")
-    next(iter(first))
+    batches = iter(first)
+    next(batches), next(batches)
     second.load_state_dict(first.state_dict())
-    assert len(rows_of(second)) == 8 and second.dataset.loaded == list(range(4, 12))
+    assert len(rows_of(second)) == 4 and second.dataset.loaded == list(range(4, 12))
 
 
 def test_an_iter_that_bypasses_the_loader_warns_or_is_refused():

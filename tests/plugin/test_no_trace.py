@@ -51,7 +51,7 @@ def patched(host):
     ]
 
 
-@pytest.mark.parametrize(("stage", "count"), [("fit", 17), ("test", 9), ("predict", 9)])
+@pytest.mark.parametrize(("stage", "count"), [("fit", 20), ("test", 9), ("predict", 9)])
 def test_only_the_running_stage_is_patched(stage, count):
     class Looking(L.Callback):
         def setup(self, trainer, module, stage):

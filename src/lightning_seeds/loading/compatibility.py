@@ -41,6 +41,7 @@ def describe(reader: Reader, cursor: Cursor) -> LoaderState:
         members=now.members if now and first and now.members == first.members else None,
         order=now.order if now and first and now.order == first.order else None,
         is_opaque=reader.is_opaque,
+        pass_length=None if order is None else order.last_length,
     )
 
 
@@ -70,11 +71,14 @@ def data_changes(saved: LoaderState, reader: Reader) -> Iterator[str]:
         )
 
 
-def layout_changes(saved: LoaderState, reader: Reader) -> Iterator[str]:
-    """What may change at the end of an epoch, but not within one."""
+def layout_changes(saved: LoaderState, reader: Reader, *, is_traded: bool = False) -> Iterator[str]:
+    """What may change at the end of an epoch, but not within one.
+
+    `is_traded`: gradient accumulation makes up for a change of the global batch size.
+    """
     now = describe(reader, Cursor())
-    fixed = {"global_batch_size": "global batch size (batch_size times ranks)", "workers": "worker count"}
-    fixed["shuffled"] = "shuffle setting"
+    fixed = {} if is_traded else {"global_batch_size": "global batch size (batch_size times ranks)"}
+    fixed |= {"workers": "worker count", "shuffled": "shuffle setting"}
     if saved.per_rank or now.per_rank:
         fixed = {"world_size": "world size", **fixed, "per_rank": "own sharding"}
     for name, words in fixed.items():
@@ -85,6 +89,13 @@ def layout_changes(saved: LoaderState, reader: Reader) -> Iterator[str]:
                 "until the epoch ends, or resume from an epoch-end checkpoint."
             )
             return
+    done = saved.cursor_of(reader.loader_id.rank).offset
+    if done and now.pass_length and saved.pass_length == now.pass_length + done and not is_traded:
+        yield (
+            f"the sampler of the {reader.loader_id} seems to leave out the {done} batches that were done, "
+            "and so does its length, so the epoch would end that much too early. Let its __len__ count the "
+            "whole epoch, or let it start from 0: lightning-seeds skips those batches."
+        )
     if _has_other_rows(saved, reader, "order"):
         yield (
             f"it was saved within an epoch, when the indices of the {reader.loader_id} were in another "

@@ -35,6 +35,16 @@ def _attributes(obj: Any) -> dict[str, Any]:
     return {**{name: getattr(obj, name, None) for name in slots}, **(instance_dict(obj) or {})}
 
 
+def members_of(value: Any) -> Iterator[tuple[str, Any]]:
+    """The labelled items of a container, or the attributes of an object that holds data."""
+    if callable(value):
+        return iter(())
+    members = parts(value.tolist() if isinstance(value, np.ndarray) else value)
+    if members is None and not (is_inert(type(value)) or adapter_for(type(value))):
+        members = iter(_attributes(value).items())
+    return members or iter(())
+
+
 def leaves(value: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
     """The numbers, texts and arrays in `value`, with their paths. A small array gives each number apart,
     since it may hold a row's id beside its noise.
@@ -53,11 +63,8 @@ def leaves(value: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, An
         yield path, value
     elif isinstance(value, (list, tuple)) and len(value) > _SMALL and isinstance(value[0], (int, float)):
         yield path, value[:: spaced(len(value), _ELEMENTS).step]
-    elif depth and not callable(value):
-        members = parts(value.tolist() if isinstance(value, np.ndarray) else value)
-        if members is None and not (is_inert(type(value)) or adapter_for(type(value))):
-            members = iter(_attributes(value).items())
-        for key, member in itertools.islice(members or (), _ELEMENTS):
+    elif depth:
+        for key, member in itertools.islice(members_of(value), _ELEMENTS):
             yield from leaves(member, f"{path}/{key}", depth - 1)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
@@ -10,14 +10,17 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataP
 from lightning_seeds.errors import SeedError, cause_of, note
 from lightning_seeds.generators.registry import adapter_for
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.loading import compatibility, stored, torch_private
-from lightning_seeds.loading.epoch import Epoch
+from lightning_seeds.loading import compatibility, continuation, stored, torch_private
+from lightning_seeds.loading.epoch import Epoch, place_after
 from lightning_seeds.loading.iterable_reader import IterableReader
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.passes import Failed, Pass
 from lightning_seeds.loading.readers import MapReader, Reader
-from lightning_seeds.loading.state import Cursor, LoaderState, SubclassCursor, Tail
+from lightning_seeds.loading.self_resume import SavedPass
+from lightning_seeds.loading.sequences import length_of
+from lightning_seeds.loading.state import Cursor, LoaderState, SubclassCursor, Tail, Witness
 from lightning_seeds.loading.subclasses import SubclassReader
+from lightning_seeds.loading.witness import OTHER_ORDER, step_of
 
 Warn = Callable[[str], None]
 
@@ -93,6 +96,7 @@ class LoaderDriver:
         self._number, self._epoch = 0, Epoch(self.reader, self._varied(0))
         self._is_open = False  # an owner has opened `_epoch`, and has not ended it
         self._earlier_tail: Tail | None = None
+        self._earlier_witness: Witness | None = None
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()  # the owner's, which `end_epoch` ends
 
     def _varied(self, epoch: int) -> int:
@@ -108,9 +112,14 @@ class LoaderDriver:
         history: int = 2,
     ) -> None:
         """The next pass begins epoch `number`, after `done` batches. See `Epoch` for the rest."""
-        self._earlier_tail = self._latest_tail()
+        self._earlier_tail, self._earlier_witness = self._latest_tail(), self._latest_witness()
         self._epoch = Epoch(self.reader, self._varied(number), done, cursor, cycles=cycles, history=history)
         self._number, self._is_open = number, True
+
+    def seek(self) -> list[Any]:
+        """Go to the open epoch's cursor now. Returns the batch before it, if that was read on the way."""
+        self._epoch.seek()
+        return self._epoch.last_read_again
 
     def set_epoch(self, number: int) -> None:
         """As `open_epoch`, but a position that was just loaded for this epoch is kept."""
@@ -165,24 +174,33 @@ class LoaderDriver:
     def _latest_tail(self) -> Tail | None:
         return self._epoch.tail() if self._epoch.has_begun else self._earlier_tail
 
+    def _latest_witness(self) -> Witness | None:
+        return self._epoch.last_witness() if self._epoch.has_begun else self._earlier_witness
+
     def save(self, done: int | None) -> LoaderState:
         """The state after `done` batches of the open epoch, or after its end if that is None."""
         reader = self.reader
         tail = self._latest_tail() if done is None else self._earlier_tail
-        cursor = dataclasses.replace(self._epoch.cursor(done) if done else Cursor(), tail=tail)
+        witness = self._latest_witness() if done is None else self._earlier_witness
+        cursor = dataclasses.replace(self._epoch.cursor(done) if done else Cursor(witness=witness), tail=tail)
         if not stored.is_plain(stored.write(cursor)):
             reader.warn(
                 "The dataset's state_dict holds more than tensors, numbers, text, lists and dicts. It is "
                 "left out so that the checkpoint loads with weights_only=True, and a resume reads the epoch "
                 "again."
             )
-            cursor = Cursor()
-        seen = reader.observed
-        cursor = dataclasses.replace(cursor, remembers=seen.remembers, keeps_iterator=seen.keeps_iterator)
-        return compatibility.describe(reader, cursor)
+            cursor = Cursor(witness=cursor.witness)
+        seen, order = reader.observed, reader.order
+        cursor = dataclasses.replace(
+            cursor,
+            remembers=seen.remembers,
+            keeps_iterator=seen.keeps_iterator,
+            sampler_numbers=None if order is None or order.runner.is_stock else order.runner.first_numbers,
+        )
+        return compatibility.describe(reader, cursor.sealed())
 
-    def changes(self, saved: LoaderState, *, data: bool = True, layout: bool) -> Iterator[str]:
-        """How this loader differs from the one that was saved: in its data, and in its layout."""
+    def meet(self, saved: LoaderState, *, is_rebuilt: bool = False) -> None:
+        """Before anything else is done with `saved`: read the loader in the way that it was read then."""
         loader, reader = self.original, self.reader
         if isinstance(loader, DataLoader) and torch_private.overrides_iterator(loader):
             # Release 0.1.0 took each such loader as opaque, and its checkpoints go on that way.
@@ -190,8 +208,45 @@ class LoaderDriver:
             if was_opaque and not (reader.is_opaque or _must_be_dealt(loader, self.loader_id)):
                 reader = IterableReader(loader, self.settings, self.loader_id, reader.warn, is_opaque=True)
                 self.reader, self._epoch = reader, Epoch(reader, self._varied(self._number))
-        yield from compatibility.data_changes(saved, reader) if data else ()
-        yield from compatibility.layout_changes(saved, reader) if layout else ()
+        numbers = saved.cursor_of(self.loader_id.rank).sampler_numbers
+        if reader.order is not None and numbers is not None and not is_rebuilt:
+            reader.order.runner.meet(numbers)
+
+    def data_changes(self, saved: LoaderState) -> Iterator[str]:
+        return compatibility.data_changes(saved, self.reader)
+
+    def layout_changes(self, saved: LoaderState, *, is_traded: bool = False) -> Iterator[str]:
+        return compatibility.layout_changes(saved, self.reader, is_traded=is_traded)
+
+    def verify_between_epochs(self, saved: LoaderState, *, may_be_changed: bool) -> None:
+        """For a state with no pass under way. See `continuation.read_again`."""
+        cursor, order = saved.cursor_of(self.loader_id.rank), self.reader.order
+        if (
+            cursor.witness
+            and order is not None
+            and self.reader.may_remember_passes
+            and not cursor.keeps_iterator
+        ):
+            self._earlier_witness = cursor.witness
+            # A sampler's set_epoch may tell the dataset, and what workers remember may end with them.
+            may_be_changed |= not (order.runner.is_stock and self.reader.outlives_pass)
+            continuation.read_again(saved, cursor.witness, self.reader, may_be_changed=may_be_changed)
+
+    def expect(
+        self, saved: LoaderState, epoch: int, done: int, consumed: Iterable[int], *, cycles: bool
+    ) -> None:
+        """For a state within an epoch: have the sampler's next pass compared with the interrupted one."""
+        cursor, order = saved.cursor_of(self.loader_id.rank), self.reader.order
+        if order is not None and cursor.opening and saved.global_batch_size:
+            order.saved_pass = SavedPass(
+                self._varied(epoch),
+                *place_after(done, length_of(order) if cycles else None),
+                cursor.opening,
+                saved.global_batch_size // (saved.world_size if saved.per_rank else 1),
+                step_of(cursor.witness) if continuation.has_same_batches(saved, self.reader) else None,
+                frozenset(consumed),
+                lambda: self.reader.observed.doubt(OTHER_ORDER),
+            )
 
     def restore(
         self,
@@ -201,13 +256,18 @@ class LoaderDriver:
         is_reseeded: bool = False,
         is_rebuilt: bool = False,
         is_reread: bool = False,
+        verifies: bool = False,
     ) -> Cursor:
         """Leave the dataset as the epochs before `epoch` left it. Returns the cursor for `open_epoch`.
 
         `is_rebuilt`: the uninterrupted run got a new loader at this point too. `is_reread`: the epoch will
-        be read from its start.
+        be read from its start. `verifies`: test the witness of the pass under way.
         """
         reader, cursor = self.reader, saved.cursor_of(self.loader_id.rank)
+        witness = cursor.witness if verifies and not cursor.keeps_iterator else None
+        if witness and not continuation.has_same_batches(saved, reader):
+            continuation.read_again(saved, witness, reader, may_be_changed=False)
+            witness = None
         if is_reread:
             cursor = dataclasses.replace(cursor, cycle=None, offset=None, opening=None, within=None)
         if cursor.keeps_iterator:
@@ -218,7 +278,7 @@ class LoaderDriver:
             )
         for earlier in range(self.loader_id.first_epoch, epoch) if cursor.remembers else ():
             self._read_one(Tail(earlier, 0, 0, None))
-        if cursor.tail and (is_reseeded or any(compatibility.layout_changes(saved, reader))):
+        if cursor.tail and (is_reseeded or any(self.layout_changes(saved))):
             reader.warn("It went on from epoch to epoch, but at this seed or layout it starts afresh.")
         elif cursor.tail and not is_rebuilt:
             # A cursor in a later pass, or the loader's own position, says all that the tail does.
@@ -226,7 +286,7 @@ class LoaderDriver:
             if not ((cursor.cycle or is_own) and reader.can_skip(cursor.within)):
                 self._read_one(cursor.tail)
             self._earlier_tail, self._epoch = cursor.tail, Epoch(reader, self._varied(self._number))
-        return dataclasses.replace(cursor, tail=None, remembers=False, keeps_iterator=False)
+        return Cursor(cursor.cycle, cursor.offset, cursor.opening, cursor.within, witness=witness)
 
     def _read_one(self, at: Tail) -> None:
         """Read a batch again for what that does to the dataset."""

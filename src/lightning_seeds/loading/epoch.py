@@ -1,15 +1,31 @@
 """One epoch of one loader: it may start in the middle, and may take several passes over a short loader."""
 
+import dataclasses
 import itertools
 from collections.abc import Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
 from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.readers import Batches, Reader
 from lightning_seeds.loading.sequences import length_of
-from lightning_seeds.loading.state import Cursor, PassCursor, Tail
+from lightning_seeds.loading.state import Cursor, PassCursor, Tail, Witness
+from lightning_seeds.loading.witness import OTHER_ORDER, OTHER_VALUES, Excerpt, Place, Seen, place_of
+
+
+class _Done(NamedTuple):
+    """Where the loader stood after a batch."""
+
+    cycle: int
+    offset: int
+    within: PassCursor | None
+    seen: Seen | None = None
+
+
+def place_after(done: int, length: int | None) -> tuple[int, int]:
+    """The cycle and the offset after `done` batches. `length` is that of a loader which cycles."""
+    return ((done - 1) // length, (done - 1) % length + 1) if length else (0, done)
 
 
 def _peeked(batches: Batches) -> Batches | None:
@@ -41,7 +57,10 @@ class Epoch:
         self._cycle, self._offset = -1, 0
         self._start = (cursor or Cursor()) if done else None  # until the first pass has gone there
         self._resumed: Batches | None = None
-        self._recent: dict[int, tuple[int, int, PassCursor | None]] = {}  # cycle, offset and cursor, by count
+        self._sought: Batches | None = None  # the batches after `_start`, once `seek` has found them
+        self._recent: dict[int, _Done] = {}  # by count
+        self._expected = cursor.witness if cursor else None  # compared when its batch comes by
+        self.last_read_again: list[Any] = []  # the batch before `_start`, if `seek` has read it
 
     def next_pass(self) -> Generator[Any, None, None]:
         """Nothing is read before the first batch is asked for."""
@@ -51,17 +70,37 @@ class Epoch:
     def _counted(self) -> Generator[Any, None, None]:
         for batch, within in self._open():
             self.count, self._offset = self.count + 1, self._offset + 1
-            self._recent[self.count] = self._cycle, self._offset, within
+            self._note(batch, within)
             self._recent.pop(self.count - self._history, None)
             yield batch
         self.has_run_out = True
+
+    def _note(self, batch: Any, within: PassCursor | None) -> None:
+        reader, seen = self._reader, None
+        place, expected = Place(self._epoch, self._cycle, self._offset), self._expected
+        if reader.loader_id.stage == "train" and type(batch) is not Failed:
+            seen = Seen(place, reader.loader_id.rank, Excerpt(batch), reader.observed.step)
+        self._recent[self.count] = _Done(self._cycle, self._offset, within, seen)
+        if expected and (place_of(expected), expected.rank) == (place, reader.loader_id.rank):
+            self._expected = None
+            is_stand_in = (
+                reader.order is not None and reader.order.has_resumed_itself and not expected.indices
+            )
+            if not (is_stand_in or (seen and seen.excerpt.shows(expected))):
+                reader.observed.doubt(OTHER_VALUES)
+
+    def seek(self) -> None:
+        """Go to the start now, if the reader can skip there. The first pass does it otherwise."""
+        if self._start is not None and self._sought is None:
+            self._sought = self._skip_to(self._start)
 
     def _open(self) -> Batches | tuple[()]:
         if (start := self._start) is None:
             batches, self._resumed = self._resumed or self._read_from_start(), None
             return batches
-        self._start = None
-        rest = _peeked(self._skip_to(start) or self._fast_forward())
+        self.seek()
+        sought, self._start, self._sought, self.last_read_again = self._sought, None, None, []
+        rest = _peeked(sought or self._fast_forward(start))
         self._compare_opening(start)
         if not self._cycle:
             return rest or ()
@@ -82,17 +121,26 @@ class Epoch:
         if not self._cycles:
             self._cycle, self._offset = 0, done
         elif reader.order is not None and (length := length_of(reader)):
-            self._cycle, self._offset = (done - 1) // length, (done - 1) % length + 1
+            self._cycle, self._offset = place_after(done, length)
         elif start.cycle is not None and start.offset is not None:
             self._cycle, self._offset = start.cycle, start.offset
         else:
             return None
-        self._recent[done] = self._cycle, self._offset, start.within
-        return reader.read(self._epoch, self._cycle, self._offset, start.within)
+        self._recent[done] = _Done(self._cycle, self._offset, start.within)
+        if reader.order is None or self._expected is None:  # an iterable's workers check their own cursors
+            return reader.read(self._epoch, self._cycle, self._offset, start.within)
+        # A worker's first batch cannot show that it remembers. Until one has given two, all are read again.
+        first = self._offset - 1 if self._offset > reader.num_workers else 0
+        batches = reader.read(self._epoch, self._cycle, first, start.within)
+        for batch, within in itertools.islice(batches, self._offset - first - 1, self._offset - first):
+            self._note(batch, within)
+            self.last_read_again = [] if type(batch) is Failed else [batch]
+        return batches
 
-    def _fast_forward(self) -> Batches:
+    def _fast_forward(self, start: Cursor) -> Batches:
         """Read the batches that were done, and drop them."""
-        loader_id, left, within = self._reader.loader_id, self.count, None
+        loader_id, left = self._reader.loader_id, self.count
+        last: tuple[Any, PassCursor | None] = None, None
         batches = self._read_from_start()
         with tqdm(
             total=left, desc=f"Replaying the {loader_id}", unit="batch", disable=loader_id.rank > 0
@@ -101,34 +149,52 @@ class Epoch:
                 if (item := next(batches, None)) is not None:
                     if type(item[0]) is Failed:
                         raise item[0].error
-                    within, left, self._offset = item[1], left - 1, self._offset + 1
+                    last, left, self._offset = item, left - 1, self._offset + 1
                     bar.update()
                 elif self._cycles and self._offset:
                     batches = self._read_from_start()
                 else:
                     break
-        self._recent[self.count] = self._cycle, self._offset, within
+        self._compare_opening(start)
+        self._note(*last)
+        if left and self._expected:  # it has run out before the checkpoint's batch
+            self._reader.observed.doubt(OTHER_VALUES)
         return batches
 
     def _compare_opening(self, start: Cursor) -> None:
+        """An iterable's. `Order` compares a sampler's, since it decides there what to skip."""
         opening = self._reader.openings.get((self._epoch, self._cycle))
-        if opening and start.opening not in (None, opening):
-            self._reader.warn(
-                "It began this epoch in another order than before the checkpoint, so the rest of the epoch "
-                "repeats some samples and misses others. Let its order depend only on set_epoch and on "
-                "generators, and not on earlier passes or on state that training changes."
-            )
+        if self._reader.order is None and opening and start.opening not in (None, opening):
+            self._reader.observed.doubt(OTHER_ORDER)
 
     def cursor(self, count: int) -> Cursor:
         """What a later `Epoch` needs to go on after batch `count`."""
+        if self._start and count == self.count:
+            return dataclasses.replace(self._start, witness=self.witness(count) or self._start.witness)
         if count not in self._recent:
-            return self._start if self._start and count == self.count else Cursor()
-        cycle, offset, within = self._recent[count]
-        return Cursor(cycle, offset, self._reader.openings.get((self._epoch, cycle)), within)
+            return Cursor()
+        cycle, offset, within, _ = self._recent[count]
+        opening = self._reader.openings.get((self._epoch, cycle))
+        return Cursor(cycle, offset, opening, within, witness=self.witness(count))
+
+    def last_witness(self) -> Witness | None:
+        """Of the latest batch, if a later epoch can read that one again and may depend on it."""
+        done, reader = self._recent.get(self.count), self._reader
+        if (
+            done is None
+            or reader.order is None
+            or not (reader.may_remember_passes and reader.can_skip(done.within))
+        ):
+            return None
+        return self.witness(self.count)
+
+    def witness(self, count: int) -> Witness | None:
+        seen = self._recent[count].seen if count in self._recent else None
+        return seen.witness() if seen else None
 
     def tail(self) -> Tail | None:
         """The last batch, if the next epoch depends on where this one has left the loader."""
         if not (self._offset and self._reader.goes_on_after(has_run_out=self.has_run_out)):
             return None
         before = self._recent.get(self.count - 1) if self._offset > 1 else None
-        return Tail(self._epoch, self._cycle, self._offset - 1, before[2] if before else None)
+        return Tail(self._epoch, self._cycle, self._offset - 1, before.within if before else None)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import get_worker_info
 
+from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.context import SeedContext
 from lightning_seeds.generators.edges import instance_dict
@@ -50,6 +51,7 @@ class Report:
     ended: bool = False
     idle: bool = False
     changed_itself: bool = False  # starting the pass changed the dataset, as an in-place shuffle does
+    has_strayed: bool = False  # on its way to the request's cursor it got another batch than before
     cursor: WorkerCursor | None = None
     reseeded: dict[str, bytes | None] = field(default_factory=dict)
     rows: list[dict[str, bytes]] = field(default_factory=list)  # for `shuffles.overlap`
@@ -63,6 +65,20 @@ def has_own_state(dataset: Any) -> bool:
     except (AttributeError, TypeError, ValueError):
         return False
     return True
+
+
+def load_own_state(owner: Any, state: Any) -> None:
+    try:
+        owner.load_state_dict(copy.deepcopy(state))
+    except (LookupError, TypeError) as error:
+        raise SeedError(
+            f"The saved state of {type(owner).__name__} is damaged, or is that of other code: its "
+            f"load_state_dict raised {error!r}. Resume from another checkpoint."
+        ) from error
+
+
+def _content(batch: Any) -> str | None:
+    return found.hex() if (found := content_digest(batch)) else None
 
 
 @contextlib.contextmanager
@@ -195,7 +211,7 @@ class IterableFetcher(Fetcher):
             self._begin(request)
         report = Report(self.worker or 0, idle=request.idle, reseeded=self._reseeded)
         batch, drawn = None, set[str]()
-        self._noted = report.rows
+        self._report = report
         if not request.idle:
             with self._live_swap, self._live_context:
                 before = None
@@ -263,20 +279,28 @@ class IterableFetcher(Fetcher):
             at_start = copy.deepcopy(self.dataset.state_dict())
             if self._is_opaque:  # torchdata's loaders start a pass for that, and would hand it out next
                 iter(self.dataset)
-            self.dataset.load_state_dict(copy.deepcopy(cursor.state))
+            load_own_state(self.dataset, cursor.state)
             self._restart()
+            self._count = cursor.count - 1
             _, batch = self._next()
             self._count = cursor.count
-            if set(self._cursor(batch).check.split()) & set(cursor.check.split()):
+            again = self._cursor(batch)
+            if set(again.check.split()) & set(cursor.check.split()) and cursor.content in (
+                None,
+                again.content,
+            ):
                 return
             self.search_context.notes.append(
                 "The dataset's state_dict did not bring it back to the same place, so the batches before "
-                "the checkpoint were read again. Save in it the state of each generator that it holds."
+                "the checkpoint were read again. Save in it the state of each generator that it holds, and "
+                "any rows that it has buffered."
             )
             self.dataset.load_state_dict(at_start)
         self._restart()
         for _ in range(cursor.count if cursor else 0):
-            self._next()
+            _, batch = self._next()
+        if cursor and cursor.count and cursor.content not in (None, _content(batch)):
+            self._report.has_strayed = True
         # A loader's state may count its epochs, so even its first batch needs one to go back to.
         needs_state = cursor or (self._is_opaque and self.stateful)
         self._live_state = copy.deepcopy(self.dataset.state_dict()) if needs_state else None
@@ -286,8 +310,10 @@ class IterableFetcher(Fetcher):
         running = [state_digest(s) for s in self.sets[0].refs if not self._by_batch(s)]
         before, self._live_state = getattr(self, "_live_state", None), state
         # A loader's state may hold counters that a resume moves, so there an equal batch will do.
-        signs = [state, *filter(None, [content_digest(batch) if self._is_opaque else None])]
-        return WorkerCursor(self._count, before, " ".join(digest([sign, running]).hex() for sign in signs))
+        content = _content(batch)
+        signs = [state, *([bytes.fromhex(content)] if content and self._is_opaque else [])]
+        check = " ".join(digest([sign, running]).hex() for sign in signs)
+        return WorkerCursor(self._count, before, check, content)
 
     def _next(self, drawn: set[str] | None = None) -> tuple[bool, Any]:
         """Whether the pass has ended, and if not its next batch. `drawn` gets the paths that it drew from."""
@@ -296,7 +322,7 @@ class IterableFetcher(Fetcher):
         wanted = self._batch_size or 1
         rows = list(take(self._live_rows, wanted))
         if self._rows_to_note > 0:
-            self._noted += map(shuffles.fields_of, rows[: self._rows_to_note])
+            self._report.rows += map(shuffles.fields_of, rows[: self._rows_to_note])
             self._rows_to_note -= len(rows)
         if len(rows) < wanted:
             close = getattr(self._live_rows, "close", None) if self._is_opaque else None

@@ -13,6 +13,7 @@ from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.readers import Batches, Reader
 from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.loading.state import IterableCursor, PassCursor
+from lightning_seeds.loading.witness import OTHER_VALUES
 
 
 class IterableReader(Reader):
@@ -33,7 +34,6 @@ class IterableReader(Reader):
         self.torch_loader &= not is_opaque
         self.is_opaque, self._order_is_checked = is_opaque, False
         self._has_state = has_own_state(loader.dataset if self.torch_loader else loader)
-        self._outlives_pass = not self.num_workers or loader.persistent_workers
 
     def __len__(self) -> int:
         if self.loader_id.stage == "predict" and self.torch_loader and self.loader.drop_last:
@@ -58,7 +58,7 @@ class IterableReader(Reader):
 
     def goes_on_after(self, *, has_run_out: bool) -> bool:
         # An opaque loader's state may also hold its count of epochs, which we cannot set.
-        return self._has_state and self._outlives_pass and (self.is_opaque or not has_run_out)
+        return self._has_state and self.outlives_pass and (self.is_opaque or not has_run_out)
 
     def _check_order(self, report: Report, *, is_last: bool) -> bool:
         """Compare the workers' first rows, once there are enough. Returns whether to go on collecting."""
@@ -110,7 +110,9 @@ class IterableReader(Reader):
                         report, is_last=report.ended and running == {report.worker}
                     )
                 self._refuse_equal_workers(report, first_with)
-                self.observed.remembers |= report.changed_itself and self._outlives_pass
+                if report.has_strayed:
+                    self.observed.doubt(OTHER_VALUES)
+                self.observed.remembers |= report.changed_itself and self.outlives_pass
                 running -= {report.worker} if report.ended else set()
                 if not running:
                     return

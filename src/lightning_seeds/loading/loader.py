@@ -14,6 +14,7 @@ from lightning_seeds.generators.relations import Relations
 from lightning_seeds.generators.settings import Settings, check_scopes, check_streams, refuse_unmatched
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.loading import stored, torch_private
+from lightning_seeds.loading.continuation import is_restored_by_user
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.loader_id import STAGES, LoaderId
 from lightning_seeds.loading.sequences import unchanged
@@ -67,10 +68,18 @@ class SeededLoader:
         driver, state = self._seeds_driver, DataState.read(state_dict)
         if (saved := state.loaders.get(driver.loader_id.name)) is None:
             raise SeedError(f"The state is that of another loader. Pass name={min(state.loaders)!r}.")
-        changes = [*state.seed_changes(driver.settings), *driver.changes(saved, layout=state.batches > 0)]
+        driver.meet(saved)
+        epoch, done = state.epoch, state.batches
+        changes = [*state.seed_changes(driver.settings), *driver.data_changes(saved)]
+        changes += driver.layout_changes(saved) if done else ()
         if changes:
             raise SeedError(f"Cannot load this state: {changes[0]} To start afresh, call set_epoch instead.")
-        driver.open_epoch(state.epoch, state.batches, driver.restore(saved, state.epoch))
+        verifies = state.scopes == dict(driver.settings.scopes) and not is_restored_by_user(driver.reader)
+        if done:
+            driver.expect(saved, epoch, done, [done], cycles=False)
+        elif verifies:
+            driver.verify_between_epochs(saved, may_be_changed=True)
+        driver.open_epoch(epoch, done, driver.restore(saved, epoch, verifies=verifies and done > 0))
 
 
 class _SeededIterable(SeededLoader, View):

@@ -18,6 +18,7 @@ from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import package_of
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.shuffle import Shuffle
+from lightning_seeds.loading import self_resume
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.samplers import SamplerRunner, shards_itself
 from lightning_seeds.loading.sequences import length_of, position_of, unchanged
@@ -118,6 +119,8 @@ class Order:
         entropy_scope = "rank" if self.per_rank else "shared"
         self.runner = SamplerRunner(sampler, self.path, search_context, loader_id, rule, entropy_scope)
         self.first_units: list[Any] = []  # of the latest pass, for comparing ranks
+        self.saved_pass: self_resume.SavedPass | None = None
+        self.has_resumed_itself = False  # the sampler, in `saved_pass`
 
     @property
     def batch_size(self) -> int:
@@ -125,7 +128,7 @@ class Order:
         batches: Any = self._loader.batch_sampler
         return 1 if batches is None or self._whole_batches else int(batches.batch_size)
 
-    def _units(self) -> int:
+    def units(self) -> int:
         sized: Any = self.sampler.dataset if type(self.sampler) is DistributedSampler else self.runner
         return len(sized)
 
@@ -138,7 +141,13 @@ class Order:
         return -(-units // self.world_size) if self._pad else len(range(self.rank, units, self.world_size))
 
     def __len__(self) -> int:
-        return -(-self._share(self._units()) // self.batch_size)
+        return -(-self._share(self.units()) // self.batch_size)
+
+    @property
+    def last_length(self) -> int | None:
+        """The length as a custom sampler has last given it."""
+        units = self.runner.last_length
+        return None if units is None else -(-self._share(units) // self.batch_size)
 
     def steps(self, epoch: int, cycle: int, skip: int, warn: Callable[[str], None]) -> Iterator[Step]:
         """This rank's steps of one pass, after the first `skip`."""
@@ -147,7 +156,7 @@ class Order:
         return self._computed(epoch, cycle, skip)
 
     def _computed(self, epoch: int, cycle: int, skip: int) -> Iterator[Step]:
-        units, size = self._units(), self.batch_size
+        units, size = self.units(), self.batch_size
         self.runner.search()
         scope = "rank" if any(ref.scope == "rank" for ref in self.runner.generators.refs) else "shared"
         key = self.runner.loader_id.key(scope, epoch, cycle)
@@ -165,11 +174,31 @@ class Order:
                 yield Step(indices[first : first + size], repeats[first : first + size])
 
     def _drawn(self, epoch: int, cycle: int, warn: Callable[[str], None]) -> Iterator[Step]:
+        width, keep = self.batch_size * self.world_size, list if self._whole_batches else unchanged
+        grown = self_resume.growth(self.runner.first_numbers, self.runner.numbers())
+        chunks, saved = self.runner.chunks(epoch, cycle, width, keep, warn), self.saved_pass
+        if saved is None or (saved.epoch, saved.cycle) != (epoch, cycle):
+            yield from self._dealt(chunks, epoch, cycle)
+            return
+        head = list(itertools.islice(chunks, -(-saved.width // width)))
+        begins_alike = digest(list(itertools.chain(*head))[: saved.width]).hex() == saved.opening
+        steps = self._dealt(itertools.chain(head, chunks), epoch, cycle)
+        if not begins_alike:
+            world_size = self._loader_id.world_size
+            done, steps = self_resume.done_before(
+                saved, steps, grown, self.last_length or length_of(self), world_size
+            )
+            if done:  # others take the place of its steps, so that every way of skipping drops those
+                self.has_resumed_itself, self.openings[epoch, cycle] = True, saved.opening
+                first = list(itertools.islice(steps, 1))
+                yield from ([saved.last_step] if saved.last_step else first) * done + first
+        yield from steps
+
+    def _dealt(self, chunks: Iterator[list[Any]], epoch: int, cycle: int) -> Iterator[Step]:
         tally = _Tally(length_of(self._loader.dataset) or 0)
-        world, head = self.world_size, list[Any]()
-        width, keep = self.batch_size * world, list if self._whole_batches else unchanged
+        world, head, width = self.world_size, list[Any](), self.batch_size * self.world_size
         self.first_units = []
-        for units in self.runner.chunks(epoch, cycle, width, keep, warn):
+        for units in chunks:
             self.first_units += units[: FIRST_UNITS - len(self.first_units)]
             if self._drop_last and len(units) < width:
                 return

@@ -1,5 +1,6 @@
 """One pass over a loader: a reader sends requests to a fetcher and yields the batches that come back."""
 
+import collections
 import contextlib
 import sys
 from abc import ABC, abstractmethod
@@ -36,12 +37,14 @@ Batches = Generator[tuple[Any, PassCursor | None], None, None]
 class Observed:
     """What a reader has seen of its loader, for the checks that compare loaders, ranks and runs."""
 
+    doubt: Callable[[str], None]  # hears of each sign that a resume does not continue the data
     drawn: set[str] = field(default_factory=set)  # see `FetchResult.drawn`
     is_watching_draws: bool = False  # in all batches, and not only in the first
     doubt_if_globals_are_drawn: str | None = None
     # By worker, from an iterable's first pass.
     shards: dict[int, shuffles.Shard] = field(default_factory=dict)
     indices: list[list[Any]] = field(default_factory=list)  # of each batch of `predict`, for its writers
+    step: Step | None = None  # of the latest batch
     pulled: int = 0  # batches that a subclass has taken from beneath it
     remembers: bool = False  # these two are as in `Cursor`
     keeps_iterator: bool = False
@@ -60,7 +63,7 @@ class Reader(ABC):
     ) -> None:
         self.loader, self.settings, self.loader_id, self.warn = loader, settings, loader_id, warn
         self.relations = Relations()
-        self.observed = Observed()
+        self.observed = Observed(warn)
         self.torch_loader = isinstance(loader, DataLoader)  # and we do its work, from its settings
         self.openings = Openings()
         self._barren: set[tuple[str, int]] = set()
@@ -91,6 +94,15 @@ class Reader(ABC):
     @property
     def num_workers(self) -> int:
         return self.loader.num_workers if self.torch_loader else 0
+
+    @property
+    def outlives_pass(self) -> bool:
+        """Whether the next pass reads the same copy of the dataset as this one."""
+        return not self.num_workers or bool(self.loader.persistent_workers)
+
+    @property
+    def may_remember_passes(self) -> bool:
+        return self.outlives_pass
 
     def fetching_refs(self) -> list[GeneratorRef]:
         """The generators of the dataset and the collate function, and the global ones."""
@@ -186,9 +198,9 @@ class Reader(ABC):
         self._persistent = None
 
 
-def _noted(steps: Iterator[Step], sent: list[list[Any]]) -> Iterator[Step]:
+def _noted(steps: Iterator[Step], sent: collections.deque[Step]) -> Iterator[Step]:
     for step in steps:
-        sent.append(step.indices)
+        sent.append(step)
         yield step
 
 
@@ -220,13 +232,18 @@ class MapReader(Reader):
 
     def read(self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None) -> Batches:
         self.observed.indices, self.observed.rows = [], None
-        steps = self.order.steps(epoch, cycle, skip, self.warn)
-        steps = _noted(steps, self.observed.indices) if self.loader_id.stage == "predict" else steps
-        requests = (
-            map_fetcher.MapRequest(epoch, cycle, number, step) for number, step in enumerate(steps, skip)
-        )
+        yield from self.read_steps(epoch, cycle, skip, self.order.steps(epoch, cycle, skip, self.warn))
+
+    def read_steps(self, epoch: int, cycle: int, first: int, steps: Iterator[Step]) -> Batches:
+        """The batches of `steps`, numbered from `first`."""
+        sent: collections.deque[Step] = collections.deque()
+        numbered = enumerate(_noted(steps, sent), first)
+        requests = (map_fetcher.MapRequest(epoch, cycle, number, step) for number, step in numbered)
         with self._running(requests, (epoch, cycle)) as results:
             for result in results:
+                self.observed.step = step = sent.popleft() if sent else None  # or the sampler has raised
+                if step and self.loader_id.stage == "predict":
+                    self.observed.indices.append(step.indices)
                 if type(result) is not Failed:
                     self._receive(result)
                 yield result if type(result) is Failed else result.batch, None

@@ -18,17 +18,23 @@ from lightning_seeds.loading.sequences import length_of, take
 _MOST_REHEARSED = 20_000_000  # units, over all earlier epochs: some seconds of work
 
 
-def shards_itself(sampler: Any) -> bool:
+def _layers(sampler: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The sampler and those that it wraps, each with its attributes."""
     for _ in range(8):
-        if isinstance(sampler, DistributedSampler):
-            return True
         state = {name.lstrip("_"): value for name, value in getattr(sampler, "__dict__", {}).items()}
+        yield sampler, state
+        sampler = state.get("sampler", state.get("batch_sampler"))
+
+
+def shards_itself(sampler: Any) -> bool:
+    for layer, state in _layers(sampler):
+        if isinstance(layer, DistributedSampler):
+            return True
         sizes = (state.get(name) for name in ("num_replicas", "world_size", "num_processes"))
         if {"rank", "global_rank", "process_index"} & set(state) and any(
             isinstance(size, int) and size > 1 for size in sizes
         ):
             return True
-        sampler = state.get("sampler", state.get("batch_sampler"))
     return False
 
 
@@ -53,7 +59,26 @@ class SamplerRunner:
         self.is_stock = type(sampler).__module__.startswith("torch.utils.data")
         self._told: int | None = None
         self._unread = loader_id.first_epoch  # the first epoch that the sampler has not run
+        # As the uninterrupted run built it. A resumed run may build it with a count of what was consumed.
+        self.first_numbers = self.numbers()
+        self._knows_its_past = False
+        self.last_length: int | None = None  # asking again in the middle of a pass could change the sampler
         self.search()
+
+    def numbers(self) -> dict[str, int]:
+        return {
+            f"{depth}.{name}": value
+            for depth, (_, state) in enumerate(_layers(self._sampler))
+            for name, value in state.items()
+            if type(value) is int and value >= 0
+        }
+
+    def meet(self, first_numbers: dict[str, int]) -> None:
+        """Take over `first_numbers` from a checkpoint. A sampler that was given a count is not rehearsed."""
+        self._knows_its_past |= any(
+            n and first_numbers.get(name) == 0 for name, n in self.first_numbers.items()
+        )
+        self.first_numbers = first_numbers
 
     def search(self) -> None:
         self._search_context = self._new_search_context()
@@ -96,13 +121,13 @@ class SamplerRunner:
         if self._told is None:  # so that the sampler sees one sequence of calls, whoever asks first
             self._tell(self._settings.varied(self._loader_id.stage, self._loader_id.first_epoch))
         with self._seeded(self._told or 0, 0, "len")():  # some samplers build their batches here
-            return len(self._sampler)
+            self.last_length = len(self._sampler)
+        return self.last_length
 
     def set_epoch(self, epoch: int) -> None:
         """Tell the sampler once. It first runs any epochs that it has missed, as it may build on them."""
-        missed = (
-            range(self._unread, epoch) if self._loader_id.stage == "train" and not self.is_stock else range(0)
-        )
+        may_build = self._loader_id.stage == "train" and not (self.is_stock or self._knows_its_past)
+        missed = range(self._unread, epoch) if may_build else range(0)
         if missed and (size := length_of(self)) and size * len(missed) <= _MOST_REHEARSED:
             for earlier in missed:
                 self._tell(earlier)

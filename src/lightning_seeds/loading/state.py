@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings
+from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import STREAM_VERSION
 from lightning_seeds.loading import stored
 from lightning_seeds.loading.stored import optional, stored_as
@@ -22,6 +24,7 @@ class WorkerCursor:
     count: int  # of the batches that it has given in this pass
     state: Any  # the dataset's, from before the last of those. None if that was the first
     check: str  # digests of what came of that batch, one of which it must give again
+    content: str | None = optional()  # a digest of the batch itself, which it must give too
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class IterableCursor:
 
     workers: list[WorkerCursor | None] = stored_as("bookmarks")
     turn: int = 0
+
+    def __post_init__(self) -> None:
+        if self.turn >= len(self.workers):
+            stored.damaged("turn" if self.workers else "bookmarks", self.turn if self.workers else [])
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,20 @@ class Tail:
 
 
 @dataclass(frozen=True)
+class Witness:
+    """The last batch that one rank was given. See `witness.Excerpt` for `digest` and `sums`."""
+
+    epoch: int
+    cycle: int
+    offset: int
+    rank: int
+    digest: str
+    sums: list[float]
+    indices: list[Any] | None = optional()  # with these two it can be fetched under any layout
+    repeats: list[int] | None = optional()
+
+
+@dataclass(frozen=True)
 class Cursor:
     """What a loader needs to go on, besides its epoch and the count of batches done."""
 
@@ -74,10 +95,25 @@ class Cursor:
     tail: Tail | None = optional()
     remembers: bool = optional(False)  # starting a pass changes the dataset, as an in-place shuffle does
     keeps_iterator: bool = optional(False)  # the loader reads on from one iterator in each epoch
+    # Release 0.1.0 saved none of the following.
+    witness: Witness | None = optional()
+    sampler_numbers: dict[str, int] | None = optional()  # see `SamplerRunner.first_numbers`
+    seal: str | None = optional()  # of `within` and `tail`, since only their owner knows a state's keys
 
     def __post_init__(self) -> None:
         if (self.cycle is None) != (self.offset is None):
             stored.damaged("cycle" if self.cycle is None else "offset")
+
+    def _digest(self) -> str | None:
+        held = [self.within, self.tail]
+        return digest(stored.write(held)).hex() if any(held) else None
+
+    def sealed(self) -> Cursor:
+        return dataclasses.replace(self, seal=self._digest())
+
+    def check_seal(self) -> None:
+        if self.seal not in (None, self._digest()):
+            stored.damaged("mark", stored.write(self.within or self.tail))
 
 
 @dataclass(frozen=True)
@@ -97,6 +133,11 @@ class LoaderState:
     members: str | None = optional()  # as in `Rows`. None if the indices have changed during the run
     order: str | None = optional()
     is_opaque: bool | None = optional()  # it was iterated as it is, since we cannot do its work
+    pass_length: int | None = optional()  # in batches, of a custom sampler
+
+    def __post_init__(self) -> None:
+        for cursor in (self.cursor, *self.own_cursors.values()):
+            cursor.check_seal()
 
     def cursor_of(self, rank: int) -> Cursor:
         """A rank that has none is fast-forwarded."""

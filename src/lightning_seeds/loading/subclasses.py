@@ -25,7 +25,7 @@ from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.contents import content_digest
 from lightning_seeds.loading.fetcher import Fetcher
-from lightning_seeds.loading.iterable_fetcher import IterableFetcher, has_own_state
+from lightning_seeds.loading.iterable_fetcher import IterableFetcher, has_own_state, load_own_state
 from lightning_seeds.loading.order import Order
 from lightning_seeds.loading.passes import Failed, Pass, surviving
 from lightning_seeds.loading.readers import Batches, Reader
@@ -137,6 +137,10 @@ class SubclassReader(Reader):
             return False
         return self.inner.can_skip(cursor.inner) or bool(cursor.own and cursor.own.suffices)
 
+    @property
+    def may_remember_passes(self) -> bool:
+        return True  # its own code runs in this process
+
     def goes_on_after(self, *, has_run_out: bool) -> bool:
         return self._keeps_position
 
@@ -169,7 +173,7 @@ class SubclassReader(Reader):
     def _load(self, state: Any, epoch: int, skip: int) -> IterableCursor:
         """Load the loader's own position, and return the cursor for `inner`."""
         cast(IterableFetcher, self.inner.fetcher()).seed_by_integer(epoch)
-        self.loader.load_state_dict(copy.deepcopy(state))
+        load_own_state(self.loader, state)
         self._keeps_position, workers = True, max(1, self.num_workers)
         # The iterator that ours replaces would have gone on with the worker whose turn it is.
         turn = skip % workers if torch_private.iterator_is_superseded(self.loader) else 0
@@ -184,7 +188,7 @@ class SubclassReader(Reader):
         state, skip = (own.before, skip - 1) if is_tested else (own.state, skip)
         batches = self._batches(_Supply(epoch, cycle, skip, self._load(state, epoch, skip), state))
         if is_tested and _check(next(batches, (None,))[0]) != own.check:
-            self.warn(
+            self.observed.doubt(
                 f"{self._name}'s own state_dict did not bring it back to the same batch, so the rest of the "
                 "epoch may repeat some samples and miss others. Resume from an epoch-end checkpoint."
             )

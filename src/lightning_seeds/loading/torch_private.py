@@ -111,9 +111,18 @@ def end_workers(loader: DataLoader[Any], iterator: object) -> None:
     loader._iterator = None
 
 
+def default_store() -> Any:
+    """The key-value store through which the ranks found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def writes_to(tensor: torch.Tensor) -> int:
     """A number that grows whenever `tensor` is changed in place."""
     return tensor._version
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase)
 
 
 def is_saved_buffer(owner: torch.nn.Module, name: str) -> bool:

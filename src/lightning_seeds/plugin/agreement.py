@@ -15,7 +15,7 @@ from lightning_seeds.loading.readers import Reader
 from lightning_seeds.loading.samplers import shards_itself
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.plugin import ranks
-from lightning_seeds.plugin.loops import overfits
+from lightning_seeds.plugin.loops.trainer import overfits
 
 _COMPARED_SHARDS = 4  # so many ranks, and workers of each, show an overlap as well as all would
 

@@ -14,7 +14,7 @@ from lightning_seeds.generators.settings import Settings, refuse_unmatched
 from lightning_seeds.loading.readers import Reader
 from lightning_seeds.plugin import ranks
 from lightning_seeds.plugin.hooks import datamodule_generators
-from lightning_seeds.plugin.loops import datamodule_of
+from lightning_seeds.plugin.loops.trainer import datamodule_of
 from lightning_seeds.plugin.options import Options
 from lightning_seeds.plugin.patches import Patch
 from lightning_seeds.plugin.summary import summary

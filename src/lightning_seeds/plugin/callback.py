@@ -1,6 +1,6 @@
 """SeedCallback."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import lightning.pytorch
@@ -10,8 +10,16 @@ from lightning_seeds.generators.settings import check_scopes, check_streams
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.plugin.options import HasOptions, Options
 from lightning_seeds.plugin.predictions import PredictionCount
-from lightning_seeds.plugin.resume import STATE_KEY
+from lightning_seeds.plugin.run_state import STATE_KEY
 from lightning_seeds.plugin.session import open_session, session_of
+
+
+def _passing_on(hook: str) -> Callable[..., None]:
+    def method(self: Any, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        if trainer.state.fn == "fit" and (session := session_of(trainer)):
+            session.resumer.hear(hook)
+
+    return method
 
 
 class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
@@ -58,9 +66,14 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         open_session(trainer).log_seed()
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            open_session(trainer).resumer.tracker.validated()
+    on_train_epoch_start = _passing_on("on_train_epoch_start")
+    on_train_epoch_end = _passing_on("on_train_epoch_end")
+    on_validation_start = _passing_on("on_validation_start")
+    on_validation_epoch_start = _passing_on("on_validation_epoch_start")
+    on_validation_batch_start = _passing_on("on_validation_batch_start")
+    on_validation_batch_end = _passing_on("on_validation_batch_end")
+    on_validation_epoch_end = _passing_on("on_validation_epoch_end")
+    on_validation_end = _passing_on("on_validation_end")
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # Not `state_dict`: the position belongs to the Trainer, and one callback may serve several.
@@ -71,8 +84,8 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
         if trainer.state.fn != "fit":
             return
         session = open_session(trainer)
-        if (state := checkpoint["callbacks"].get(STATE_KEY)) is not None:
-            session.resume(state, strict=self.seed_options.strict_resume)
+        if checkpoint["callbacks"].get(STATE_KEY) is not None:
+            session.resume(checkpoint, strict=self.seed_options.strict_resume)
         else:
             session.warn(
                 "The checkpoint was made without SeedCallback. Training goes on with seeded data, but in "

@@ -7,7 +7,8 @@ from lightning_seeds.loading.readers import Reader
 from lightning_seeds.plugin import agreement, replicas
 from lightning_seeds.plugin.holdout import Trained
 from lightning_seeds.plugin.hooks import hook_use
-from lightning_seeds.plugin.loops import Loops, datamodule_of, overfits
+from lightning_seeds.plugin.loops.counters import Loops
+from lightning_seeds.plugin.loops.trainer import datamodule_of, overfits
 
 # Optimizer steps of this process. The first may have a learning rate of 0, and the later ones see more rows.
 _CHECKED_STEPS = (1, 8, 64, 512)

@@ -15,7 +15,7 @@ from lightning_seeds.generators.registry import adapter_for
 from lightning_seeds.generators.reseeding import Reseeder, Saved
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.memo import ObjectMemo
-from lightning_seeds.plugin.loops import reload_interval
+from lightning_seeds.plugin.loops.trainer import reload_interval
 
 _RULE = Rule("split", "shared", ("shared", "off"))
 

@@ -19,7 +19,8 @@ from lightning_seeds.loading.views import viewed
 from lightning_seeds.plugin import ranks
 from lightning_seeds.plugin.agreement import check_dealing
 from lightning_seeds.plugin.by_rank import seeded_by_rank
-from lightning_seeds.plugin.loops import COMBINED, Loops, combine, leaf_names, mode_of, recombine
+from lightning_seeds.plugin.loops.combined import COMBINED, combine, leaf_names, mode_of, recombine
+from lightning_seeds.plugin.loops.counters import Loops
 
 
 class DriverFactory:

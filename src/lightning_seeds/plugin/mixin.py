@@ -15,7 +15,8 @@ from lightning_seeds.loading.loader import driver_of, process_layout, seeded_loa
 from lightning_seeds.loading.loader_id import STAGES, LoaderId
 from lightning_seeds.plugin.hooks import reload_epoch, split_stream
 from lightning_seeds.plugin.loaders import DriverFactory
-from lightning_seeds.plugin.loops import COMBINED, combine, datamodule_of, recombine
+from lightning_seeds.plugin.loops.combined import COMBINED, combine, recombine
+from lightning_seeds.plugin.loops.trainer import datamodule_of
 from lightning_seeds.plugin.options import PINNED, options_of, resolve
 from lightning_seeds.plugin.ranks import data_parallel_layout
 from lightning_seeds.plugin.session import open_session, session_of

@@ -18,7 +18,7 @@ from lightning_seeds.generators.relations import rank_key
 from lightning_seeds.generators.reseeding import Reseeder, Saved
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.tree import SeedTree
-from lightning_seeds.plugin.loops import datamodule_of
+from lightning_seeds.plugin.loops.trainer import datamodule_of
 
 _RULE = Rule("model", "rank", ("rank", "shared", "off"))
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")

@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings, check_scopes
 from lightning_seeds.keys.tree import check_seed
-from lightning_seeds.plugin.loops import callbacks_of
+from lightning_seeds.plugin.loops.trainer import callbacks_of
 from lightning_seeds.plugin.predictions import PredictionCount
 
 

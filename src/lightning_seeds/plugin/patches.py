@@ -13,11 +13,11 @@ class Patch:
 
     def __init__(self, owner: object, name: str, around: Around) -> None:
         self._owner, self._name, self._around = owner, name, around
-        self._original, self._was_own = getattr(owner, name), name in vars(owner)
+        self.original, self._was_own = getattr(owner, name), name in vars(owner)
         setattr(owner, name, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._around(functools.partial(self._original, *args, **kwargs), *args)
+        return self._around(functools.partial(self.original, *args, **kwargs), *args)
 
     def __reduce__(self) -> Any:
         return getattr, (self._owner, self._name)
@@ -26,7 +26,7 @@ class Patch:
         if vars(self._owner).get(self._name) is not self:  # someone has wrapped it since, and still calls it
             self._around = lambda run, *args: run()
         elif self._was_own:
-            setattr(self._owner, self._name, self._original)
+            setattr(self._owner, self._name, self.original)
         else:
             delattr(self._owner, self._name)
 

@@ -8,20 +8,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin.saved_state import is_plain
 
 _SAMPLED = 64  # elements of each parameter
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _replicated(ddp: DistributedDataParallel) -> Iterator[tuple[str, torch.Tensor]]:
-    """A subclass of Parameter's data, such as a DTensor, is sharded or quantised in a way of its own."""
     for name, parameter in ddp.module.named_parameters():
-        is_plain = type(parameter.data) is torch.Tensor and parameter.layout == torch.strided
-        if parameter.requires_grad and is_plain and name not in ddp.parameters_to_ignore:
+        if parameter.requires_grad and is_plain(parameter) and name not in ddp.parameters_to_ignore:
             yield name, parameter.data
 
 
-def _checksum(weight: torch.Tensor) -> bytes:
+def checksum(weight: torch.Tensor) -> bytes:
     """The sum of the bits sees a change anywhere, and the sample sees changes that cancel in that sum."""
     weight = torch.view_as_real(weight) if weight.is_complex() else weight
     bits = weight.view(_INTEGERS[weight.element_size()]).reshape(-1)
@@ -33,7 +32,7 @@ def drift(trainer: Trainer) -> str | None:
     ddp = trainer.strategy.model
     if not isinstance(ddp, DistributedDataParallel) or ddp.process_group.size() != trainer.world_size:
         return None
-    ours = {name: _checksum(weight) for name, weight in _replicated(ddp)}
+    ours = {name: checksum(weight) for name, weight in _replicated(ddp)}
     if len(set(ranks.gather(trainer, digest(ours)))) == 1:
         return None
     everyone = ranks.gather(trainer, ours)

@@ -1,203 +1,184 @@
-"""Writes a run's position into a checkpoint, and continues from it."""
+"""Leads one `fit` through its epochs, the first of them from where a checkpoint left off."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable
 from typing import Any
 
-import torch
+from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.loading import stored
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.loader import driver_of
-from lightning_seeds.loading.state import Cursor, DataState, LoaderState
-from lightning_seeds.plugin import ranks
-from lightning_seeds.plugin.hooks import reload_epoch
-from lightning_seeds.plugin.loops import Loops, mode_of, reload_interval
-from lightning_seeds.plugin.position import Position, Tracker
+from lightning_seeds.plugin import batch_end, inexact, listeners, stops
+from lightning_seeds.plugin.catch_up import CatchUp
+from lightning_seeds.plugin.loops import callbacks
+from lightning_seeds.plugin.loops.combined import mode_of, recombine
+from lightning_seeds.plugin.loops.counters import Loops
+from lightning_seeds.plugin.loops.restart import Restart
+from lightning_seeds.plugin.mailbox import Mailbox
+from lightning_seeds.plugin.position import VALIDATION_HOOKS, Position
+from lightning_seeds.plugin.recorder import Recorder, limits_of
+from lightning_seeds.plugin.resumed_data import ResumedData
+from lightning_seeds.plugin.run_state import RunState
+from lightning_seeds.plugin.saved_state import Restored, Snapshot
 from lightning_seeds.plugin.step_map import StepMap
-
-STATE_KEY = "lightning_seeds.SeedCallback"
-_WAY_OUT = " To go on regardless, from the start of that epoch, pass SeedCallback(strict_resume=False)."
-
-
-@dataclass(frozen=True)
-class Records:
-    """What a checkpoint holds of the run so far, besides its position."""
-
-    step_map: StepMap | None = stored.stored_as("schedule")
-    trained: dict[str, str] | None = stored.optional()  # see `holdout.Trained`
-    by_rank: list[str] | None = stored.optional()  # the keys of `Relations.by_rank`
-
-
-@dataclass(frozen=True)
-class RunState:
-    """Our entry in a checkpoint. Its three parts are stored side by side in one dict."""
-
-    data: DataState
-    position: Position
-    records: Records
-
-    @classmethod
-    def read(cls, state: object) -> "RunState":
-        return cls(DataState.read(state), stored.read(Position, state), stored.read(Records, state))
-
-    def write(self) -> dict[str, Any]:
-        return {**stored.write(self.data), **stored.write(self.position), **stored.write(self.records)}
 
 
 class Resumer:
-    """Opens the epochs of one `fit`, the first of them where a checkpoint left off.
+    """Lightning restores in stages, and so does this: `load` when the checkpoint is read, `enter` when the
+    loops begin, `start_epoch` around the start hooks, and `open_epoch` after them.
 
-    A resume has three steps, since Lightning restores in stages: `load` when the checkpoint is read, `enter`
-    when the loops begin, and `open_epoch` after the epoch's start hooks.
+    Each `run` is Lightning's own part of the loop.
     """
 
-    def __init__(self, loops: Loops, settings: Settings, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, loops: Loops, settings: Settings, mailbox: Mailbox, warn: Callable[[str], None]
+    ) -> None:
         self._loops, self._trainer, self._settings, self._warn = loops, loops.trainer, settings, warn
-        self.tracker = Tracker(loops)
-        self._loaded: RunState | None = None  # until its epoch is open
-        self._has_entered = self._is_reseeded = self._is_rebuilt = False
-        self._is_strict = True
-        self._drivers: list[LoaderDriver] = []
+        self._recorder = Recorder(loops, settings, mailbox, warn)
+        self.restored = Restored(self._trainer)
+        self._data: ResumedData | None = None  # until the checkpoint's epoch is open
+        self._unreported: ResumedData | None = None  # and then until the first step
+        self._restart: Restart | None = None  # these two, until that epoch has ended
+        self._catch_up: CatchUp | None = None
+        self._inner_counts: list[dict[str, Any]] = []
+        self._ending: dict[str, list[str]] = {}  # for an end hook that comes after no step, who is to get it
         self._resumed_at_end_of: int | None = None
-        self._step_map: StepMap | None = None
+        self._reads: list[int] = []  # `Loops.fetched`, at the resume and after each of the first two steps
 
     def state(self) -> RunState:
-        if self._loaded is not None:
-            return self._loaded
-        position = self.tracker.position()
-        done = None if position.is_last or position.epoch != self.tracker.epoch else position.batches
-        loaders = {driver.loader_id.name: driver.save(done) for driver in self._drivers}
-        # After an exception the other ranks may never arrive. Those with no cursor are fast-forwarded.
-        if any(saved.per_rank for saved in loaders.values()) and not self._trainer.interrupted:
-            everyone = ranks.gather(self._trainer, {name: s.own_cursors for name, s in loaders.items()})
-            for name, saved in loaders.items():
-                cursors = {rank: cursor for theirs in everyone for rank, cursor in theirs[name].items()}
-                loaders[name] = dataclasses.replace(saved, own_cursors=cursors)
-        data = DataState.of(self._settings, position.epoch, position.batches, loaders)
-        return RunState(data, position, Records(self._step_map))
+        if self._catch_up and self._catch_up.is_behind:
+            return self._catch_up.state
+        if self._data is None:
+            return self._recorder.state()
+        loaded, tracker = self._data.state, self._recorder.tracker
+        if tracker.has_run_ended:
+            return loaded.at(dataclasses.replace(loaded.position, ended="run"))
+        is_starting = tracker.phase != "before" and (
+            not loaded.position.has_started or loaded.position.hook == "on_train_epoch_start"
+        )
+        return loaded.at(tracker.at_start(loaded.position)) if is_starting else loaded
+
+    def hear(self, hook: str) -> None:
+        self._recorder.tracker.hear(hook)
+
+    def before_checkpoint(self) -> None:
+        if self._catch_up:
+            self._catch_up.put_back()
+
+    def close(self, error: BaseException | None) -> None:
+        if error:
+            self._recorder.tracker.interrupted(error)
+            self.before_checkpoint()
+        if self._restart:
+            self._restart.undo()
 
     def load(self, state: RunState, *, strict: bool) -> None:
-        changes = list(state.data.seed_changes(self._settings))
-        self._is_strict, self._is_reseeded = strict, bool(changes)
-        self._refuse(changes)
-        if has_other_scopes := state.data.scopes != dict(self._settings.scopes):
-            self._warn(
-                f"The checkpoint was made with scopes={state.data.scopes}, so the generators whose scope "
-                "has changed draw differently from here on."
-            )
-        self._loaded = state
-        self._step_map = None if changes or has_other_scopes else state.records.step_map
-
-    def _refuse(self, changes: list[str]) -> None:
-        if changes and self._is_strict:
-            raise SeedError(f"Cannot resume from this checkpoint: {changes[0]}{_WAY_OUT}")
-        if changes:
-            self._warn(
-                "This is a new run from the checkpoint's weights, and from the start of its epoch: "
-                f"{changes[0]}"
-            )
+        self._data = ResumedData(
+            self._loops, self._settings, state, self.restored, self._warn, is_strict=strict
+        )
 
     def enter(self, drivers: Callable[[], list[LoaderDriver]]) -> None:
         """Set the loops to the start of the checkpoint's epoch, and check that the loaders still fit."""
-        if (loaded := self._loaded) is None:
+        self._recorder.begin_run()
+        if (data := self._data) is None:
             return
-        position = self._finish_earlier_epoch(loaded.position)
-        self._build_loaders(position)
-        ours = list(self._changes(position, loaded.data.loaders, drivers()))
-        changes = [change for theirs in ranks.gather(self._trainer, ours) for change in theirs]
-        self._refuse(changes)
-        if changes:
-            self._step_map = None
-        if (changes or self._is_reseeded) and not position.is_last:
-            position = dataclasses.replace(position, batches=0, pending="nothing")
-        for text in self._inexact(position):
+        loops, position = self._loops, data.state.position
+        if position.ended is None and position.rewound and (now := loops.counters()).ended < now.batches:
+            position = dataclasses.replace(position, pending="validation")  # release 0.1.0 did not note that
+        self._restart = Restart(self._trainer)
+        loops.forget_open_calls(in_validation=position.hook in VALIDATION_HOOKS)
+        self._inner_counts = loops.inner_counts()
+        is_swapped_back = self._put_back(data.state)
+        data.state = data.state.at(self._finish_earlier_epoch(data.state.at(position)))
+        data.build(drivers)
+        for text in inexact.reasons(loops, data.state, is_swapped_back=is_swapped_back):
             self._warn(text)
-        data = DataState.of(self._settings, position.epoch, position.batches, loaded.data.loaders)
-        self._loaded, self._has_entered = RunState(data, position, loaded.records), True
+        if loops.is_done:
+            data.state = data.state.at(self._finish_run(data.state, self._restart))
+        elif data.state.records.stop_effects:
+            stops.undo(self._trainer, data.state.records.stop_effects)
+        position = data.state.position
+        loops.pass_over(position.batches, position.total_batches, is_last=position.is_last)
+        if position.has_started and self._trainer.current_epoch == position.epoch:
+            loops.count_epoch_as_started()
 
-    def _finish_earlier_epoch(self, position: Position) -> Position:
+    def _put_back(self, state: RunState) -> bool:
+        """What Lightning has not restored. Returns whether averaged weights were swapped out."""
+        trainer, position, records, recorder = self._trainer, state.position, state.records, self._recorder
+        recorder.batch_end.resume(records.changers)
+        if recorder.switches:
+            recorder.switches.set(records.switches or {})
+        for swa, epoch in callbacks.unstarted_averagers(trainer):
+            self._loops.start_epoch_afresh(epoch, position.total_batches, position.logged_steps)
+            settings = Snapshot(trainer, Restored(trainer))
+            swa.on_train_epoch_start(trainer, trainer.lightning_module)
+            settings.put_back()
+        if records.omitted:
+            callbacks.put_back(trainer, records.omitted)
+            if callbacks.stops_again(trainer, records.omitted) and records.limits == limits_of(self._loops):
+                trainer.should_stop = True
+                rank_zero_info(
+                    "EarlyStopping had ended this run. To train on, raise max_epochs or max_steps."
+                )
+        self.restored.settle()
+        is_swapped = position.has_other_weights and position.hook in VALIDATION_HOOKS
+        return is_swapped and callbacks.swap_averages_out(trainer)
+
+    def _finish_earlier_epoch(self, state: RunState) -> Position:
         """Do what was still due from an epoch that will not run again."""
-        self._loops.metrics.update({name: torch.tensor(value) for name, value in position.metrics.items()})
+        position, logged = state.position, self._recorder.logged
+        is_due = position.pending == "epoch_schedulers"
+        logged.restore(position.metrics, (state.records.running or []) if is_due else [], in_epoch=False)
         if position.is_last and position.partial_metrics:  # the epoch's end would miss what it monitors
-            logged = position.logged_steps + (position.pending != "nothing")
-            return dataclasses.replace(
-                position,
-                epoch=position.epoch + 1,
-                batches=0,
-                logged_steps=logged,
-                is_last=False,
-                has_started=False,
-                pending="nothing",
-            )
-        if position.pending == "epoch_schedulers":
-            self._loops.start_epoch_afresh(position.epoch - 1, position.total_batches, position.logged_steps)
-            self._loops.step_plateau_schedulers("epoch")
-            return dataclasses.replace(position, pending="nothing")
-        return position
+            steps = position.logged_steps + (position.pending != "nothing")
+            after = Position(position.epoch + 1, 0, position.total_batches, steps)
+            return dataclasses.replace(after, partial_metrics=position.partial_metrics, ended=position.ended)
+        if not is_due:
+            return position
+        self._loops.start_epoch_afresh(position.epoch - 1, position.total_batches, position.logged_steps)
+        logged.settle()
+        self._loops.step_plateau_schedulers("epoch")
+        return dataclasses.replace(position, pending="nothing", metrics=logged.latest())
 
-    def _build_loaders(self, position: Position) -> None:
-        """The hook sees the epoch at which the uninterrupted run called it."""
-        every, counts = (
-            reload_interval(self._trainer),
-            (position.total_batches, position.logged_steps),
+    def _finish_run(self, state: RunState, restart: Restart) -> Position:
+        """The checkpoint is of the run's last step. Lightning would return at once, whatever is due."""
+        trainer, position = self._trainer, state.position
+        has_epoch = (
+            position.has_started
+            and position.batches + position.rewound > 0
+            and (position.ended == "nothing" or (position.ended is None and position.pending != "nothing"))
         )
-        self._loops.start_epoch_afresh(reload_epoch(self._trainer, position.epoch), *counts)
-        self._loops.set_up_training_data(again=bool(every))
-        self._loops.start_epoch_afresh(position.epoch, *counts)
-        self._is_rebuilt = bool(every) and not position.batches and position.epoch % every == 0
+        for hook in ("on_train_epoch_end", "on_train_end")[not has_epoch :]:
+            is_cut = position.hook == hook
+            self._ending[hook] = (
+                (state.records.due or []) if is_cut else list(listeners.acting(trainer, hook))
+            )
+        acting = listeners.acting(trainer, "on_train_end", savers=False)
+        has_end = position.ended in ("nothing", "epoch") and acting.keys() & self._ending["on_train_end"]
+        if has_epoch or has_end:
+            restart.run_although_done(with_epoch=has_epoch)
+        if position.ended in ("epoch", "run") and position.is_within_epoch:  # Lightning counts it as ended
+            self._loops.start_epoch_afresh(position.epoch + 1, position.total_batches, position.logged_steps)
+        if not has_epoch:
+            return position
+        batches, total = position.batches + position.rewound, position.total_batches + position.rewound
+        return dataclasses.replace(position, batches=batches, total_batches=total, rewound=0)
 
-    def _changes(
-        self, position: Position, saved: dict[str, LoaderState], drivers: list[LoaderDriver]
-    ) -> Iterator[str]:
-        is_within = position.batches > 0 and not position.is_last
-        if is_within and set(saved) != {driver.loader_id.name for driver in drivers}:
-            yield f"it was saved within an epoch of the loaders {list(saved)}. Use the same loaders."
-        for driver in drivers:
-            if entry := saved.get(driver.loader_id.name):
-                yield from driver.changes(entry, data=not self._is_rebuilt, layout=is_within)
-
-    def _inexact(self, position: Position) -> Iterator[str]:
-        trainer = self._trainer
-        if position.rewound:
-            yield (
-                "The checkpoint was saved while gradients were accumulating, and does not hold them. Its "
-                f"last {position.rewound} batches run again, so the weights come out equal, but running "
-                "statistics such as BatchNorm's see them twice. Save at optimizer steps, as "
-                "every_n_train_steps does."
-            )
-        if position.inside_step:
-            yield (
-                "The checkpoint was saved inside a step, which runs again. Buffers or weights that the "
-                "step had already changed are changed twice. For equal weights, resume from a checkpoint "
-                "between steps."
-            )
-        if position.partial_metrics:
-            yield (
-                f"{', '.join(position.partial_metrics)} is an average over the training epoch, which a "
-                "checkpoint does not hold, so what monitors it may decide differently once. Monitor a "
-                "validation metric."
-            )
-        is_ddp = isinstance(trainer.strategy.model, torch.nn.parallel.DistributedDataParallel)
-        if (
-            is_ddp
-            and trainer.world_size > 2
-            and trainer.global_step
-            and not self._loops.finds_unused_parameters
-        ):
-            yield (
-                "With three or more ranks, DDP sums gradients in another order at the first step of a "
-                "process. The data is exact, but weights can differ in their last bits. For equal bits, "
-                "run with strategy='ddp_find_unused_parameters_true' from the start."
-            )
-
-    @property
-    def starts_again(self) -> bool:
-        """Whether the coming epoch's start hooks ran before the checkpoint."""
-        return self._has_entered and self._loaded is not None and self._loaded.position.has_started
+    def start_epoch(self, run: Callable[[], None], drivers: Callable[[], list[LoaderDriver]]) -> None:
+        if not (self._data and self._restart):
+            return self._recorder.start_epoch(run)
+        loops, data, position = self._loops, self._data, self._data.state.position
+        self._restart.before_start_hooks()
+        loops.start_epoch_afresh(position.epoch, position.total_batches, position.logged_steps)
+        loops.pass_over(position.batches, position.total_batches, is_last=position.is_last)
+        data.verify_between_epochs(drivers())
+        self._catch_up = CatchUp(loops, self._recorder.logged, self.restored, data.state, self._warn)
+        with self._catch_up.start_hooks() if position.has_started else contextlib.nullcontext():
+            self._recorder.start_epoch(run)
+        self._restart.after_start_hooks()
 
     @property
     def ends_without_steps(self) -> bool:
@@ -205,46 +186,124 @@ class Resumer:
 
     def open_epoch(self, drivers: list[LoaderDriver], *, is_checked: bool) -> None:
         """Start the epoch's batches. Unless `is_checked`, nothing vouches for a restored count."""
-        loops, trainer = self._loops, self._trainer
-        loaded = self._loaded if self._has_entered else None
-        self._loaded, self._has_entered, self._drivers = None, False, drivers
-        is_over = self._pass_over(loaded.position) if loaded else False
-        if loops.batches_taken and not (loaded or is_checked):
-            self._warn(
-                f"The epoch goes on after batch {loops.batches_taken}, but without SeedCallback nothing "
-                "checks that the seed, batch size and world size are those of the checkpoint. Add "
-                "SeedCallback for an exact resume."
-            )
+        loops, trainer, recorder = self._loops, self._trainer, self._recorder
         cycles = len(drivers) > 1 and mode_of(loops.training_data) == "max_size_cycle"
-        history = trainer.accumulate_grad_batches + 3  # a checkpoint may go back, and Lightning reads ahead
+        history = loops.window + 3  # a checkpoint may go back, and Lightning reads ahead
         # Lightning counts what comes out of a wrapper, which says nothing of what that took from our loader.
         is_wrapped = loops.has_own_combining or not all(map(driver_of, loops.training_data.flattened))
-        reread = loops.batches_taken if is_wrapped and not is_over else 0
-        for driver in drivers:
-            cursor = (
-                self._restore(driver, loaded, trainer.current_epoch + is_over, reread) if loaded else None
+        if self._data and self._catch_up:
+            return self._open_resumed(self._data, self._catch_up, drivers, cycles, history, is_wrapped)
+        done = loops.batches_taken
+        if done and not is_checked:
+            self._warn(
+                f"The epoch goes on after batch {done}, but without SeedCallback nothing checks that the "
+                "seed, batch size and world size are those of the checkpoint. Add SeedCallback for an exact "
+                "resume."
             )
-            done = loops.batches_taken - reread
-            driver.open_epoch(trainer.current_epoch, done, cursor, cycles=cycles, history=history)
-        self.tracker.open_epoch(trainer.current_epoch, loaded.position if loaded else None)
-        if not is_over:
-            loops.start_fetching(drop=reread)
-        if loaded and loaded.position.pending != "nothing":
-            loops.finish_batch(validate=loaded.position.pending == "validation")
-        if not is_over:
-            self._step_map = StepMap.of(loops, [driver.reader for driver in drivers], self._step_map)
+        for driver in drivers:
+            driver.open_epoch(
+                trainer.current_epoch, 0 if is_wrapped else done, cycles=cycles, history=history
+            )
+        recorder.open_epoch(drivers, None)
+        loops.start_fetching(done, drop=done * is_wrapped)
+        self._map_steps(drivers)
 
-    def _pass_over(self, position: Position) -> bool:
-        """Count the checkpoint's batches as done. Returns whether the epoch has none left."""
-        total = self._trainer.num_training_batches
-        is_over = position.is_last or position.batches >= total
-        self._loops.pass_over(int(total) if is_over and total != float("inf") else position.batches, is_over)
-        self._resumed_at_end_of = self._trainer.current_epoch if is_over else None
-        return is_over
+    def _map_steps(self, drivers: list[LoaderDriver]) -> None:
+        readers = [driver.reader for driver in drivers]
+        self._recorder.step_map = StepMap.of(self._loops, readers, self._recorder.step_map)
 
-    def _restore(self, driver: LoaderDriver, loaded: RunState, epoch: int, reread: int) -> Cursor | None:
-        if (saved := loaded.data.loaders.get(driver.loader_id.name)) is None:
-            return None
-        return driver.restore(
-            saved, epoch, is_reseeded=self._is_reseeded, is_rebuilt=self._is_rebuilt, is_reread=reread > 0
+    def _open_resumed(
+        self,
+        data: ResumedData,
+        catch_up: CatchUp,
+        drivers: list[LoaderDriver],
+        cycles: bool,
+        history: int,
+        is_wrapped: bool,
+    ) -> None:
+        loops, recorder, total = self._loops, self._recorder, self._trainer.num_training_batches
+        data.check_layout(drivers, cycles=cycles)
+        catch_up.state, position, records = data.state, data.state.position, data.state.records
+        done = position.batches if position.fetched is None else position.fetched
+        is_over = position.is_last or done >= total
+        batches = (
+            int(total) if is_over and total != float("inf") and position.fetched is None else position.batches
         )
+        loops.pass_over(batches, position.total_batches, is_last=is_over)
+        if position.has_started:
+            loops.set_inner_counts(self._inner_counts)
+        is_reread = is_wrapped and done > 0 and not is_over
+        done = batches if position.fetched is None else done
+        data.open_epoch(drivers, done, is_over=is_over, is_reread=is_reread, cycles=cycles, history=history)
+        recorder.open_epoch(drivers, position)
+        recorder.step_map = records.step_map if data.is_same_run else None
+        self._data, self._unreported = None, data
+        self._resumed_at_end_of = position.epoch if is_over else None
+        self._reads = [done] if position.most_read and not is_over else []
+        if is_over and position.hook == "on_train_epoch_end":
+            self._ending[position.hook] = records.due or []
+        last = []
+        if not (is_over or loops.is_stopping):
+            loops.start_fetching(done, drop=done * is_reread)
+            last = data.seek(drivers)
+        catch_up.open_epoch()
+        if not position.rewound:
+            self._finish_batch(catch_up, last, done - 1)
+        if not is_over:
+            self._map_steps(drivers)
+
+    def _finish_batch(self, catch_up: CatchUp, last: list[Any], number: int) -> None:
+        """Do what was still due after the checkpoint's batch. `last` has each loader's part, or none."""
+        loops, position, records = self._loops, catch_up.state.position, catch_up.state.records
+        if position.hook == batch_end.HOOK and records.due:
+            batch = [recombine(loops.training_data, last).iterables] if last else []
+            self._recorder.batch_end.finish(records.due, position.outputs, batch, number)
+        catch_up.finish_validation()
+        if position.pending != "nothing":
+            loops.finish_batch(validate=position.pending == "validation")
+
+    def train_step(self, run: Callable[[], None]) -> None:
+        if (catch_up := self._catch_up) is None:
+            self._recorder.train_step(run)
+        else:
+            self._recorder.train_step(lambda: catch_up.train_step(run))
+            self._after_resumed_step(catch_up.state.position)
+        if self._unreported:
+            data, self._unreported = self._unreported, None
+            data.report(self._recorder.drivers)
+
+    def _after_resumed_step(self, position: Position) -> None:
+        if self._restart:
+            self._restart.after_step()
+        if 0 < len(self._reads) < 3 and (fetched := self._loops.fetched) is not None:
+            self._reads.append(fetched)
+            first, *second = (after - before for before, after in itertools.pairwise(self._reads))
+            if (
+                second
+                and position.batches
+                and inexact.holds_batches(position.most_read or [0, 0], first, *second)
+            ):
+                self._warn(inexact.HOLDS_BATCHES)
+
+    def validate(self, run: Callable[[], Any]) -> Any:
+        catch_up = self._catch_up
+        return self._recorder.validate(lambda: catch_up.validate(run) if catch_up else run())
+
+    def _finishing(self, hook: str) -> contextlib.AbstractContextManager[None]:
+        if (due := self._ending.pop(hook, None)) is None:
+            return contextlib.nullcontext()
+        return listeners.finishing(self._trainer, hook, due, self._warn, onlookers=True)
+
+    def end_epoch(self, run: Callable[[], None]) -> None:
+        self._catch_up = None
+        if self._restart:
+            self._restart.before_end_hooks()
+        with self._finishing("on_train_epoch_end"):
+            self._recorder.end_epoch(run)
+        if self._restart:
+            self._restart.undo()
+            self._restart = None
+
+    def end_run(self, run: Callable[[], None]) -> None:
+        with self._finishing("on_train_end"):
+            self._recorder.end_run(run)

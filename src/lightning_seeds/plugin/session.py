@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
 from lightning.pytorch import Trainer
@@ -15,6 +16,7 @@ from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.context import running_job
 from lightning_seeds.generators.search import global_generators
 from lightning_seeds.generators.settings import Settings
+from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.plugin import predictions, ranks
 from lightning_seeds.plugin.agreement import check_openings
 from lightning_seeds.plugin.announce import SeedLog, announce
@@ -22,11 +24,14 @@ from lightning_seeds.plugin.by_rank import seeded_by_rank
 from lightning_seeds.plugin.guards import Guards
 from lightning_seeds.plugin.hooks import reload_epoch, split_stream
 from lightning_seeds.plugin.loaders import Loaders
-from lightning_seeds.plugin.loops import LoopPatches, Loops, datamodule_of, doubt_of_versions
+from lightning_seeds.plugin.loops.counters import Loops
+from lightning_seeds.plugin.loops.patches import LoopPatches
+from lightning_seeds.plugin.loops.trainer import datamodule_of, doubt_of_versions
+from lightning_seeds.plugin.mailbox import Mailbox
 from lightning_seeds.plugin.model import ModelStream
 from lightning_seeds.plugin.options import options_of, resolve
-from lightning_seeds.plugin.rerun import keeping_saved_state
-from lightning_seeds.plugin.resume import STATE_KEY, Records, Resumer, RunState
+from lightning_seeds.plugin.resume import Resumer
+from lightning_seeds.plugin.run_state import STATE_KEY, RunState
 from lightning_seeds.plugin.update import Update
 
 _ATTRIBUTE = "_lightning_seeds"
@@ -79,12 +84,11 @@ class Session:
         self._loaders = Loaders(self._loops, self.settings, self._by_rank, self.warn)
         self._guards = Guards(self._loops, self.warn)
         self._is_fit = trainer.state.fn == "fit"
+        self._mailbox = Mailbox(trainer)
         # A checkpoint saved after `test` still describes the last `fit`.
-        self.resumer: Resumer = (
-            earlier.resumer
-            if earlier and not self._is_fit
-            else Resumer(self._loops, self.settings, self.warn)
-        )
+        self.resumer: Resumer = earlier.resumer if earlier and not self._is_fit else self._new_resumer()
+        self._fits = self._eval_steps = 0  # calls of `fit` that are running; steps of this evaluation
+        self._is_trial = False
         self._announced = self._has_opened = self._epoch_is_new = self._model_has_drawn = False
         has_replicas = self._is_fit and self.options and ranks.data_parallel_layout(trainer)[1] > 1
         update = Update(trainer, lambda: cast(ModelStream, self._model), self.warn) if has_replicas else None
@@ -99,7 +103,12 @@ class Session:
     def __reduce__(self) -> Any:
         return type(None), ()
 
+    def _new_resumer(self) -> Resumer:
+        return Resumer(self._loops, self.settings, self._mailbox, self.warn)
+
     def close(self) -> None:
+        if self.is_open and self._is_fit:
+            self.resumer.close(sys.exc_info()[1] if self.trainer.interrupted else None)
         self.is_open = False
         self._cleanup.close()
 
@@ -109,16 +118,32 @@ class Session:
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds."""
         state = self.resumer.state()
-        records = Records(state.records.step_map, self._trained(), sorted(self._by_rank))
+        records = dataclasses.replace(state.records, trained=self._trained(), by_rank=sorted(self._by_rank))
         return dataclasses.replace(state, records=records).write()
 
     def _trained(self) -> dict[str, str]:
         self._guards.note_training_rows(self._loaders.readers("train"))
         return self._guards.trained.state()
 
-    def resume(self, saved: Mapping[str, Any], *, strict: bool) -> None:
-        state = RunState.read(saved)
+    def restore(self, run: Callable[[], None]) -> None:
+        self.resumer.restored.watch(run)
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """For a finder's short run, and for its return to where it began. The real run must see neither."""
+        outer = self.resumer, self._is_trial
+        self.resumer, self._is_trial = self._new_resumer(), True
+        try:
+            yield
+        finally:
+            self.resumer, self._is_trial = outer
+
+    def resume(self, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
+        if self._is_trial:
+            return
+        state = RunState.read(checkpoint["callbacks"][STATE_KEY])
         self.resumer.load(state, strict=strict)
+        self.resumer.restored.note(checkpoint)
         self._guards.load_checkpoint(state.records.trained or {})
         rank, size = ranks.data_parallel_layout(self.trainer)
         if size > 1:  # the hook that seeded them may not run again
@@ -174,10 +199,21 @@ class Session:
         return seeded
 
     def fit(self, run: Callable[[], None]) -> None:
-        is_ours = options_of(self.trainer) is not None  # the Tuner runs with other callbacks
-        if is_ours:
-            self.resumer.enter(lambda: self._loaders.drivers("train"))
-        if not self._announced and (is_ours or self.options is None):
+        # A finder runs with other callbacks, and may do so from a hook of the real run.
+        is_trial = self._fits > 0 or (self.options is not None and options_of(self.trainer) is None)
+        self._fits += 1
+        try:
+            with self.trial() if is_trial else contextlib.nullcontext():
+                self._fit(run)
+        finally:
+            self._fits -= 1
+
+    def _training_drivers(self) -> list[LoaderDriver]:
+        return self._loaders.drivers("train")
+
+    def _fit(self, run: Callable[[], None]) -> None:
+        self.resumer.enter(self._training_drivers)
+        if not (self._announced or self._is_trial):
             self._loops.set_up_training_data()
             self._loops.set_up_validation_data(even_if_not_due=bool(self.settings.unmatched(())))
             self._announce("train", "val")
@@ -191,10 +227,9 @@ class Session:
             announce(self.trainer, self.settings, self.options, self._loaders.readers(*stages), model)
 
     def start_epoch(self, run: Callable[[], None]) -> None:
-        again = self.resumer.starts_again
         self._find_seeds_by_rank()
-        with keeping_saved_state(self.trainer, self.warn) if again else contextlib.nullcontext():
-            self._seeded(run, "train", self.trainer.current_epoch, "start")
+        seeded = functools.partial(self._seeded, run, "train", self.trainer.current_epoch, "start")
+        self.resumer.start_epoch(seeded, self._training_drivers)
         self._find_seeds_by_rank()
 
     def tell_sampler(self, run: Callable[[], None], loader: Any, epoch: int) -> None:
@@ -214,8 +249,10 @@ class Session:
         if checkpoint:
             self._guards.load_checkpoint(trained)
 
-    def dump_checkpoint(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    def dump_checkpoint(self, run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A checkpoint of the weights alone, or of a run with the mixin alone, still knows its split."""
+        self.resumer.before_checkpoint()
+        checkpoint = run()
         if STATE_KEY not in checkpoint.get("callbacks", {}):
             checkpoint[_TRAINED] = self._trained()
         return checkpoint
@@ -231,14 +268,19 @@ class Session:
             self._model.rescan()
 
     def end_epoch(self, run: Callable[[], None]) -> None:
-        self.resumer.tracker.end_epoch()
-        self._loaders.end_epoch("train")
-        self._guards.after_epoch(self._loaders.readers("train"))
-        self._seeded(run, "train", self.trainer.current_epoch, "end")
+        def end() -> None:
+            self._loaders.end_epoch("train")
+            self._guards.after_epoch(self._loaders.readers("train"))
+            self._seeded(run, "train", self.trainer.current_epoch, "end")
+
+        self.resumer.end_epoch(end)
+
+    def end_run(self, run: Callable[[], None]) -> None:
+        self.resumer.end_run(run)
 
     def train_step(self, run: Callable[[], None]) -> None:
-        self.resumer.tracker.begin_step()
-        self._step(run, self._loops.batches_taken, "train", self.trainer.current_epoch, "step")
+        where = "train", self.trainer.current_epoch, "step"
+        self.resumer.train_step(functools.partial(self._step, run, self._loops.batches_taken, *where))
         is_first, self._epoch_is_new = self._epoch_is_new, False
         if is_first:
             self._loaders.warn_of_unread()
@@ -248,8 +290,13 @@ class Session:
         return self.settings.varied(stage, self.trainer.current_epoch)
 
     def evaluate(self, stage: str, run: Callable[[], Any]) -> Any:
-        if not self._is_fit or self.trainer.sanity_checking:
-            self._find_seeds_by_rank()
+        if self._is_fit and not self.trainer.sanity_checking:
+            return self.resumer.validate(functools.partial(self._evaluate, stage, run))
+        self._find_seeds_by_rank()
+        return self._evaluate(stage, run)
+
+    def _evaluate(self, stage: str, run: Callable[[], Any]) -> Any:
+        self._eval_steps = 0
         self._loaders.spare_passes(stage)
         with self._model.saved() if self._model else contextlib.nullcontext():
             result = self._seeded(run, stage, self._eval_epoch(stage), "start")
@@ -273,7 +320,9 @@ class Session:
             if self._loops.evaluates_on_all_ranks:
                 self._find_seeds_by_rank()
 
-    def eval_step(self, stage: str, loader: int, batch: int, run: Callable[[], None]) -> None:
+    def eval_step(self, stage: str, loader: int, batch: int, run: Callable[[], None], *, reads: bool) -> None:
+        """A step that `reads` from `dataloader_iter` comes with the numbers of an earlier batch."""
+        batch, self._eval_steps = self._eval_steps if reads else batch, self._eval_steps + 1
         self._step(run, batch, stage, self._eval_epoch(stage), "step", loader)
         if batch == 0 and stage != "predict":  # there, a rank may have no batch
             check_openings(

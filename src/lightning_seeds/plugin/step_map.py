@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from lightning_seeds.errors import SeedError
 from lightning_seeds.loading.compatibility import global_batch_size
 from lightning_seeds.loading.readers import Reader
-from lightning_seeds.plugin.loops import Loops, reload_interval
+from lightning_seeds.plugin.loops.counters import Loops
+from lightning_seeds.plugin.loops.trainer import reload_interval
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from lightning_seeds.loading.readers import MapReader
 from lightning_seeds.loading.sequences import length_of, unchanged
 from lightning_seeds.plugin.hooks import split_stream
 from lightning_seeds.plugin.loaders import DriverFactory
-from lightning_seeds.plugin.loops import combine, mode_of, recombine
+from lightning_seeds.plugin.loops.combined import combine, mode_of, recombine
 from lightning_seeds.plugin.mixin import SeededDataMixin
 from lightning_seeds.plugin.options import pinned
 from lightning_seeds.tools.run_spec import RunSpec
@@ -97,7 +97,7 @@ def _reader(driver: LoaderDriver, spec: RunSpec) -> MapReader:
         )
     if saved:
         # Data that is reloaded may have changed since.
-        changes = list(driver.changes(saved, data=not spec.step_map.reload_every, layout=False))
+        changes = [] if spec.step_map.reload_every else list(driver.data_changes(saved))
         if saved.shuffled != order.shuffled:
             changes.append("its order was of another kind, as under overfit_batches.")
         if saved.global_batch_size != global_batch_size(reader):

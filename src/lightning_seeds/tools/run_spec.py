@@ -12,7 +12,7 @@ from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings, check_scopes, check_streams
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.loading.state import LoaderState
-from lightning_seeds.plugin.resume import STATE_KEY, RunState
+from lightning_seeds.plugin.run_state import STATE_KEY, RunState
 from lightning_seeds.plugin.step_map import StepMap
 from lightning_seeds.tools.targets import Config
 

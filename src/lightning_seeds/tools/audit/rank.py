@@ -21,7 +21,7 @@ from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.loader import SeededLoader, driver_of, unwrap
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.plugin.callback import SeedCallback
-from lightning_seeds.plugin.loops import combine
+from lightning_seeds.plugin.loops.combined import combine
 from lightning_seeds.plugin.mixin import SeededDataMixin
 from lightning_seeds.tools.audit.membership import rows_of
 from lightning_seeds.tools.audit.probe import Collate, Probe

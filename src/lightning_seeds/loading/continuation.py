@@ -1,0 +1,64 @@
+"""Tests that a resumed loader continues the checkpoint's data, where `Epoch` cannot do so on its way."""
+
+from collections.abc import Callable
+
+from lightning_seeds.loading.compatibility import global_batch_size
+from lightning_seeds.loading.iterable_fetcher import has_own_state
+from lightning_seeds.loading.passes import Failed
+from lightning_seeds.loading.readers import Batches, MapReader, Reader
+from lightning_seeds.loading.state import LoaderState, SubclassCursor, Witness
+from lightning_seeds.loading.witness import OTHER_VALUES, Excerpt, step_of
+
+
+def has_same_batches(saved: LoaderState, reader: Reader) -> bool:
+    """Whether the samples are cut into batches and dealt out as they were."""
+    now = global_batch_size(reader), reader.loader_id.world_size
+    return (saved.global_batch_size, saved.world_size) == now
+
+
+def is_restored_by_user(reader: Reader) -> bool:
+    """Whether a batch that is read again would move a state that the user may just have loaded."""
+    return reader.order is not None and not reader.num_workers and has_own_state(reader.loader.dataset)
+
+
+def _way_back(saved: LoaderState, witness: Witness, reader: Reader) -> Callable[[], Batches] | None:
+    """How to read the witness's batch without running a sampler of the user's, if there is a way."""
+    order, where = reader.order, (witness.epoch, witness.cycle, witness.offset - 1)
+    if order is None or ((saved.per_rank or order.per_rank) and not has_same_batches(saved, reader)):
+        return None
+    if isinstance(reader, MapReader):
+        step = step_of(witness)
+        return step and (lambda: reader.read_steps(*where, iter([step])))
+    if order.shuffled is not None and order.shuffled == saved.shuffled and has_same_batches(saved, reader):
+        return lambda: reader.read(*where, SubclassCursor(None))
+    return None
+
+
+def _first(batches: Batches) -> Excerpt | None:
+    batch, _ = next(batches, (None, None))
+    excerpt = None if batch is None or type(batch) is Failed else Excerpt(batch)
+    batches.close()
+    return excerpt
+
+
+def read_again(saved: LoaderState, witness: Witness, reader: Reader, *, may_be_changed: bool) -> None:
+    """Read the witness's batch apart from any pass, and report if it differs. All ranks read it, since a
+    collate function may wait for the others.
+
+    `may_be_changed`: hooks may set the dataset up for each epoch, so other values alone prove nothing. It
+    remembers, though, if a second reading differs from the first.
+    """
+    if (read := _way_back(saved, witness, reader)) is None:
+        return
+    try:
+        first = _first(read())
+        is_same = first is None or first.shows(witness)
+        # The ranks must read equally often. They know each other's verdict only if they read one batch.
+        is_shared = reader.loader_id.world_size == 1 or (isinstance(reader, MapReader) and not saved.per_rank)
+        if may_be_changed and first and not (is_same and is_shared):
+            second = _first(read())
+            is_same |= second is None or first.summary() == second.summary()
+    finally:
+        reader.close()  # persistent workers must copy the dataset after the epoch's hooks
+    if not is_same and witness.rank == reader.loader_id.rank:
+        reader.observed.doubt(OTHER_VALUES)

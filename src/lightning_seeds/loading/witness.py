@@ -1,0 +1,140 @@
+"""Keeps a trace of a batch, so that a resume can read that batch again and see whether it is the same."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_seeds.errors import note
+from lightning_seeds.keys.digest import digest
+from lightning_seeds.loading.contents import SCALARS, members_of
+from lightning_seeds.loading.order import Step
+from lightning_seeds.loading.state import Witness
+
+_ELEMENTS = 2048  # of an array, that stand for all of it
+_LEAVES = 512  # of a batch
+_MEMBERS = 64  # of a container
+_ROUNDINGS = 8  # by which each float may be off: a sum's last bits depend on the thread count and the CPU
+
+_ONCE = "the data does not continue"
+OTHER_VALUES = note(
+    "The last batch before the checkpoint came out differently when it was read again, so this run's data "
+    "may not be the uninterrupted run's. Most often the dataset, collate function or loader remembers what "
+    "it has read, as a mosaic buffer or a patch queue does: let a sample depend on its index alone. Or the "
+    "data, a transform, or a setting that training changes is not what it was.",
+    _ONCE,
+)
+OTHER_ORDER = note(
+    "It began this epoch in another order than before the checkpoint, so the rest of the epoch repeats some "
+    "samples and misses others. Let its order depend only on set_epoch and on generators, and not on earlier "
+    "passes or on state that training changes.",
+    _ONCE,
+)
+
+
+def _stride(size: int) -> int:
+    """One that shares no factor with `size`, or it might meet the same column of each row."""
+    return next(n for n in itertools.count(size // _ELEMENTS + 1) if math.gcd(n, size) == 1)
+
+
+def _copied_leaves(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        if value.layout == torch.strided and not (value.is_nested or value.is_meta or value.is_quantized):
+            value, size = value.detach().as_subclass(torch.Tensor), value.numel()
+            yield tuple(value.shape)
+            if size <= _ELEMENTS:
+                yield value.clone()
+            else:
+                yield value.take(torch.arange(0, size, _stride(size), device=value.device))
+    elif isinstance(value, np.ndarray) and value.dtype != object:
+        yield value.shape
+        yield np.asarray(value).flat[:: _stride(value.size)]
+    elif isinstance(value, (*SCALARS, np.generic)):
+        yield value
+    elif depth:
+        yield len(value) if isinstance(value, (list, tuple, dict)) else None
+        for _, member in itertools.islice(members_of(value), _MEMBERS):
+            yield from _copied_leaves(member, depth - 1)
+
+
+def _sum(leaf: Any) -> tuple[float, float] | None:
+    """For an array of floats, a sum that depends on their order, and by how much rounding may move it."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype in (np.float32, np.float64):
+        leaf = torch.from_numpy(leaf)
+    if not (isinstance(leaf, torch.Tensor) and leaf.dtype in (torch.float32, torch.float64)):
+        return None
+    values = leaf.reshape(-1).cpu().double().nan_to_num(0, 0, 0)
+    terms = values * (2 + torch.arange(len(values), dtype=values.dtype, device="cpu").sin())
+    # Rounding errors have random signs, so they add up as a norm does.
+    return terms.sum().item(), terms.norm().item() * _ROUNDINGS * max(torch.finfo(leaf.dtype).eps, 1e-12)
+
+
+class Excerpt:
+    """A copy of a little of each part of a batch. Taking it is quick, and waits for no device."""
+
+    def __init__(self, batch: Any) -> None:
+        self._leaves = list(itertools.islice(_copied_leaves(batch, 6), _LEAVES))
+
+    def summary(self) -> tuple[str, list[tuple[float, float]]]:
+        """A digest of what must be equal, and a `_sum` of each array of floats. Neither holds the data."""
+        sums = list(map(_sum, self._leaves))
+        exact = [leaf for leaf, total in zip(self._leaves, sums, strict=True) if total is None]
+        return digest(exact).hex(), [total for total in sums if total]
+
+    def has(self, exact: str, sums: list[float]) -> bool:
+        ours, our_sums = self.summary()
+        if ours != exact or len(our_sums) != len(sums):
+            return False
+        pairs = zip(our_sums, sums, strict=True)
+        return not any(abs(total - theirs) > slack for (total, slack), theirs in pairs)
+
+    def shows(self, witness: Witness) -> bool:
+        return self.has(witness.digest, witness.sums)
+
+
+class Place(NamedTuple):
+    """Where a batch lies. `offset` counts it, so the first batch of a pass has 1."""
+
+    epoch: int
+    cycle: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A batch that was handed out. The work of making its `Witness` waits for a checkpoint."""
+
+    place: Place
+    rank: int
+    excerpt: Excerpt
+    step: Step | None
+
+    def witness(self) -> Witness:
+        exact, sums = self.excerpt.summary()
+        indices = _storable(self.step.indices) if self.step else None
+        repeats = self.step.repeats if self.step and indices is not None else None
+        return Witness(*self.place, self.rank, exact, [total for total, _ in sums], indices, repeats)
+
+
+def _storable(index: Any) -> Any:
+    """`index` in plain values, or None if a dataset could tell those from it."""
+    if type(index) in (list, tuple):
+        members = type(index)(map(_storable, index))
+        return None if None in members else members
+    if isinstance(index, np.integer):
+        return int(index)
+    return index if type(index) in (int, str, float, bool) else None
+
+
+def step_of(witness: Witness | None) -> Step | None:
+    if witness is None or witness.indices is None or witness.repeats is None:
+        return None
+    return Step(witness.indices, witness.repeats)
+
+
+def place_of(witness: Witness) -> Place:
+    return Place(witness.epoch, witness.cycle, witness.offset)

@@ -1,0 +1,1 @@
+"""Every use of Lightning's private names."""

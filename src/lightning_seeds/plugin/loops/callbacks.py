@@ -1,0 +1,103 @@
+"""What Lightning's own callbacks leave out of a checkpoint, or get wrong when they go on from one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_seeds.plugin.loops import pruning
+from lightning_seeds.plugin.loops.trainer import callbacks_of, imported
+from lightning_seeds.plugin.options import HasOptions
+
+# They report on a run, or watch the clock. Nothing that they hold bears on the weights.
+_ONLOOKERS = (
+    "ProgressBar",
+    "ModelSummary",
+    "LearningRateMonitor",
+    "DeviceStatsMonitor",
+    "ThroughputMonitor",
+    "SpikeDetection",
+    "Timer",
+)
+
+
+def is_a(trainer: Trainer, callback: object, *names: str) -> bool:
+    """A class that this version of Lightning lacks has no instances."""
+    home = imported(trainer, "callbacks")
+    return isinstance(callback, tuple(getattr(home, name) for name in names if hasattr(home, name)))
+
+
+def is_onlooker(trainer: Trainer, callback: object) -> bool:
+    return isinstance(callback, HasOptions) or is_a(trainer, callback, *_ONLOOKERS)
+
+
+def _all(trainer: Trainer, name: str) -> list[Any]:
+    return [callback for callback in callbacks_of(trainer) if is_a(trainer, callback, name)]
+
+
+@dataclass(frozen=True)
+class Omitted:
+    """What the callbacks would need to go on, and do not save."""
+
+    pruned: dict[str, pruning.Pruned] = field(default_factory=dict)
+    # By attribute. `LearningRateFinder` runs again, and finds another rate for trained weights.
+    rates: dict[str, float] = field(default_factory=dict)
+    stopped_by: list[str] = field(default_factory=list)  # each `EarlyStopping` that has ended the run
+
+
+def _tuned_names(trainer: Trainer) -> Iterator[str]:
+    has = imported(trainer, "utilities.parsing").lightning_hasattr
+    for finder in _all(trainer, "LearningRateFinder"):
+        names = [finder._attr_name] if finder._attr_name else ["lr", "learning_rate"]
+        yield from [name for name in names if finder._update_attr and has(trainer.lightning_module, name)][:1]
+
+
+def _has_stopped(stopper: Any) -> bool:
+    reason = getattr(stopper, "stopping_reason", None)  # since Lightning 2.6
+    return bool(
+        stopper.wait_count >= max(1, stopper.patience) or stopper.stopped_epoch or (reason and reason.value)
+    )
+
+
+def omitted(trainer: Trainer, *, hooks_follow: bool) -> Omitted:
+    module, get = trainer.lightning_module, imported(trainer, "utilities.parsing").lightning_getattr
+    pruned: dict[str, pruning.Pruned] = {}
+    for pruner in _all(trainer, "ModelPruning"):
+        pruned |= pruning.pruned(pruner, module, hooks_follow=hooks_follow)
+    rates = {
+        name: float(rate) for name in _tuned_names(trainer) if isinstance(rate := get(module, name), float)
+    }
+    stoppers = _all(trainer, "EarlyStopping") if trainer.should_stop else []
+    return Omitted(pruned, rates, [stopper.state_key for stopper in stoppers if _has_stopped(stopper)])
+
+
+def put_back(trainer: Trainer, saved: Omitted) -> None:
+    """Each part only if its callback is still there."""
+    module = trainer.lightning_module
+    for pruner in _all(trainer, "ModelPruning"):
+        pruning.prune_again(pruner, module, saved.pruned)
+    for name in set(saved.rates).intersection(_tuned_names(trainer)):
+        imported(trainer, "utilities.parsing").lightning_setattr(module, name, saved.rates[name])
+
+
+def stops_again(trainer: Trainer, saved: Omitted) -> bool:
+    return any(stopper.state_key in saved.stopped_by for stopper in _all(trainer, "EarlyStopping"))
+
+
+def unstarted_averagers(trainer: Trainer) -> Iterator[tuple[Any, int]]:
+    """Each `StochasticWeightAveraging` that was under way, with the epoch of its last update.
+
+    Its next `on_train_epoch_start` builds its scheduler anew, which moves the learning rate.
+    """
+    for swa in _all(trainer, "StochasticWeightAveraging"):
+        if swa._scheduler_state is not None and not swa._initialized:
+            yield swa, swa._latest_update_epoch
+
+
+def swap_averages_out(trainer: Trainer) -> bool:
+    """Undo what `WeightAveraging` does for a validation. Returns whether there is such a callback."""
+    averagers = _all(trainer, "WeightAveraging")
+    for averager in reversed(averagers):
+        averager._swap_models(trainer.lightning_module)
+    return bool(averagers)

@@ -1,0 +1,42 @@
+"""Lightning's CombinedLoader."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pytorch_lightning.utilities
+from lightning.pytorch.utilities import CombinedLoader
+
+COMBINED = (CombinedLoader, pytorch_lightning.utilities.CombinedLoader)
+
+
+def recombine(combined: CombinedLoader, leaves: list[Any]) -> CombinedLoader:
+    """A copy of a CombinedLoader, of its class, with other leaves."""
+    result = copy.copy(combined)
+    result.flattened, result._iterator = leaves, None
+    return result
+
+
+def combine(loaders: Any, stage: str) -> CombinedLoader:
+    if isinstance(loaders, COMBINED):
+        return loaders  # type: ignore[return-value]
+    return CombinedLoader(loaders, "max_size_cycle" if stage == "train" else "sequential")
+
+
+def mode_of(combined: CombinedLoader) -> str:
+    return combined._mode
+
+
+def leaf_names(combined: CombinedLoader) -> list[str]:
+    """For each leaf, its keys and positions in the collection, joined by slashes."""
+    marks = [object() for _ in combined.flattened]
+    names: dict[int, str] = {}
+    pending: list[tuple[tuple[Any, ...], Any]] = [((), recombine(combined, marks).iterables)]
+    while pending:
+        path, node = pending.pop()
+        if isinstance(node, (Mapping, Sequence)):
+            items = node.items() if isinstance(node, Mapping) else enumerate(node)
+            pending += [((*path, key), item) for key, item in items]
+        else:
+            names[id(node)] = "/".join(map(str, path)) or "0"
+    return [names[id(mark)] for mark in marks]

@@ -1,0 +1,44 @@
+"""Facts about a Trainer."""
+
+import importlib
+import sys
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_seeds import versions
+
+
+def package_of(trainer: Trainer) -> str:
+    """`lightning.pytorch` or `pytorch_lightning`."""
+    return type(trainer.fit_loop.epoch_progress).__module__.rsplit(".loops.", 1)[0]
+
+
+def imported(trainer: Trainer, name: str) -> Any:
+    """A Python module of the Trainer's own package, such as "callbacks"."""
+    return importlib.import_module(f"{package_of(trainer)}.{name}")
+
+
+def doubt_of_versions(trainer: Trainer) -> str | None:
+    lightning = sys.modules[package_of(trainer)]
+    return versions.doubt_if_newer({"Lightning": lightning.__version__, "torch": torch.__version__})
+
+
+# Lightning sets these attributes from outside the Trainer's class, so a type checker does not know them.
+
+
+def reload_interval(trainer: Trainer) -> int:
+    return int(vars(trainer)["reload_dataloaders_every_n_epochs"])
+
+
+def overfits(trainer: Trainer) -> bool:
+    return bool(vars(trainer)["overfit_batches"])
+
+
+def datamodule_of(trainer: Trainer | None) -> Any:
+    return getattr(trainer, "datamodule", None)
+
+
+def callbacks_of(trainer: Trainer | None) -> list[Any]:
+    return getattr(trainer, "callbacks", [])

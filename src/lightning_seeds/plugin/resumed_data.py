@@ -1,0 +1,219 @@
+"""Brings the training loaders to a checkpoint's position, and checks that they continue its data."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning_seeds.errors import SeedError
+from lightning_seeds.generators.settings import Settings
+from lightning_seeds.loading.compatibility import global_batch_size
+from lightning_seeds.loading.driver import LoaderDriver
+from lightning_seeds.loading.state import Cursor, LoaderState
+from lightning_seeds.loading.witness import OTHER_VALUES
+from lightning_seeds.plugin import listeners, ranks, trade
+from lightning_seeds.plugin.hooks import reload_epoch
+from lightning_seeds.plugin.loops.counters import Loops
+from lightning_seeds.plugin.loops.trainer import datamodule_of, reload_interval
+from lightning_seeds.plugin.position import Position
+from lightning_seeds.plugin.run_state import RunState
+from lightning_seeds.plugin.saved_state import Restored, Snapshot
+
+_WAY_OUT = " To go on regardless, from the start of that epoch, pass SeedCallback(strict_resume=False)."
+_MAY_SET_DATA_UP = ("on_train_start", "on_train_epoch_start", "on_train_epoch_end", "on_validation_end")
+
+
+class ResumedData:
+    """`state` is the checkpoint's, and follows each decision. All ranks must make the same calls."""
+
+    def __init__(
+        self,
+        loops: Loops,
+        settings: Settings,
+        state: RunState,
+        restored: Restored,
+        warn: Callable[[str], None],
+        *,
+        is_strict: bool,
+    ) -> None:
+        self._loops, self._trainer, self._restored, self._warn = loops, loops.trainer, restored, warn
+        self.state, self._is_strict, self._is_rebuilt = state, is_strict, False
+        self._doubts: list[tuple[str, str]] = []  # each with its loader's name
+        self.is_same_run = True  # its seeds, scopes and data are the checkpoint's
+        changes = list(state.data.seed_changes(settings))
+        self._is_reseeded = bool(changes)
+        self._refuse(changes)
+        if state.data.scopes != dict(settings.scopes):
+            self.is_same_run = False
+            warn(
+                f"The checkpoint was made with scopes={state.data.scopes}, so the generators whose scope "
+                "has changed draw differently from here on."
+            )
+
+    def _refuse(self, changes: list[str]) -> None:
+        if not changes:
+            return
+        if self._is_strict:
+            raise SeedError(f"Cannot resume from this checkpoint: {changes[0]}{_WAY_OUT}")
+        self._warn(
+            f"This is a new run from the checkpoint's weights, and from the start of its epoch: {changes[0]}"
+        )
+        self.is_same_run, at = False, self.state.position
+        if not at.is_last:
+            moment = at.moment if at.hook == "on_train_epoch_start" else None
+            pending = at.pending if at.pending == "epoch_schedulers" else "nothing"
+            start = Position(at.epoch, 0, at.total_batches, at.logged_steps, False, pending, moment=moment)
+            self.state = self.state.at(
+                dataclasses.replace(start, has_started=at.has_started, metrics=at.metrics, ended=at.ended)
+            )
+
+    def _agree_on(self, changes: list[str]) -> None:
+        self._refuse([change for theirs in ranks.gather(self._trainer, changes) for change in theirs])
+
+    def _entries(self, drivers: list[LoaderDriver]) -> Iterator[tuple[LoaderDriver, LoaderState]]:
+        saved = self.state.data.loaders
+        return (
+            (driver, saved[driver.loader_id.name]) for driver in drivers if driver.loader_id.name in saved
+        )
+
+    def build(self, drivers: Callable[[], list[LoaderDriver]]) -> None:
+        """Build the loaders. Their hook sees the epoch at which the uninterrupted run called it."""
+        loops, at, every = self._loops, self.state.position, reload_interval(self._trainer)
+        loops.start_epoch_afresh(reload_epoch(self._trainer, at.epoch), at.total_batches, at.logged_steps)
+        loops.pass_over(at.batches, at.total_batches, is_last=at.is_last)
+        loops.set_up_training_data(again=bool(every))
+        loops.start_epoch_afresh(at.epoch, at.total_batches, at.logged_steps)
+        self._is_rebuilt = bool(every) and not at.batches and at.epoch % every == 0
+        saved, changes = self.state.data.loaders, []
+        if at.is_within_epoch and set(saved) != {driver.loader_id.name for driver in drivers()}:
+            changes.append(
+                f"it was saved within an epoch of the loaders {list(saved)}. Use the same loaders."
+            )
+        for driver, entry in self._entries(drivers()):
+            driver.meet(entry, is_rebuilt=self._is_rebuilt)
+            changes += () if self._is_rebuilt else driver.data_changes(entry)
+        self._agree_on(changes)
+
+    @contextlib.contextmanager
+    def _reading_again(self, drivers: list[LoaderDriver]) -> Iterator[None]:
+        """What a dataset remembers may be in the checkpoint. Then all is well, once it is put back."""
+        for driver in drivers:
+            name = driver.loader_id.name
+            driver.reader.observed.doubt = lambda text, name=name: self._doubts.append((name, text))  # type: ignore[misc]
+        snapshot, count = Snapshot(self._trainer, self._restored), len(self._doubts)
+        yield
+        if snapshot.moved():
+            snapshot.put_back()
+            self._doubts[count:] = [doubt for doubt in self._doubts[count:] if doubt[1] is not OTHER_VALUES]
+
+    def _outlives_reload(self, driver: LoaderDriver) -> bool:
+        holders = (datamodule_of(self._trainer), self._trainer.lightning_module)
+        dataset = getattr(driver.original, "dataset", None)
+        return any(held is dataset for holder in holders for held in getattr(holder, "__dict__", {}).values())
+
+    def verify_between_epochs(self, drivers: list[LoaderDriver]) -> None:
+        """Before the start hooks, which may clear what a dataset remembers."""
+        at, every = self.state.position, reload_interval(self._trainer)
+        if at.is_within_epoch or not self.is_same_run:
+            return
+        is_reloaded = bool(every) and (at.epoch + at.is_last) % every == 0
+        has_hooks = any(listeners.acting(self._trainer, hook, savers=False) for hook in _MAY_SET_DATA_UP)
+        with self._reading_again(drivers):
+            for driver, entry in self._entries(drivers):
+                if not is_reloaded or self._outlives_reload(driver):
+                    driver.verify_between_epochs(entry, may_be_changed=has_hooks or bool(every))
+
+    def check_layout(self, drivers: list[LoaderDriver], *, cycles: bool) -> None:
+        """After the start hooks, which may set the batch size or the accumulation."""
+        trainer, at, was = self._trainer, self.state.position, self.state.records.step_map
+        accumulate, saved = trainer.accumulate_grad_batches, self.state.data.loaders
+        may_trade = was is not None and at.fetched is None
+        is_traded = (
+            was is not None
+            and may_trade
+            and trade.keeps_steps(saved, drivers, was.accumulate, accumulate, cycles=cycles)
+        )
+        changes: list[str] = []
+        for driver, entry in self._entries(drivers) if at.is_within_epoch else ():
+            changes += driver.layout_changes(entry, is_traded=is_traded)
+            size = entry.global_batch_size
+            if (
+                changes
+                and was
+                and size
+                and entry.workers is None
+                and size != global_batch_size(driver.reader)
+            ):
+                changes[0] += (
+                    " Or keep batch_size times ranks times "
+                    f"accumulate_grad_batches at {size * was.accumulate}."
+                )
+                break
+        if was and is_traded:
+            self.state = self.state.at(trade.converted(at, was, accumulate, trainer.num_training_batches))
+        self._agree_on(changes)
+
+    def _cursor(
+        self,
+        driver: LoaderDriver,
+        entry: LoaderState,
+        done: int,
+        *,
+        is_over: bool,
+        is_reread: bool,
+        cycles: bool,
+    ) -> Cursor:
+        at, trainer = self.state.position, self._trainer
+        is_within = done > 0 and not is_over
+        if is_within:
+            consumed = done, done // trainer.accumulate_grad_batches, at.total_batches, trainer.global_step
+            driver.expect(entry, at.epoch, done, consumed, cycles=cycles)
+        return driver.restore(
+            entry,
+            at.epoch + is_over,
+            is_reseeded=self._is_reseeded,
+            is_rebuilt=self._is_rebuilt,
+            is_reread=is_reread,
+            verifies=is_within and self.is_same_run,
+        )
+
+    def open_epoch(
+        self,
+        drivers: list[LoaderDriver],
+        done: int,
+        *,
+        is_over: bool,
+        is_reread: bool,
+        cycles: bool,
+        history: int,
+    ) -> None:
+        entries = dict(self._entries(drivers))
+        with self._reading_again(drivers):
+            for driver in drivers:
+                cursor = None
+                if entry := entries.get(driver):
+                    cursor = self._cursor(
+                        driver, entry, done, is_over=is_over, is_reread=is_reread, cycles=cycles
+                    )
+                driver.open_epoch(
+                    self.state.position.epoch,
+                    0 if is_reread else done,
+                    cursor,
+                    cycles=cycles,
+                    history=history,
+                )
+
+    def seek(self, drivers: list[LoaderDriver]) -> list[Any]:
+        """Returns the last batch of each loader, or nothing unless all were read again."""
+        with self._reading_again(drivers):
+            last = [batch for driver in drivers for batch in driver.seek()]
+        return last if len(last) == len(drivers) else []
+
+    def report(self, drivers: list[LoaderDriver]) -> None:
+        """After the first step: say the first doubt of any rank. Later ones are said as they come."""
+        doubts = [doubt for theirs in ranks.gather(self._trainer, self._doubts) for doubt in theirs]
+        readers = {driver.loader_id.name: driver.reader for driver in drivers}
+        for name, text in doubts[:1]:
+            (readers[name].warn if name in readers else self._warn)(text)
+        for reader in () if doubts else readers.values():
+            reader.observed.doubt = reader.warn

@@ -1,0 +1,56 @@
+"""Our entry in a checkpoint. docs/resume.md lists its keys."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_seeds.loading import stored
+from lightning_seeds.loading.state import DataState
+from lightning_seeds.plugin.loops.callbacks import Omitted
+from lightning_seeds.plugin.loops.logged import Running
+from lightning_seeds.plugin.position import Position
+from lightning_seeds.plugin.step_map import StepMap
+from lightning_seeds.plugin.stops import StopEffects
+
+STATE_KEY = "lightning_seeds.SeedCallback"
+
+
+@dataclass(frozen=True)
+class Records:
+    """What a checkpoint holds of the run so far, besides its position."""
+
+    step_map: StepMap | None = stored.stored_as("schedule")
+    # Release 0.1.0 saved none of the following.
+    trained: dict[str, str] | None = stored.optional()  # see `holdout.Trained`
+    by_rank: list[str] | None = stored.optional()  # the keys of `Relations.by_rank`
+    running: list[dict[str, Running]] | None = stored.optional()  # by rank
+    due: list[str] | None = stored.optional()  # who must still get the hook of `Position.moment`
+    changers: list[str] | None = stored.optional()  # see `BatchEnd`
+    switches: dict[str, bool] | None = stored.optional()  # see `Switches`
+    started_with: dict[str, Any] | None = stored.optional()  # the numbers that the start hooks have set
+    cut_short: str | None = stored.optional()  # a hook with a state, which a signal has interrupted
+    omitted: Omitted | None = stored.optional()
+    stop_effects: StopEffects | None = stored.optional()
+    limits: list[str] | None = (
+        stored.optional()
+    )  # max_epochs and max_steps, if EarlyStopping has ended the run
+
+
+@dataclass(frozen=True)
+class RunState:
+    """Its three parts are stored side by side in one dict."""
+
+    data: DataState
+    position: Position
+    records: Records
+
+    @classmethod
+    def read(cls, state: object) -> "RunState":
+        return cls(DataState.read(state), stored.read(Position, state), stored.read(Records, state))
+
+    def write(self) -> dict[str, Any]:
+        return {**stored.write(self.data), **stored.write(self.position), **stored.write(self.records)}
+
+    def at(self, position: Position) -> "RunState":
+        data = dataclasses.replace(self.data, epoch=position.epoch, batches=position.batches)
+        return RunState(data, position, self.records)

@@ -1,0 +1,47 @@
+"""Goes on within an epoch when gradient accumulation makes up for another global batch size."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+
+from lightning_seeds.loading.compatibility import global_batch_size
+from lightning_seeds.loading.driver import LoaderDriver
+from lightning_seeds.loading.sequences import length_of
+from lightning_seeds.loading.state import LoaderState
+from lightning_seeds.plugin.position import Position
+from lightning_seeds.plugin.step_map import StepMap
+
+
+def keeps_steps(
+    saved: Mapping[str, LoaderState], drivers: list[LoaderDriver], before: int, now: int, *, cycles: bool
+) -> bool:
+    """Whether each optimizer step gets the samples that it would have got, accumulating `now` batches."""
+    lengths = [length_of(driver.reader) or math.inf for driver in drivers]
+    for driver, length in zip(drivers, lengths, strict=True):
+        entry, order = saved.get(driver.loader_id.name), driver.reader.order
+        if entry is None or order is None or not entry.global_batch_size:
+            return False
+        was, size = entry.global_batch_size, global_batch_size(driver.reader) or 0
+        if was * before != size * now:
+            return False
+        # A short loader ends each pass with a short batch, which would now lie elsewhere.
+        if cycles and length < max(lengths) and (order.units() % was or order.units() % size):
+            return False
+    return before != now and bool(drivers)
+
+
+def converted(position: Position, was: StepMap, accumulate: int, epoch_batches: float) -> Position:
+    """`position` in today's batches, as a run that had this layout from the start would count them."""
+    ratio, earlier = Fraction(accumulate, was.accumulate), position.total_batches - position.batches
+    batches = int(position.batches * ratio)
+    if was.epoch_batches and earlier % was.epoch_batches == 0 and epoch_batches != math.inf:
+        earlier = earlier // was.epoch_batches * int(epoch_batches)
+        batches = int(epoch_batches) if position.is_last else batches
+    else:
+        earlier = int(earlier * ratio)
+    position = dataclasses.replace(position, batches=batches, total_batches=earlier + batches)
+    if not (position.rewound or position.is_in_step):
+        return position
+    # Within a step there is no place that matches the checkpoint's, so that step simply runs again.
+    return dataclasses.replace(position, rewound=0, moment=None, pending="nothing", is_in_step=False)
