@@ -14,6 +14,9 @@ os.environ.update(
 import logging
 
 import pytest
+import torch
+
+torch.set_num_threads(1)  # a plugin of pytest may have imported torch before the line above
 
 pytest.register_assert_rewrite("tests.kit", "tests.data")
 

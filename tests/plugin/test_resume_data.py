@@ -1,9 +1,14 @@
 """A resume tests that its data continues the checkpoint's."""
 
 import copy
+import dataclasses
 import functools
+import os
+import random
+from pathlib import Path
 
 import lightning.pytorch as L
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -109,6 +114,41 @@ def test_a_batch_that_a_step_changes_in_place_is_no_cause():
             return super().on_after_batch_transfer(batch.mul_(2), dataloader_idx)
 
     assert failures_from_every_checkpoint(pattern="*_end.ckpt", model=Overwriting) == [[]]
+
+
+@dataclasses.dataclass
+class Late:
+    field: int = dataclasses.field(init=False)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.zeros(50, 50, dtype=torch.uint16),
+        lambda: torch.zeros(50, 50, dtype=torch.uint16).T,
+        lambda: np.array([(1, f"{random.random()}")], dtype=[("a", int), ("b", object)]),
+        lambda: dict(sorted({"a": 1, "b": 2}.items(), reverse=os.path.exists("state"))),
+        Late,
+    ],
+    ids=["uint16", "transposed", "records", "keys in another order", "an unset field"],
+)
+def test_an_unusual_batch_is_no_cause(make):
+    first, second = (seed_loader(DataLoader(range(4), collate_fn=lambda rows: make()), 1) for _ in "ab")
+    next(iter(first))
+    Path("state").touch()
+    second.load_state_dict(first.state_dict())
+    assert len(list(second)) == 3
+
+
+def test_persistent_workers_that_never_saw_a_hooks_change_are_noticed():
+    class Shifting(Model):
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.dataset.offset = self.current_epoch
+
+    options = {"train": loader(num_workers=1, persistent_workers=True), "model": Shifting}
+    fit(callbacks=[SaveEverywhere()], **options)
+    with pytest.warns(SeedWarning, match=DIFFERS):
+        fit(ckpt="all/03-epoch_end.ckpt", **options)
 
 
 def test_rounding_is_no_cause():
@@ -222,6 +262,21 @@ def test_a_sampler_that_resumes_itself_is_not_skipped_twice(make):
     assert failures_from_every_checkpoint(pattern="*_end.ckpt", **options) == [[]]
     fit(ckpt="all/08-batch_end.ckpt", callbacks=[SaveEverywhere("again")], **options)
     assert_continues(fit(**options), fit(ckpt="again/10-batch_end.ckpt", **options), 10)
+
+
+@pytest.mark.parametrize(("period", "message"), [(12, "of this epoch too"), (4, "more than once")])
+def test_what_a_self_resumed_sampler_cannot_keep_is_warned_about(period, message):
+    class Advanced(Megatron):
+        def __iter__(self):
+            return ([first % period, first % period + 1] for first in range(self.consumed, 12, 2))
+
+    options = {
+        "datamodule": self_resuming(lambda host: Advanced(2 * host.global_step)),
+        "max_epochs": period // 4,
+    }
+    fit(callbacks=[SaveEverywhere()], **options)
+    with pytest.warns(SeedWarning, match=message):
+        fit(ckpt="all/01-batch_end.ckpt", **options)
 
 
 def test_a_sampler_whose_length_shrinks_as_well_is_refused():

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import signal
+import types
 from pathlib import Path
 
 import lightning.pytorch as L
@@ -118,6 +119,65 @@ def test_a_batch_end_gets_its_batch_and_outputs_and_one_that_only_looks_is_not_c
     for model, calls in ((Centering, 2), (Looking, 1)):
         whole = fit(model=model, callbacks=[SaveEverywhere()]).hooks
         assert fit(model=model, ckpt="all/05-batch_end.ckpt").hooks[1:] == whole[-calls - 1 :]
+
+
+class Shadowed(Model):
+    """Keeps a noisy average of its weights in a plain object, and anneals a number of a submodule."""
+
+    def __init__(self):
+        super().__init__()
+        self.average, self.layer.scale = types.SimpleNamespace(tensors=[torch.zeros(4, 4)]), 1.0
+
+    def on_train_epoch_start(self):
+        self.layer.scale /= 2
+
+    def training_step(self, batch, batch_idx):
+        return (self.layer.scale + self.average.tensors[0].sum()) * super().training_step(batch, batch_idx)
+
+    def on_train_batch_end(self, *args):
+        self.average.tensors[0].lerp_(self.layer.weight.detach() + torch.rand(()), 0.1)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["own"] = self.average.tensors, self.layer.scale
+
+    def on_load_checkpoint(self, checkpoint):
+        self.average.tensors, self.layer.scale = checkpoint["own"]
+
+
+def test_state_that_the_module_saves_by_hand_also_in_a_resume_of_a_resume():
+    whole = fit(model=Shadowed, callbacks=[SaveEverywhere("0")])
+    for done in range(1, 6):
+        options = {"ckpt": f"{done - 1}/0{done}-batch_end.ckpt", "callbacks": [SaveEverywhere(str(done))]}
+        assert_continues(whole, fit(model=Shadowed, **options), done)
+
+
+def test_a_batch_end_that_lacks_what_its_step_left_warns():
+    class Queueing(Shadowed):
+        def on_train_batch_end(self, *args):
+            if self.seen:
+                super().on_train_batch_end(*args)
+
+    fit(model=Queueing, callbacks=[SaveEverywhere()])
+    with pytest.warns(SeedWarning, match="changed nothing"):
+        fit(model=Queueing, ckpt="all/02-batch_end.ckpt")
+
+
+def test_a_run_that_saves_nothing_never_asks_for_a_state():
+    class Unready(Counting):
+        def state_dict(self):
+            raise AttributeError
+
+    assert fit(model=Shadowed, callbacks=[Unready()], max_steps=4).steps()
+
+
+def test_a_layer_that_an_epoch_end_has_frozen_stays_so():
+    class Freezing(Model):
+        def on_train_epoch_end(self):
+            if self.current_epoch == 0:
+                self.eval().layer.bias.requires_grad_(False)
+
+    whole = fit(model=Freezing, callbacks=[SaveEverywhere()])
+    assert_continues(whole, fit(model=Freezing, ckpt="all/03-epoch_end.ckpt"), 3)
 
 
 def test_a_hook_that_cannot_be_finished_warns():

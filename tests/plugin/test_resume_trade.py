@@ -6,7 +6,7 @@ import lightning.pytorch as L
 import pytest
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
-from lightning_seeds import SeedError, replay
+from lightning_seeds import SeedError, SeedWarning, replay
 from tests.data import Draws, Stream
 from tests.kit import Model, data, ddp, fit, loader
 from tests.plugin.test_resume import SHARED, VAL, SaveEverywhere
@@ -75,6 +75,22 @@ def test_replay_follows_the_change():
     assert rows == resumed.rows()
     with pytest.raises(SeedError, match="from step 2"):
         rebuild(step=1)
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "message"),
+    [(18, {}, "5 steps, where it had 4"), (16, {"val_check_interval": 2}, "val_check_interval=4")],
+)
+def test_counts_of_batches_that_now_fall_elsewhere_are_warned_about(size, options, message):
+    fit(loader(size, 4, drop_last=True), VAL, callbacks=[SaveEverywhere()], **options)
+    with pytest.warns(SeedWarning, match=message):
+        fit(
+            loader(size, 2, drop_last=True),
+            VAL,
+            ckpt="all/02-batch_end.ckpt",
+            accumulate_grad_batches=2,
+            **options,
+        )
 
 
 def test_the_accumulation_may_come_from_a_scheduler():

@@ -20,7 +20,7 @@ def parts(value: Any) -> Iterator[tuple[str, Any]] | None:
     if isinstance(value, (list, tuple)):
         return ((str(i), item) for i, item in enumerate(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
     return None
 
 

@@ -209,7 +209,7 @@ class LoaderDriver:
                 reader = IterableReader(loader, self.settings, self.loader_id, reader.warn, is_opaque=True)
                 self.reader, self._epoch = reader, Epoch(reader, self._varied(self._number))
         numbers = saved.cursor_of(self.loader_id.rank).sampler_numbers
-        if reader.order is not None and numbers is not None and not is_rebuilt:
+        if reader.order is not None and not is_rebuilt:
             reader.order.runner.meet(numbers)
 
     def data_changes(self, saved: LoaderState) -> Iterator[str]:

@@ -121,6 +121,7 @@ class Order:
         self.first_units: list[Any] = []  # of the latest pass, for comparing ranks
         self.saved_pass: self_resume.SavedPass | None = None
         self.has_resumed_itself = False  # the sampler, in `saved_pass`
+        self._resumed_opening: str | None = None  # how it began then
 
     @property
     def batch_size(self) -> int:
@@ -178,7 +179,14 @@ class Order:
         grown = self_resume.growth(self.runner.first_numbers, self.runner.numbers())
         chunks, saved = self.runner.chunks(epoch, cycle, width, keep, warn), self.saved_pass
         if saved is None or (saved.epoch, saved.cycle) != (epoch, cycle):
-            yield from self._dealt(chunks, epoch, cycle)
+            for number, step in enumerate(self._dealt(chunks, epoch, cycle)):
+                if (
+                    not number
+                    and self.has_resumed_itself
+                    and self.openings.get((epoch, cycle)) == self._resumed_opening
+                ):
+                    warn(self_resume.SKIPS_AGAIN)
+                yield step
             return
         head = list(itertools.islice(chunks, -(-saved.width // width)))
         begins_alike = digest(list(itertools.chain(*head))[: saved.width]).hex() == saved.opening
@@ -189,9 +197,11 @@ class Order:
                 saved, steps, grown, self.last_length or length_of(self), world_size
             )
             if done:  # others take the place of its steps, so that every way of skipping drops those
+                self._resumed_opening = self.openings.get((epoch, cycle))
                 self.has_resumed_itself, self.openings[epoch, cycle] = True, saved.opening
                 first = list(itertools.islice(steps, 1))
-                yield from ([saved.last_step] if saved.last_step else first) * done + first
+                yield from ([saved.last_step] if saved.last_step else first) * done
+                steps = self_resume.minding_repeats(saved, itertools.chain(first, steps), warn)
         yield from steps
 
     def _dealt(self, chunks: Iterator[list[Any]], epoch: int, cycle: int) -> Iterator[Step]:

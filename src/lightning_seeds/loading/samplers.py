@@ -73,8 +73,10 @@ class SamplerRunner:
             if type(value) is int and value >= 0
         }
 
-    def meet(self, first_numbers: dict[str, int]) -> None:
+    def meet(self, first_numbers: dict[str, int] | None) -> None:
         """Take over `first_numbers` from a checkpoint. A sampler that was given a count is not rehearsed."""
+        if first_numbers is None:  # release 0.1.0 saved none, which leaves only the usual name to go by
+            first_numbers = {name: n * ("consumed" not in name) for name, n in self.first_numbers.items()}
         self._knows_its_past |= any(
             n and first_numbers.get(name) == 0 for name, n in self.first_numbers.items()
         )

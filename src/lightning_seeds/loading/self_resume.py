@@ -13,6 +13,17 @@ if TYPE_CHECKING:
 
 _MOST_LISTED = 2_000_000  # indices
 
+SKIPS_AGAIN = (
+    "Its sampler resumed by itself, and leaves the same batches out of this epoch too. Let it start later "
+    "epochs from 0, or give it no count: lightning-seeds skips the batches that were done."
+)
+_REPEATS = (
+    "Its sampler resumed by itself, and gives an index more than once in an epoch. A sample's draws depend "
+    "on how often it has come up, which is not known for the part that was left out, so they may repeat "
+    "earlier ones. For equal draws, let the sampler start from 0: lightning-seeds skips the batches that "
+    "were done."
+)
+
 
 @dataclass(frozen=True)
 class SavedPass:
@@ -55,3 +66,16 @@ def done_before(
     if not is_certain:
         saved.report()
     return saved.done if is_resumed else 0, itertools.chain(ahead, steps)
+
+
+def minding_repeats(
+    saved: SavedPass, steps: "Iterator[Step]", warn: Callable[[str], None]
+) -> "Iterator[Step]":
+    has_repeated = saved.last_step is not None and any(saved.last_step.repeats)
+    for step in steps:
+        if has_repeated or any(step.repeats):
+            warn(_REPEATS)
+            yield step
+            break
+        yield step
+    yield from steps

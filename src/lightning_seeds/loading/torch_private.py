@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from lightning_seeds import versions
 from lightning_seeds.generators.registry import package_of
 
+MAKES_ITERATOR = "_get_iterator"
 # These overrides only keep a position, or start the workers in turn, and we do that in their place.
 _SUPERSEDED = {("torchdata", "__iter__"), ("torchdata", "_get_iterator"), ("litdata", "_get_iterator")}
 
@@ -29,6 +30,10 @@ def overrides(loader: DataLoader[Any], name: str) -> bool:
     """Whether the loader's class has a method `name` of its own that must run."""
     home = _home(loader, name)
     return home is not DataLoader and (package_of(home), name) not in _SUPERSEDED
+
+
+def has_stock_iterator(loader: DataLoader[Any]) -> bool:
+    return _home(loader, "__iter__") is _home(loader, MAKES_ITERATOR) is DataLoader
 
 
 def overrides_iterator(loader: DataLoader[Any]) -> bool:

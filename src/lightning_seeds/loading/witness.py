@@ -1,8 +1,9 @@
 """Keeps a trace of a batch, so that a resume can read that batch again and see whether it is the same."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ _ELEMENTS = 2048  # of an array, that stand for all of it
 _LEAVES = 512  # of a batch
 _MEMBERS = 64  # of a container
 _ROUNDINGS = 8  # by which each float may be off: a sum's last bits depend on the thread count and the CPU
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _ONCE = "the data does not continue"
 OTHER_VALUES = note(
@@ -38,7 +41,16 @@ OTHER_ORDER = note(
 
 def _stride(size: int) -> int:
     """One that shares no factor with `size`, or it might meet the same column of each row."""
-    return next(n for n in itertools.count(size // _ELEMENTS + 1) if math.gcd(n, size) == 1)
+    return next(n for n in itertools.count(max(1, -(-size // _ELEMENTS))) if math.gcd(n, size) == 1)
+
+
+def _sampled(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    if size <= _ELEMENTS or tensor.is_contiguous():
+        return tensor.reshape(-1)[:: _stride(size)].clone()
+    # Flattening would copy all of it, and `take` lacks some types.
+    like = _INTEGERS.get(tensor.element_size(), tensor.dtype)
+    positions = torch.arange(0, size, _stride(size), device=tensor.device)
+    return tensor.resolve_conj().view(like).take(positions).view(tensor.dtype)
 
 
 def _copied_leaves(value: Any, depth: int) -> Iterator[Any]:
@@ -46,18 +58,18 @@ def _copied_leaves(value: Any, depth: int) -> Iterator[Any]:
         if value.layout == torch.strided and not (value.is_nested or value.is_meta or value.is_quantized):
             value, size = value.detach().as_subclass(torch.Tensor), value.numel()
             yield tuple(value.shape)
-            if size <= _ELEMENTS:
-                yield value.clone()
-            else:
-                yield value.take(torch.arange(0, size, _stride(size), device=value.device))
-    elif isinstance(value, np.ndarray) and value.dtype != object:
+            yield _sampled(value, size)
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject and value.dtype.kind != "T":
         yield value.shape
         yield np.asarray(value).flat[:: _stride(value.size)]
     elif isinstance(value, (*SCALARS, np.generic)):
         yield value
     elif depth:
         yield len(value) if isinstance(value, (list, tuple, dict)) else None
-        for _, member in itertools.islice(members_of(value), _MEMBERS):
+        members = list(itertools.islice(members_of(value), _MEMBERS))
+        if isinstance(value, Mapping):  # its keys may come from a set, in another order in each process
+            members.sort(key=lambda member: member[0])
+        for _, member in members:
             yield from _copied_leaves(member, depth - 1)
 
 
@@ -77,7 +89,11 @@ class Excerpt:
     """A copy of a little of each part of a batch. Taking it is quick, and waits for no device."""
 
     def __init__(self, batch: Any) -> None:
-        self._leaves = list(itertools.islice(_copied_leaves(batch, 6), _LEAVES))
+        self._leaves: list[Any] = []
+        with contextlib.suppress(
+            Exception
+        ):  # a batch can hold anything, and looking at it must not end a run
+            self._leaves.extend(itertools.islice(_copied_leaves(batch, 6), _LEAVES))
 
     def summary(self) -> tuple[str, list[tuple[float, float]]]:
         """A digest of what must be equal, and a `_sum` of each array of floats. Neither holds the data."""

@@ -12,15 +12,16 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_seeds.loading.torch_private import writes_to
-from lightning_seeds.plugin import listeners, saved_state
+from lightning_seeds.plugin import attributes, listeners
 from lightning_seeds.plugin.loops import moments
 from lightning_seeds.plugin.loops.callbacks import is_a
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.logged import Logged
+from lightning_seeds.plugin.model import ModelStream
 from lightning_seeds.plugin.position import STEP_HOOKS, VALIDATION_HOOKS
-from lightning_seeds.plugin.replicas import checksum
+from lightning_seeds.plugin.replicas import checksum, is_plain
 from lightning_seeds.plugin.run_state import RunState
-from lightning_seeds.plugin.saved_state import Restored, Snapshot, is_plain
+from lightning_seeds.plugin.saved_state import Restored, Snapshot
 from lightning_seeds.plugin.tracker import gradients_fingerprint
 
 _START = "on_train_epoch_start"
@@ -35,10 +36,16 @@ class CatchUp:
     """For the epoch in which a run resumes."""
 
     def __init__(
-        self, loops: Loops, logged: Logged, restored: Restored, state: RunState, warn: Callable[[str], None]
+        self,
+        loops: Loops,
+        logged: Logged,
+        restored: Restored,
+        state: RunState,
+        model: ModelStream | None,
+        warn: Callable[[str], None],
     ) -> None:
         self._loops, self._trainer, self._logged, self._warn = loops, loops.trainer, logged, warn
-        self._restored, self.state = restored, state
+        self._restored, self.state, self._model = restored, state, model
         self._snapshot: Snapshot | None = None  # while the run is behind the checkpoint
 
     @property
@@ -57,7 +64,7 @@ class CatchUp:
     def start_hooks(self) -> Iterator[None]:
         trainer, position, records = self._trainer, self.state.position, self.state.records
         self._snapshot, weights = Snapshot(trainer, self._restored), _weights(trainer)
-        numbers = saved_state.numbers(trainer, is_deep=True)
+        numbers = attributes.numbers(trainer)
 
         def arrive() -> None:
             if self._snapshot is None:
@@ -69,10 +76,10 @@ class CatchUp:
                 )
             if self._snapshot.moved():  # what the hooks have derived from a count is one epoch ahead
                 changed, first_time = (
-                    saved_state.changed_numbers(trainer, numbers),
+                    attributes.changed_numbers(trainer, numbers),
                     records.started_with or {},
                 )
-                saved_state.set_numbers(trainer, {p: first_time[p] for p in changed if p in first_time})
+                attributes.set_values(trainer, {p: first_time[p] for p in changed if p in first_time})
             self.put_back()
             self._snapshot = None
 
@@ -113,12 +120,11 @@ class CatchUp:
         has_forward = position.is_in_step and position.hook != STEP_HOOKS[0]
         step_map = self.state.records.step_map
         is_comparable = position.gradients and step_map and step_map.world_size == trainer.world_size
-        is_equal = None
+        is_equal, moved = None, snapshot.moved()  # on each rank, as a `state_dict` may gather
         if is_comparable and (position.rewound or not is_before_backward):
             is_equal = position.gradients == gradients_fingerprint(trainer.lightning_module)
         if not (position.rewound or has_forward) or (is_equal and not (has_forward and is_before_backward)):
             return
-        moved = snapshot.moved()
         # A GPU's kernels may give other bits each time.
         if moved or (is_equal is False and trainer.strategy.root_device.type == "cpu"):
             cause = (
@@ -156,12 +162,17 @@ class CatchUp:
             run()
 
     def finish_validation(self) -> None:
-        trainer, due = self._trainer, self.state.records.due
-        if self.state.position.hook == "on_validation_end" and due:
-            trainer.validating = True
-            with listeners.finishing(trainer, "on_validation_end", due, self._warn, onlookers=False):
-                moments.call_hook(trainer, "on_validation_end")
-            trainer.training = True
+        trainer, due, model = self._trainer, self.state.records.due, self._model
+        if not (self.state.position.hook == "on_validation_end" and due and model):
+            return
+        trainer.validating = True
+        with (
+            model.saved(),
+            model.between_steps("val", trainer.current_epoch, "end"),
+            listeners.finishing(trainer, "on_validation_end", due, self._warn, onlookers=False),
+        ):
+            moments.call_hook(trainer, "on_validation_end")
+        trainer.training = True
 
     def validate(self, run: Callable[[], Any]) -> Any:
         """One that was done before the checkpoint is left out."""

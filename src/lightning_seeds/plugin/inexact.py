@@ -9,8 +9,8 @@ from lightning_seeds.plugin.position import VALIDATION_HOOKS
 from lightning_seeds.plugin.run_state import RunState
 
 
-def reasons(loops: Loops, state: RunState, *, is_swapped_back: bool) -> Iterator[str]:
-    """`is_swapped_back`: the weights that a validation had put aside are in place again."""
+def reasons(loops: Loops, state: RunState, restored: set[str], *, is_swapped_back: bool) -> Iterator[str]:
+    """`restored` is `Restored.paths`. `is_swapped_back`: weights that a validation put aside are in place."""
     trainer, position, records = loops.trainer, state.position, state.records
     if position.inside_step:
         yield (
@@ -48,10 +48,10 @@ def reasons(loops: Loops, state: RunState, *, is_swapped_back: bool) -> Iterator
             "checkpoint does not hold, so what monitors it may decide differently once. Log a tensor in "
             "place of a Metric object, or monitor a validation metric."
         )
-    if records.stop_effects and records.stop_effects.others and not loops.is_done:
+    if records.stop_effects and (lasting := records.stop_effects.lasting(restored)) and not loops.is_done:
         yield (
             "The checkpoint was saved after the run had stopped, and the hooks that Lightning calls for a "
-            f"stop had changed {', '.join(records.stop_effects.others)}. A run that never stopped lacks that "
+            f"stop had changed {', '.join(lasting[:3])}. A run that never stopped lacks that "
             "change. For an exact resume, use an every_n_train_steps checkpoint."
         )
     is_ddp = isinstance(trainer.strategy.model, torch.nn.parallel.DistributedDataParallel)

@@ -14,8 +14,9 @@ from lightning_seeds.plugin.loops.trainer import imported
 from lightning_seeds.plugin.patches import Around, Patch
 
 
-def _has_code(trainer: Trainer, listener: Any, hook: str) -> bool:
-    empty = (imported(trainer, "callbacks").Callback, imported(trainer, "core").LightningModule)
+def has_code(trainer: Trainer, listener: Any, hook: str) -> bool:
+    core = imported(trainer, "core")
+    empty = (imported(trainer, "callbacks").Callback, core.LightningModule, core.LightningDataModule)
     method = getattr(listener, hook, None)
     while isinstance(method, Patch):
         method = method.original
@@ -28,7 +29,7 @@ def acting(trainer: Trainer, hook: str, *, savers: bool = True) -> dict[str, Any
     return {
         name: listener
         for name, listener in listeners(trainer, hook).items()
-        if _has_code(trainer, listener, hook) and not is_onlooker(trainer, listener)
+        if has_code(trainer, listener, hook) and not is_onlooker(trainer, listener)
         if savers or not is_a(trainer, listener, "Checkpoint")
     }
 
@@ -53,6 +54,15 @@ def mute(run: Callable[[], Any], *args: Any) -> None:
     pass
 
 
+def unfinished(name: str, hook: str, why: str) -> str:
+    text = (
+        f"The checkpoint was saved before {name}.{hook}, and a call of that now {why}. If it changes "
+        "weights or other state, this run misses that once. Let it cope without what earlier hooks and "
+        "steps collect, or resume from a checkpoint saved in another hook."
+    )
+    return note(text, f"{name}.{hook} was not finished")
+
+
 def finishing(
     trainer: Trainer, hook: str, due: Collection[str], warn: Callable[[str], None], *, onlookers: bool
 ) -> contextlib.AbstractContextManager[None]:
@@ -66,12 +76,7 @@ def finishing(
         try:
             run()
         except Exception as error:
-            text = (
-                f"The checkpoint was saved before {name}.{hook}, and calling that now raised {error!r}. "
-                "If it changes weights or other state, this run misses that once. Let it cope without what "
-                "earlier hooks and steps collect, or resume from a checkpoint saved in another hook."
-            )
-            warn(note(text, f"{name}.{hook} was not finished"))
+            warn(unfinished(name, hook, f"raised {error!r}"))
 
     arounds: list[tuple[Any, Around]] = [
         (listener, functools.partial(guarded, name) if name in due else mute)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import any_member
 from lightning_seeds.generators.activity import Activity
@@ -18,7 +17,6 @@ from lightning_seeds.generators.relations import rank_key
 from lightning_seeds.generators.reseeding import Reseeder, Saved
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.tree import SeedTree
-from lightning_seeds.plugin.loops.trainer import datamodule_of
 
 _RULE = Rule("model", "rank", ("rank", "shared", "off"))
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -48,6 +46,27 @@ def _transfers_batches(datamodule: Any) -> bool:
     return any(hook and "DataHooks" not in getattr(hook, "__qualname__", "") for hook in hooks)
 
 
+def model_generators(
+    module: torch.nn.Module,
+    datamodule: Any,
+    device: torch.device,
+    context: SearchContext,
+    warn: Callable[[str], None],
+) -> GeneratorSet:
+    """All that a step may draw from."""
+    roots = {"model": module, **({"datamodule": datamodule} if _transfers_batches(datamodule) else {})}
+    extra = device_generators(device, warn)
+    return GeneratorSet(
+        context,
+        roots,
+        lambda ref: _RULE,
+        globals_as="model.global",
+        extra=extra,
+        skip_data=True,
+        most_watches=64,
+    )
+
+
 @dataclass
 class _Step:
     """The step that is running, and its switches between the rank's stream and the one that ranks share."""
@@ -68,7 +87,9 @@ class ModelStream:
 
     def __init__(
         self,
-        trainer: Trainer,
+        module: torch.nn.Module,
+        datamodule: Any,
+        device: torch.device,
         settings: Settings,
         rank: int,
         by_rank: Mapping[str, int],
@@ -76,19 +97,8 @@ class ModelStream:
     ) -> None:
         self._settings, self._rank, self._by_rank, self._warn = settings, rank, by_rank, warn
         self._step: _Step | None = None
-        roots = {"model": trainer.lightning_module}
-        if _transfers_batches(datamodule_of(trainer)):
-            roots["datamodule"] = datamodule_of(trainer)
         self._search_context = SearchContext(settings)
-        self.generators = GeneratorSet(
-            self._search_context,
-            roots,
-            lambda ref: _RULE,
-            globals_as="model.global",
-            extra=device_generators(trainer.strategy.root_device, warn),
-            skip_data=True,
-            most_watches=64,
-        )
+        self.generators = model_generators(module, datamodule, device, self._search_context, warn)
         self._bound: dict[tuple[str | int, ...], Reseeder] = {}
 
     def rescan(self) -> None:

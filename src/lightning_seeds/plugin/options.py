@@ -29,7 +29,11 @@ class Options:
     predictions: PredictionCount | None = None  # with `vary_predict`
 
 
-class HasOptions:
+class Onlooker:
+    """The base of our callbacks. A resume has no hook of theirs to finish."""
+
+
+class HasOptions(Onlooker):
     """The base by which this module knows a SeedCallback, which it cannot import."""
 
     seed_options: Options

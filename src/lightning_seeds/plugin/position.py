@@ -1,7 +1,7 @@
 """Where training stands, in the terms that a resume needs."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from lightning_seeds.loading.stored import optional
 from lightning_seeds.plugin.loops.moments import Moment
@@ -43,7 +43,6 @@ class Position:
     is_in_step: bool = optional(False)  # `moment` lies in the step after the `rewound` ones
     # Whose end hooks are over: none's, those of an epoch that a stop has cut short, or on_train_end too.
     ended: Literal["nothing", "epoch", "run"] | None = optional()
-    outputs: Any = optional()  # of the step, for the rest of on_train_batch_end
     gradients: str | None = optional()  # a fingerprint, to compare with when `rewound` have run again
     fetched: int | None = optional()  # for `dataloader_iter`: the batches that `batches` steps have read
     most_read: list[int] | None = optional()  # by the epoch's first such step, and by any later one

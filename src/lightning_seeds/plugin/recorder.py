@@ -5,11 +5,12 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.state import DataState, LoaderState
-from lightning_seeds.plugin import batch_end, listeners, saved_state
-from lightning_seeds.plugin.loops import callbacks
+from lightning_seeds.plugin import attributes, batch_end, listeners
+from lightning_seeds.plugin.loops import callbacks, moments
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.logged import Logged, Running
 from lightning_seeds.plugin.loops.trainer import callbacks_of
@@ -50,11 +51,16 @@ class Recorder:
     """Each method that takes `run` goes around that part of Lightning's loop."""
 
     def __init__(
-        self, loops: Loops, settings: Settings, mailbox: Mailbox, warn: Callable[[str], None]
+        self,
+        loops: Loops,
+        settings: Settings,
+        mailbox: Mailbox,
+        generators: Callable[[], list[GeneratorRef]],
+        warn: Callable[[str], None],
     ) -> None:
         self._loops, self._trainer, self._settings, self._mailbox = loops, loops.trainer, settings, mailbox
         self.tracker, self.logged = Tracker(loops), Logged(self._trainer)
-        self.batch_end, self._stop = batch_end.BatchEnd(self._trainer, warn), Stop(self._trainer)
+        self.batch_end, self._stop = batch_end.BatchEnd(self._trainer, generators, warn), Stop(self._trainer)
         self.switches: Switches | None = None
         self.drivers: list[LoaderDriver] = []
         self.step_map: StepMap | None = None
@@ -70,13 +76,13 @@ class Recorder:
             self.switches.note()
 
     def _set_by_start_hooks(self) -> dict[str, int | float]:
-        return saved_state.changed_numbers(self._trainer, self._numbers) if self._numbers else {}
+        return attributes.changed_numbers(self._trainer, self._numbers) if self._numbers else {}
 
     def start_epoch(self, run: Callable[[], None]) -> None:
         trainer = self._trainer
         self.tracker.begin_start_hooks()
         has_hooks = listeners.acting(trainer, "on_train_epoch_start")
-        self._numbers = saved_state.numbers(trainer, is_deep=True) if has_hooks else {}
+        self._numbers = attributes.numbers(trainer) if has_hooks else {}
         run()
         self.tracker.phase, self._numbers = "started", self._set_by_start_hooks()
         self._note_switches()
@@ -136,14 +142,29 @@ class Recorder:
             return self.batch_end.to_finish(moment)
         return listeners.still_due(self._trainer, moment) if moment.hook in _FINISHED_HOOKS else None
 
+    def _switches(self) -> dict[str, bool] | None:
+        if self.switches is None or self._final_switches is not None:
+            return self._final_switches
+        # A Checkpoint callback freezes nothing for its own sake, so what it sees is there to stay.
+        moment = self.tracker.moment()
+        saver = moments.listeners(self._trainer).get(moment.heard[-1]) if moment and moment.heard else None
+        if callbacks.is_a(self._trainer, saver, "Checkpoint") and not self._trainer.interrupted:
+            self.switches.note(modes=not self._trainer.validating)
+        return self.switches.changed()
+
     def _cut_short(self, position: Position) -> str | None:
-        if (moment := position.moment) is None or moment.interrupted not in listeners.acting(
-            self._trainer, moment.hook
+        trainer, moment = self._trainer, position.moment
+        if (
+            moment is None
+            or (listener := listeners.acting(trainer, moment.hook).get(moment.interrupted or "")) is None
         ):
             return None
-        changers = self.batch_end.changers if moment.hook == batch_end.HOOK else set()
-        has_state = moment.interrupted in changers.union(saved_state.own_states(self._trainer))
-        return f"{moment.interrupted}.{moment.hook}" if has_state else None
+        changes_state = moment.hook == batch_end.HOOK and self.batch_end.changes_state(moment.interrupted)
+        return (
+            f"{moment.interrupted}.{moment.hook}"
+            if changes_state or attributes.saves_own_state(trainer, listener)
+            else None
+        )
 
     def _share(self, log: _Log) -> _Share:
         trainer, position = self._trainer, self.tracker.position()
@@ -154,13 +175,14 @@ class Recorder:
         omitted = callbacks.omitted(
             trainer, hooks_follow=bool(due) or position.is_last or self._loops.is_stopping
         )
-        switches = self._final_switches
         numbers = self._set_by_start_hooks() if self.tracker.phase == "start_hooks" else self._numbers
         records = Records(
             self.step_map,
             due=due,
-            changers=sorted(self.batch_end.changers),
-            switches=self.switches.changed() if self.switches and switches is None else switches,
+            effects=dict(self.batch_end.effects),
+            step_end=self.batch_end.step_end() if due and position.hook == batch_end.HOOK else None,
+            validates_every=self._loops.validates_every,
+            switches=self._switches(),
             started_with=numbers if position.has_started else None,
             cut_short=self._cut_short(position),
             omitted=omitted,

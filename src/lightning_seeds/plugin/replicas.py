@@ -8,10 +8,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.plugin import ranks
-from lightning_seeds.plugin.saved_state import is_plain
 
 _SAMPLED = 64  # elements of each parameter
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """A subclass as its data, such as a DTensor, is sharded or quantised in a way of its own."""
+    is_made = not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested)
+    return is_made and type(tensor.data) is torch.Tensor and tensor.layout == torch.strided
 
 
 def _replicated(ddp: DistributedDataParallel) -> Iterator[tuple[str, torch.Tensor]]:
@@ -20,11 +25,15 @@ def _replicated(ddp: DistributedDataParallel) -> Iterator[tuple[str, torch.Tenso
             yield name, parameter.data
 
 
-def checksum(weight: torch.Tensor) -> bytes:
+def bit_sums(weight: torch.Tensor) -> torch.Tensor:
     """The sum of the bits sees a change anywhere, and the sample sees changes that cancel in that sum."""
     weight = torch.view_as_real(weight) if weight.is_complex() else weight
     bits = weight.view(_INTEGERS[weight.element_size()]).reshape(-1)
-    return digest(torch.cat([bits.sum(dtype=bits.dtype)[None], bits[:: len(bits) // _SAMPLED + 1]]))
+    return torch.cat([bits.sum(dtype=bits.dtype)[None], bits[:: len(bits) // _SAMPLED + 1]])
+
+
+def checksum(weight: torch.Tensor) -> bytes:
+    return digest(bit_sums(weight))
 
 
 def drift(trainer: Trainer) -> str | None:

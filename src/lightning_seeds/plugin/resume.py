@@ -11,13 +11,14 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.loader import driver_of
-from lightning_seeds.plugin import batch_end, inexact, listeners, stops
+from lightning_seeds.plugin import attributes, batch_end, inexact, listeners
 from lightning_seeds.plugin.catch_up import CatchUp
 from lightning_seeds.plugin.loops import callbacks
 from lightning_seeds.plugin.loops.combined import mode_of, recombine
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.restart import Restart
 from lightning_seeds.plugin.mailbox import Mailbox
+from lightning_seeds.plugin.model import ModelStream
 from lightning_seeds.plugin.position import VALIDATION_HOOKS, Position
 from lightning_seeds.plugin.recorder import Recorder, limits_of
 from lightning_seeds.plugin.resumed_data import ResumedData
@@ -34,10 +35,18 @@ class Resumer:
     """
 
     def __init__(
-        self, loops: Loops, settings: Settings, mailbox: Mailbox, warn: Callable[[str], None]
+        self,
+        loops: Loops,
+        settings: Settings,
+        mailbox: Mailbox,
+        model: Callable[[], ModelStream | None],
+        warn: Callable[[str], None],
     ) -> None:
         self._loops, self._trainer, self._settings, self._warn = loops, loops.trainer, settings, warn
-        self._recorder = Recorder(loops, settings, mailbox, warn)
+        self._model = model
+        self._recorder = Recorder(
+            loops, settings, mailbox, lambda: m.generators.refs if (m := model()) else [], warn
+        )
         self.restored = Restored(self._trainer)
         self._data: ResumedData | None = None  # until the checkpoint's epoch is open
         self._unreported: ResumedData | None = None  # and then until the first step
@@ -94,12 +103,12 @@ class Resumer:
         is_swapped_back = self._put_back(data.state)
         data.state = data.state.at(self._finish_earlier_epoch(data.state.at(position)))
         data.build(drivers)
-        for text in inexact.reasons(loops, data.state, is_swapped_back=is_swapped_back):
+        for text in inexact.reasons(loops, data.state, self.restored.paths, is_swapped_back=is_swapped_back):
             self._warn(text)
         if loops.is_done:
             data.state = data.state.at(self._finish_run(data.state, self._restart))
         elif data.state.records.stop_effects:
-            stops.undo(self._trainer, data.state.records.stop_effects)
+            attributes.set_values(self._trainer, data.state.records.stop_effects.earlier_values)
         position = data.state.position
         loops.pass_over(position.batches, position.total_batches, is_last=position.is_last)
         if position.has_started and self._trainer.current_epoch == position.epoch:
@@ -108,7 +117,7 @@ class Resumer:
     def _put_back(self, state: RunState) -> bool:
         """What Lightning has not restored. Returns whether averaged weights were swapped out."""
         trainer, position, records, recorder = self._trainer, state.position, state.records, self._recorder
-        recorder.batch_end.resume(records.changers)
+        recorder.batch_end.effects.update(records.effects or {})
         if recorder.switches:
             recorder.switches.set(records.switches or {})
         for swa, epoch in callbacks.unstarted_averagers(trainer):
@@ -175,8 +184,13 @@ class Resumer:
         loops.start_epoch_afresh(position.epoch, position.total_batches, position.logged_steps)
         loops.pass_over(position.batches, position.total_batches, is_last=position.is_last)
         data.verify_between_epochs(drivers())
-        self._catch_up = CatchUp(loops, self._recorder.logged, self.restored, data.state, self._warn)
-        with self._catch_up.start_hooks() if position.has_started else contextlib.nullcontext():
+        self._catch_up = CatchUp(
+            loops, self._recorder.logged, self.restored, data.state, self._model(), self._warn
+        )
+        with (
+            data.watching_start_hooks(drivers()),
+            self._catch_up.start_hooks() if position.has_started else contextlib.nullcontext(),
+        ):
             self._recorder.start_epoch(run)
         self._restart.after_start_hooks()
 
@@ -255,9 +269,9 @@ class Resumer:
     def _finish_batch(self, catch_up: CatchUp, last: list[Any], number: int) -> None:
         """Do what was still due after the checkpoint's batch. `last` has each loader's part, or none."""
         loops, position, records = self._loops, catch_up.state.position, catch_up.state.records
-        if position.hook == batch_end.HOOK and records.due:
+        if position.hook == batch_end.HOOK and records.due and records.step_end:
             batch = [recombine(loops.training_data, last).iterables] if last else []
-            self._recorder.batch_end.finish(records.due, position.outputs, batch, number)
+            self._recorder.batch_end.finish(records.due, records.step_end, batch, number)
         catch_up.finish_validation()
         if position.pending != "nothing":
             loops.finish_batch(validate=position.pending == "validation")

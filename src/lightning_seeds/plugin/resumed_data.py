@@ -11,7 +11,7 @@ from lightning_seeds.loading.compatibility import global_batch_size
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.state import Cursor, LoaderState
 from lightning_seeds.loading.witness import OTHER_VALUES
-from lightning_seeds.plugin import listeners, ranks, trade
+from lightning_seeds.plugin import attributes, listeners, ranks, trade
 from lightning_seeds.plugin.hooks import reload_epoch
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.trainer import datamodule_of, reload_interval
@@ -123,6 +123,30 @@ class ResumedData:
                 if not is_reloaded or self._outlives_reload(driver):
                     driver.verify_between_epochs(entry, may_be_changed=has_hooks or bool(every))
 
+    @contextlib.contextmanager
+    def watching_start_hooks(self, drivers: list[LoaderDriver]) -> Iterator[None]:
+        """Persistent workers kept the dataset as the first epoch's hooks left it. New ones do not."""
+        kept = [
+            (d, entry)
+            for d, entry in self._entries(drivers)
+            if d.reader.num_workers and d.reader.outlives_pass
+        ]
+
+        def numbers(driver: LoaderDriver) -> list[Any]:
+            values = (slot.get() for _, slot in attributes.slots_in({"": driver.original.dataset}, "", 4))
+            return [value for value in values if type(value) in (int, float)]
+
+        before = [numbers(driver) for driver, _ in kept]
+        yield
+        for (driver, entry), was in zip(kept, before, strict=True):
+            if (
+                self.is_same_run
+                and not self.state.position.is_within_epoch
+                and not reload_interval(self._trainer)
+                and numbers(driver) != was
+            ):
+                driver.verify_between_epochs(entry, may_be_changed=False)
+
     def check_layout(self, drivers: list[LoaderDriver], *, cycles: bool) -> None:
         """After the start hooks, which may set the batch size or the accumulation."""
         trainer, at, was = self._trainer, self.state.position, self.state.records.step_map
@@ -137,19 +161,15 @@ class ResumedData:
         for driver, entry in self._entries(drivers) if at.is_within_epoch else ():
             changes += driver.layout_changes(entry, is_traded=is_traded)
             size = entry.global_batch_size
-            if (
-                changes
-                and was
-                and size
-                and entry.workers is None
-                and size != global_batch_size(driver.reader)
-            ):
+            if changes and was and size and not entry.per_rank and size != global_batch_size(driver.reader):
                 changes[0] += (
                     " Or keep batch_size times ranks times "
                     f"accumulate_grad_batches at {size * was.accumulate}."
                 )
                 break
         if was and is_traded:
+            if text := trade.side_effect(self._loops, was, self.state.records.validates_every):
+                self._warn(text)
             self.state = self.state.at(trade.converted(at, was, accumulate, trainer.num_training_batches))
         self._agree_on(changes)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_seeds.loading import stored
 from lightning_seeds.loading.state import DataState
+from lightning_seeds.plugin.batch_end import Effect, StepEnd
 from lightning_seeds.plugin.loops.callbacks import Omitted
 from lightning_seeds.plugin.loops.logged import Running
 from lightning_seeds.plugin.position import Position
@@ -25,7 +26,9 @@ class Records:
     by_rank: list[str] | None = stored.optional()  # the keys of `Relations.by_rank`
     running: list[dict[str, Running]] | None = stored.optional()  # by rank
     due: list[str] | None = stored.optional()  # who must still get the hook of `Position.moment`
-    changers: list[str] | None = stored.optional()  # see `BatchEnd`
+    effects: dict[str, Effect] | None = stored.optional()  # of each on_train_batch_end
+    step_end: StepEnd | None = stored.optional()
+    validates_every: int | None = stored.optional()  # batches
     switches: dict[str, bool] | None = stored.optional()  # see `Switches`
     started_with: dict[str, Any] | None = stored.optional()  # the numbers that the start hooks have set
     cut_short: str | None = stored.optional()  # a hook with a state, which a signal has interrupted
@@ -46,7 +49,15 @@ class RunState:
 
     @classmethod
     def read(cls, state: object) -> "RunState":
-        return cls(DataState.read(state), stored.read(Position, state), stored.read(Records, state))
+        data, position, records = (
+            DataState.read(state),
+            stored.read(Position, state),
+            stored.read(Records, state),
+        )
+        length = records.step_map.epoch_batches if records.step_map else None
+        if length and position.is_within_epoch and position.batches > length:
+            stored.damaged("batches", position.batches)
+        return cls(data, position, records)
 
     def write(self) -> dict[str, Any]:
         return {**stored.write(self.data), **stored.write(self.position), **stored.write(self.records)}

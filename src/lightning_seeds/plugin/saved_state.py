@@ -1,6 +1,9 @@
 """What a checkpoint holds of a run besides its weights: to see it change, and to put it back."""
 
+import collections
+import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,25 +12,19 @@ from lightning.pytorch import Trainer
 from lightning_utilities import apply_to_collection
 
 from lightning_seeds.loading.contents import spaced
-from lightning_seeds.loading.torch_private import is_batch_norm, is_saved_buffer
+from lightning_seeds.loading.torch_private import is_batch_norm, is_saved_buffer, writes_to
 from lightning_seeds.loading.witness import Excerpt
-from lightning_seeds.plugin.loops.callbacks import is_a, is_onlooker
-from lightning_seeds.plugin.loops.moments import MODULE, listeners
+from lightning_seeds.plugin import attributes
+from lightning_seeds.plugin.attributes import DATAMODULE, Slot, owners
 from lightning_seeds.plugin.loops.trainer import datamodule_of
+from lightning_seeds.plugin.replicas import checksum, is_plain
 
-DATAMODULE = "DataModule"
 _SAMPLED = 48  # tensors of a model
 
 
 def fingerprint(value: Any) -> str:
     """Quick at any size, and to be compared within one process or one kind of machine."""
     return repr(Excerpt(value).summary())
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """A subclass as its data, such as a DTensor, is sharded or quantised in a way of its own."""
-    is_made = not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
-    return is_made and type(tensor.data) is torch.Tensor and tensor.layout == torch.strided
 
 
 def sampled(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
@@ -40,46 +37,23 @@ def weights_fingerprint(module: torch.nn.Module) -> str:
     return fingerprint(sampled(module.parameters()))
 
 
-def owners(trainer: Trainer) -> dict[str, Any]:
-    """The module, the DataModule, and the callbacks that take part in the run."""
-    named = {**listeners(trainer), DATAMODULE: datamodule_of(trainer)}
-    return {
-        name: owner
-        for name, owner in named.items()
-        if not (owner is None or is_onlooker(trainer, owner) or is_a(trainer, owner, "Checkpoint"))
-    }
+def _print_of(value: Any) -> object:
+    """Sees a change anywhere in a tensor, also one through `.data`."""
+    if not isinstance(value, torch.Tensor):
+        return fingerprint(
+            list(value)
+            if isinstance(value, collections.deque)
+            else len(value)
+            if isinstance(value, set)
+            else value
+        )
+    if is_plain(value):
+        return checksum(value.data) if value.numel() else None
+    return None if value.is_inference() or torch.nn.parameter.is_lazy(value) else writes_to(value)
 
 
-def _holders(trainer: Trainer, *, is_deep: bool) -> dict[str, Any]:
-    inner = trainer.lightning_module.named_modules(prefix=MODULE) if is_deep else ()
-    return {**dict(inner), **owners(trainer)}
-
-
-def numbers(trainer: Trainer, *, is_deep: bool = False) -> dict[str, int | float]:
-    """The attributes that are plain numbers, of the `owners` and, if `is_deep`, of all submodules."""
-    return {
-        f"{name}.{attribute}": value
-        for name, holder in _holders(trainer, is_deep=is_deep).items()
-        for attribute, value in vars(holder).items()
-        if type(value) in (int, float)
-    }
-
-
-def changed_numbers(trainer: Trainer, before: Mapping[str, int | float]) -> dict[str, int | float]:
-    return {path: now for path, now in numbers(trainer, is_deep=True).items() if before.get(path) != now}
-
-
-def set_numbers(trainer: Trainer, values: Mapping[str, int | float]) -> None:
-    found = _holders(trainer, is_deep=True) if values else {}
-    for path, value in values.items():
-        name, _, attribute = path.rpartition(".")
-        vars(found[name])[attribute] = value
-
-
-def own_states(trainer: Trainer) -> dict[str, Any]:
-    """The `state_dict` of each callback and of the DataModule that has one, not copied."""
-    holders = {name: o for name, o in owners(trainer).items() if o is not trainer.lightning_module}
-    return {name: state for name, owner in holders.items() if (state := owner.state_dict())}
+def _slot_prints(trainer: Trainer) -> dict[str, object]:
+    return {path: _print_of(slot.get()) for path, slot in attributes.slots(trainer, savers_only=True).items()}
 
 
 def copied(state: Any) -> Any:
@@ -120,12 +94,13 @@ class Restored:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._states: dict[str, str] = {}
-        self.numbers: set[str] = set()
+        self.paths: set[str] = set()  # of the attributes that it has set
 
-    def watch(self, restore: Callable[[], None]) -> None:
-        before = numbers(self._trainer)
+    def watch(self, restore: Callable[[], None], *, has_checkpoint: bool) -> None:
+        before = _slot_prints(self._trainer) if has_checkpoint else {}
         restore()
-        self.numbers = {path for path, value in numbers(self._trainer).items() if before.get(path) != value}
+        after = _slot_prints(self._trainer) if has_checkpoint else {}
+        self.paths = {path for path, now in after.items() if before.get(path) != now}
 
     def note(self, checkpoint: Mapping[str, Any]) -> None:
         states = {**checkpoint["callbacks"]}
@@ -134,20 +109,34 @@ class Restored:
 
     def settle(self) -> None:
         """Keep those whose state is the checkpoint's by now."""
-        now = own_states(self._trainer)
-        self._states = {name: was for name, was in self._states.items() if fingerprint(now.get(name)) == was}
+        found = owners(self._trainer)
+        self._states = {
+            n: was for n, was in self._states.items() if fingerprint(found[n].state_dict()) == was
+        }
 
     def parts(self) -> Iterator[tuple[str, _Part]]:
         trainer = self._trainer
-        for name, owner in owners(trainer).items():
-            if name in self._states:
-                yield f"the state of {name}", _Part(owner.state_dict, owner.load_state_dict)
-        for path in sorted(self.numbers):
-            yield path, self._number(path)
+        with_state = {name: owner for name, owner in owners(trainer).items() if name in self._states}
+        for name, owner in with_state.items():
+            yield f"the state of {name}", _Part(owner.state_dict, owner.load_state_dict)
+        for path, slot in attributes.slots(trainer).items() if self.paths else ():
+            is_covered = path.startswith(tuple(f"{name}." for name in with_state))
+            if path in self.paths and not (is_covered or isinstance(slot.get(), (set, collections.deque))):
+                yield path, _Part(functools.partial(_value_at, slot), functools.partial(_put_at, slot))
 
-    def _number(self, path: str) -> _Part:
-        trainer = self._trainer
-        return _Part(lambda: numbers(trainer).get(path), lambda value: set_numbers(trainer, {path: value}))
+
+def _value_at(slot: Slot) -> Any:
+    with contextlib.suppress(LookupError):
+        return slot.get()
+
+
+def _put_at(slot: Slot, value: Any) -> None:
+    """A value that has gone was only waiting to be applied."""
+    now = _value_at(slot)
+    if isinstance(now, torch.Tensor) and now.shape == value.shape:
+        now.data.copy_(value)
+    elif now is not None:
+        slot.set(value)
 
 
 def _trainer_parts(trainer: Trainer) -> Iterator[tuple[str, _Part]]:
@@ -178,8 +167,11 @@ class Snapshot:
         self._buffers = {name: buffer.clone() for name, buffer in saved_buffers(self._module).items()}
 
     def _moved_parts(self) -> list[str]:
+        now = ((name, part.get()) for name, part in self._parts.items())
         return [
-            n for n, part in self._parts.items() if fingerprint(part.get()) != fingerprint(self._values[n])
+            name
+            for name, value in now
+            if value is not None and fingerprint(value) != fingerprint(self._values[name])
         ]
 
     def _comparable(
@@ -207,12 +199,16 @@ class Snapshot:
         return self._moved_parts() if moved else []
 
 
-def fingerprints(trainer: Trainer) -> dict[str, str]:
-    """Of all that a checkpoint holds, weights too, by a name for each part."""
-    module = trainer.lightning_module
-    states = {name: part.get() for name, part in _trainer_parts(trainer)} | own_states(trainer)
-    buffers = list(saved_buffers(module).values())
-    # A counter is too small to be among the sampled ones.
-    states["buffers"] = sampled(buffers), sampled([b for b in buffers if b.numel() == 1])
-    result = {name: fingerprint(state) for name, state in states.items()}
-    return {**result, "weights": weights_fingerprint(module)}
+def fingerprints(trainer: Trainer) -> dict[str, object]:
+    """Of all that a checkpoint may hold, by part. Taking them runs none of the user's code."""
+    module, schedulers = (
+        trainer.lightning_module,
+        (config.scheduler for config in trainer.lr_scheduler_configs),
+    )
+    return {
+        "weights": list(map(_print_of, module.parameters())),
+        "buffers": list(map(_print_of, saved_buffers(module).values())),
+        "the optimizer's settings": fingerprint(optimizer_settings(trainer)),
+        "a scheduler": repr([[v for v in vars(s).values() if type(v) in (int, float)] for s in schedulers]),
+        **_slot_prints(trainer),
+    }

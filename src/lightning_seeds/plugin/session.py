@@ -104,7 +104,7 @@ class Session:
         return type(None), ()
 
     def _new_resumer(self) -> Resumer:
-        return Resumer(self._loops, self.settings, self._mailbox, self.warn)
+        return Resumer(self._loops, self.settings, self._mailbox, lambda: self._model, self.warn)
 
     def close(self) -> None:
         if self.is_open and self._is_fit:
@@ -125,8 +125,8 @@ class Session:
         self._guards.note_training_rows(self._loaders.readers("train"))
         return self._guards.trained.state()
 
-    def restore(self, run: Callable[[], None]) -> None:
-        self.resumer.restored.watch(run)
+    def restore(self, run: Callable[[], None], path: object) -> None:
+        self.resumer.restored.watch(run, has_checkpoint=bool(path))
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
@@ -153,8 +153,9 @@ class Session:
     def _model(self) -> ModelStream | None:
         if self.options is None:
             return None
-        rank = ranks.data_parallel_layout(self.trainer)[0]
-        return ModelStream(self.trainer, self.settings, rank, self._by_rank, self.warn)
+        trainer, rank = self.trainer, ranks.data_parallel_layout(self.trainer)[0]
+        parts = trainer.lightning_module, datamodule_of(trainer), trainer.strategy.root_device
+        return ModelStream(*parts, self.settings, rank, self._by_rank, self.warn)
 
     def _find_seeds_by_rank(self) -> None:
         """Call it after hooks that may have seeded, and never right after a step, whose seeds are ours."""

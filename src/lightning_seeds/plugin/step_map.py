@@ -1,12 +1,16 @@
 """Which batches make up each logged step. A checkpoint records it for `replay`."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.loading.compatibility import global_batch_size
 from lightning_seeds.loading.readers import Reader
+from lightning_seeds.loading.stored import optional
+from lightning_seeds.plugin.loops.callbacks import accumulation_schedule
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.trainer import reload_interval
 
@@ -25,6 +29,9 @@ class StepMap:
     first_epoch: int = 0
     first_batch: int = 0
     end_step: int | None = None  # the run stops before this one
+    # Release 0.1.0 saved none of the following.
+    accumulate_from: dict[str, int] | None = optional()  # by epoch, from a GradientAccumulationScheduler
+    nodes: int = optional(1)
 
     @classmethod
     def of(cls, loops: Loops, readers: list[Reader], earlier: "StepMap | None") -> "StepMap":
@@ -40,9 +47,11 @@ class StepMap:
             now.logged_steps,
             trainer.current_epoch,
             now.batches,
+            accumulate_from=accumulation_schedule(trainer),
+            nodes=trainer.num_nodes,
         )
         if earlier and earlier._predicts(step_map):
-            step_map = earlier
+            step_map = dataclasses.replace(earlier, accumulate=step_map.accumulate, nodes=step_map.nodes)
         return step_map.until(trainer.max_steps, trainer.max_epochs)
 
     def until(self, max_steps: int | None, max_epochs: int | None) -> "StepMap":
@@ -51,18 +60,32 @@ class StepMap:
             ends.append(self._step_of(max_epochs, 0))
         return dataclasses.replace(self, end_step=min(ends, default=None))
 
-    @property
-    def _epoch_steps(self) -> int:
+    def _accumulate_in(self, epoch: int) -> int:
+        begun = [int(first) for first in self.accumulate_from or () if int(first) <= epoch]
+        return self.accumulate_from[str(max(begun))] if self.accumulate_from and begun else self.accumulate
+
+    def _spans(self) -> Iterator[tuple[int, float, int]]:
+        """For each accumulation from `first_epoch` on: its first epoch, its epochs, and their steps."""
         assert self.epoch_batches
-        return math.ceil(self.epoch_batches / self.accumulate)
+        later = (int(first) for first in self.accumulate_from or () if int(first) > self.first_epoch)
+        for first, end in itertools.pairwise([self.first_epoch, *sorted(later), math.inf]):
+            yield int(first), end - first, math.ceil(self.epoch_batches / self._accumulate_in(int(first)))
+
+    @property
+    def _step_zero(self) -> int:
+        """The step at which `first_epoch` would have begun."""
+        return self.first_step - self.first_batch // self._accumulate_in(self.first_epoch)
 
     def _step_of(self, epoch: int, batch: int) -> int:
-        within = batch // self.accumulate - self.first_batch // self.accumulate
-        return self.first_step + (epoch - self.first_epoch) * self._epoch_steps + within
+        whole = sum(max(0, min(count, epoch - first)) * steps for first, count, steps in self._spans())
+        return self._step_zero + int(whole) + batch // self._accumulate_in(epoch)
+
+    def _layout(self) -> object:
+        accumulate = self.accumulate_from or self.accumulate
+        return self.world_size, accumulate, self.epoch_batches, self.global_batch_sizes, self.reload_every
 
     def _predicts(self, later: "StepMap") -> bool:
-        same_layout = dataclasses.astuple(self)[:5] == dataclasses.astuple(later)[:5]
-        if not (same_layout and self.epoch_batches):
+        if not (self._layout() == later._layout() and self.epoch_batches):
             return False
         return self._step_of(later.first_epoch, later.first_batch) == later.first_step
 
@@ -77,8 +100,11 @@ class StepMap:
             raise SeedError(f"Step {step} is out of range: the run's steps are 0 to {self.end_step - 1}.")
         if not self.epoch_batches:
             raise SeedError("The training loader has no length, so a step cannot be placed in its epoch.")
-        epochs, within = divmod(
-            step - self.first_step + self.first_batch // self.accumulate, self._epoch_steps
-        )
-        first = within * self.accumulate
-        return self.first_epoch + epochs, range(first, min(first + self.accumulate, self.epoch_batches))
+        left = step - self._step_zero
+        for epoch, count, steps in self._spans():
+            if left < count * steps:
+                epoch += left // steps
+                break
+            left -= int(count) * steps
+        size = self._accumulate_in(epoch)
+        return epoch, range(first := left % steps * size, min(first + size, self.epoch_batches))

@@ -11,26 +11,19 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_seeds.loading import stored
-from lightning_seeds.loading.contents import leaves
-from lightning_seeds.plugin import saved_state
-
-_SMALL = 4096  # leaves of a state that is worth saving a second time
+from lightning_seeds.plugin import attributes, saved_state
 
 
 @dataclass(frozen=True)
 class StopEffects:
     """What those hooks had changed by the time of a checkpoint."""
 
-    earlier_states: dict[str, Any]  # by callback, as from before them
-    others: list[str]  # what cannot be undone
+    earlier_values: dict[str, Any]  # of small attributes, by path
+    attributes: list[str]  # larger ones, which matter if the checkpoint holds them
+    others: list[str]  # parts of the Trainer's own state
 
-
-def _is_small(state: Any) -> bool:
-    found = [leaf for _, leaf in leaves(state)]
-    return (
-        stored.is_plain(state) and len(found) < _SMALL and not any(hasattr(leaf, "shape") for leaf in found)
-    )
+    def lasting(self, restored: set[str]) -> list[str]:
+        return self.others + [path for path in self.attributes if path in restored]
 
 
 class Stop:
@@ -38,8 +31,8 @@ class Stop:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._before: dict[str, str] | None = None  # while such hooks run
-        self._states: dict[str, Any] = {}
+        self._before: dict[str, object] | None = None  # while such hooks run
+        self._values: dict[str, Any] = {}
         self._moved: set[str] = set()
 
     def _moved_now(self) -> set[str]:
@@ -51,9 +44,9 @@ class Stop:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        for name, state in saved_state.own_states(self._trainer).items():
-            if name not in self._moved and _is_small(state):
-                self._states[name] = saved_state.copied(state)
+        for path, slot in attributes.slots(self._trainer, savers_only=True).items():
+            if path not in self._moved and attributes.is_small(slot.get()):
+                self._values[path] = saved_state.copied(slot.get())
         self._before = saved_state.fingerprints(self._trainer)
         try:
             yield
@@ -62,11 +55,11 @@ class Stop:
 
     def effects(self) -> StopEffects | None:
         moved = sorted(self._moved | self._moved_now())
-        states = {name: self._states[name] for name in moved if name in self._states}
-        return StopEffects(states, [name for name in moved if name not in states]) if moved else None
-
-
-def undo(trainer: Trainer, effects: StopEffects) -> None:
-    for name, owner in saved_state.owners(trainer).items():
-        if name in effects.earlier_states:
-            owner.load_state_dict(effects.earlier_states[name])
+        values = {path: self._values[path] for path in moved if path in self._values}
+        paths = attributes.slots(self._trainer, savers_only=True).keys() if moved else ()
+        rest = [name for name in moved if name not in values]
+        return (
+            StopEffects(values, [n for n in rest if n in paths], [n for n in rest if n not in paths])
+            if moved
+            else None
+        )

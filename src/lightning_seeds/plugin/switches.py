@@ -2,16 +2,20 @@
 
 import torch
 
-_TRACKS = "track_running_stats"  # fine-tuning switches it off for a frozen BatchNorm
+_MODE = "training"
+_OF_MODULES = (_MODE, "track_running_stats")  # fine-tuning switches the latter off for a frozen BatchNorm
 
 
 def _switches(module: torch.nn.Module) -> dict[str, bool]:
-    tracking = {
-        f"{path}.{_TRACKS}": vars(m)[_TRACKS] for path, m in module.named_modules() if _TRACKS in vars(m)
-    }
-    return {name: bool(on) for name, on in tracking.items()} | {
-        n: p.requires_grad for n, p in module.named_parameters()
-    }
+    own = (
+        (f"{path}.{name}", vars(m).get(name)) for path, m in module.named_modules() for name in _OF_MODULES
+    )
+    weights = {name: weight.requires_grad for name, weight in module.named_parameters()}
+    return {name: on for name, on in own if isinstance(on, bool)} | weights
+
+
+def _is_mode(name: str) -> bool:
+    return name.endswith(f".{_MODE}")
 
 
 class Switches:
@@ -26,12 +30,13 @@ class Switches:
             name: on for name, on in _switches(self._module).items() if self._as_built.get(name, on) != on
         }
 
-    def note(self) -> None:
-        """Call it where no hook is running. One may freeze a model for a moment, and save it meanwhile."""
-        self._noted = self._changes()
+    def note(self, *, modes: bool = True) -> None:
+        """Call it outside the user's hooks. One may freeze a model for a moment, and save it."""
+        kept = {name: on for name, on in self._noted.items() if _is_mode(name) and not modes}
+        self._noted = kept | {name: on for name, on in self._changes().items() if modes or not _is_mode(name)}
 
     def changed(self) -> dict[str, bool]:
-        return self._noted | {name: on for name, on in self._changes().items() if on}
+        return self._noted | {name: on for name, on in self._changes().items() if on and not _is_mode(name)}
 
     def set(self, changed: dict[str, bool]) -> None:
         weights, modules = dict(self._module.named_parameters()), dict(self._module.named_modules())
@@ -39,5 +44,6 @@ class Switches:
             if name in weights:
                 weights[name].requires_grad_(on)
             elif name in self._as_built:
-                setattr(modules[name.rpartition(".")[0]], _TRACKS, on)
+                path, _, attribute = name.rpartition(".")
+                setattr(modules[path], attribute, on)
         self.note()

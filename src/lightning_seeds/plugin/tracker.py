@@ -4,9 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 import torch
-from lightning_utilities import apply_to_collection
 
-from lightning_seeds.loading import stored
 from lightning_seeds.loading.torch_private import writes_to
 from lightning_seeds.plugin import saved_state
 from lightning_seeds.plugin.listeners import acting, still_due
@@ -27,26 +25,10 @@ Phase = Literal[
     "end_hooks",
     "ended",
 ]
-_SMALL = 4096  # elements of an output that is worth saving
 
 
 def gradients_fingerprint(module: torch.nn.Module) -> str:
     return saved_state.fingerprint(saved_state.sampled([weight.grad for weight in module.parameters()]))
-
-
-def _small(outputs: Any) -> Any:
-    """A step's outputs, as far as they are small and plain."""
-    if isinstance(outputs, dict):
-        return {
-            key: part
-            for key, value in outputs.items()
-            if type(key) is str and (part := _small(value)) is not None
-        }
-    sizes: list[int] = []
-    apply_to_collection(outputs, torch.Tensor, lambda tensor: sizes.append(tensor.numel()), allow_frozen=True)
-    if not stored.is_plain(outputs) or sum(sizes) > _SMALL:
-        return None
-    return apply_to_collection(outputs, torch.Tensor, lambda tensor: tensor.detach().cpu().clone())
 
 
 class Tracker:
@@ -217,7 +199,6 @@ class Tracker:
             True,
             moment=moment,
             is_in_step=is_in_step and moment is not None,
-            outputs=_small(moments.outputs_of_step(trainer)) if hook == "on_train_batch_end" else None,
             gradients=gradients_fingerprint(module) if rewound or is_in_step else None,
             fetched=fetched,
             most_read=None if fetched is None else list(self.most_read),

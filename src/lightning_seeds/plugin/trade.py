@@ -9,6 +9,7 @@ from lightning_seeds.loading.compatibility import global_batch_size
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.loading.state import LoaderState
+from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.position import Position
 from lightning_seeds.plugin.step_map import StepMap
 
@@ -45,3 +46,30 @@ def converted(position: Position, was: StepMap, accumulate: int, epoch_batches: 
         return position
     # Within a step there is no place that matches the checkpoint's, so that step simply runs again.
     return dataclasses.replace(position, rewound=0, moment=None, pending="nothing", is_in_step=False)
+
+
+def side_effect(loops: Loops, was: StepMap, validated_every: int | None) -> str | None:
+    """A warning's text, if what Lightning counts in batches now falls on other steps."""
+    trainer, every = loops.trainer, loops.validates_every
+    accumulate, batches = trainer.accumulate_grad_batches, trainer.num_training_batches
+    if not was.epoch_batches or batches == math.inf:
+        return None
+    before, now = math.ceil(was.epoch_batches / was.accumulate), math.ceil(batches / accumulate)
+    if before != now:
+        return (
+            f"With this batch size and accumulation an epoch has {now} steps, where it had {before}. A "
+            "schedule of a fixed length no longer fits. Scale limit_train_batches with the accumulation. "
+            "Under drop_last=True, use a dataset whose length is a multiple of a step's samples."
+        )
+    is_even = (
+        trainer.check_val_every_n_epoch is not None
+        or was.epoch_batches * accumulate == batches * was.accumulate
+    )
+    if every and validated_every and not (every * was.accumulate == validated_every * accumulate and is_even):
+        return (
+            "Lightning counts val_check_interval in batches, so with this accumulation the validations "
+            "come at other steps. To keep them, pass "
+            f"val_check_interval={max(1, validated_every * accumulate // was.accumulate)}"
+            + ("." if is_even else ", and let each epoch end on a full step.")
+        )
+    return None

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_seeds.plugin.loops import pruning
 from lightning_seeds.plugin.loops.trainer import callbacks_of, imported
-from lightning_seeds.plugin.options import HasOptions
+from lightning_seeds.plugin.options import Onlooker
 
 # They report on a run, or watch the clock. Nothing that they hold bears on the weights.
 _ONLOOKERS = (
@@ -29,7 +29,7 @@ def is_a(trainer: Trainer, callback: object, *names: str) -> bool:
 
 
 def is_onlooker(trainer: Trainer, callback: object) -> bool:
-    return isinstance(callback, HasOptions) or is_a(trainer, callback, *_ONLOOKERS)
+    return isinstance(callback, Onlooker) or is_a(trainer, callback, *_ONLOOKERS)
 
 
 def _all(trainer: Trainer, name: str) -> list[Any]:
@@ -101,3 +101,8 @@ def swap_averages_out(trainer: Trainer) -> bool:
     for averager in reversed(averagers):
         averager._swap_models(trainer.lightning_module)
     return bool(averagers)
+
+
+def accumulation_schedule(trainer: Trainer) -> dict[str, int] | None:
+    schedulers = _all(trainer, "GradientAccumulationScheduler")
+    return {str(epoch): count for epoch, count in schedulers[0].scheduling.items()} if schedulers else None

@@ -1,7 +1,7 @@
 """Lightning's CombinedLoader."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pytorch_lightning.utilities
@@ -40,3 +40,16 @@ def leaf_names(combined: CombinedLoader) -> list[str]:
         else:
             names[id(node)] = "/".join(map(str, path)) or "0"
     return [names[id(mark)] for mark in marks]
+
+
+def split_batch(combined: CombinedLoader, batch: Any) -> Iterator[tuple[str, Any, Any]]:
+    """For each leaf: its name, the loader, and its part of `batch`. A batch of another shape is one part."""
+    if combined.iterables is combined.flattened[0]:
+        yield "0", combined.flattened[0], batch
+        return
+    try:
+        parts = combined._spec.flatten_up_to(batch)
+    except ValueError:
+        yield "0", None, batch
+        return
+    yield from zip(leaf_names(combined), combined.flattened, parts, strict=True)

@@ -119,6 +119,17 @@ class Loops:
         return 1 if self._fit._skip_backward else self.trainer.accumulate_grad_batches
 
     @property
+    def validates_every(self) -> int | None:
+        """In batches, unless it validates only at the epoch's end, or by the clock."""
+        count = vars(self.trainer).get("val_check_batch")
+        is_within = count != self.trainer.num_training_batches and self.trainer.enable_validation
+        return count if isinstance(count, int) and is_within else None
+
+    @property
+    def is_accumulating(self) -> bool:
+        return self._epoch._should_accumulate()
+
+    @property
     def is_stopping(self) -> bool:
         trainer = self.trainer
         return bool(

@@ -181,7 +181,9 @@ class LoopPatches:
             f"{_EPOCH}.advance": lambda run, _: session.train_step(run),
             f"{_FIT}.on_run_end": session.end_run,
             "_checkpoint_connector.dump_checkpoint": lambda run, *_: session.dump_checkpoint(run),
-            "_checkpoint_connector._restore_modules_and_callbacks": lambda run, *_: session.restore(run),
+            "_checkpoint_connector._restore_modules_and_callbacks": lambda run, path, *_: session.restore(
+                run, path
+            ),
             "_checkpoint_connector.restore": self._restore_after_trial,
         }
         if update:
