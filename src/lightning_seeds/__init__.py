@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from lightning_seeds.plugin.mixin import SeededDataMixin, SeededDataModule
     from lightning_seeds.tools.audit.run import audit
     from lightning_seeds.tools.replay import replay
+    from lightning_seeds.tools.trace.callback import TraceCallback
+    from lightning_seeds.tools.trace.diff import diff
 
 __all__ = [
     "SeedCallback",
@@ -23,8 +25,10 @@ __all__ = [
     "SeedWarning",
     "SeededDataMixin",
     "SeededDataModule",
+    "TraceCallback",
     "audit",
     "current_seeds",
+    "diff",
     "register_adapter",
     "replay",
     "seed_loader",
@@ -36,7 +40,9 @@ _ON_FIRST_USE = {
     "SeedCallback": "plugin.callback",
     "SeededDataMixin": "plugin.mixin",
     "SeededDataModule": "plugin.mixin",
+    "TraceCallback": "tools.trace.callback",
     "audit": "tools.audit.run",
+    "diff": "tools.trace.diff",
     "replay": "tools.replay",
 }
 

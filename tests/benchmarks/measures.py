@@ -7,16 +7,18 @@ import pickle
 import random
 import resource
 import statistics
+import tempfile
 import time
 from typing import NamedTuple
 
 import lightning.pytorch as L
 import numpy as np
 import torch
+import torchvision
 from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning_seeds import SeedCallback, seed_loader
+from lightning_seeds import SeedCallback, TraceCallback, seed_loader
 from tests.benchmarks import pipelines as P
 from tests.kit import QUIET
 
@@ -261,6 +263,37 @@ def many_ranks():
     yield Figure("A sample at 1,024 ranks", times["many"], times["one"], "µs", "1 rank", 2)
 
 
+class ResNet(L.LightningModule):
+    """Keeps the time between the starts of its steps."""
+
+    def __init__(self, times):
+        super().__init__()
+        self.net, self.times, self.last = torchvision.models.resnet18(num_classes=10), times, None
+
+    def training_step(self, batch, batch_idx):
+        self.times += [time.perf_counter() - self.last] if self.last else []
+        self.last = time.perf_counter()
+        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01, momentum=0.9)
+
+
+def trace():
+    dataset, times = (
+        TensorDataset(torch.rand(256, 3, 32, 32), torch.randint(10, (256,))),
+        {False: [], True: []},
+    )
+    for is_traced in [False, True] * 6:
+        with tempfile.TemporaryDirectory() as folder:
+            callbacks = [SeedCallback(1, verbose=False), *[TraceCallback(folder)] * is_traced]
+            L.Trainer(**QUIET, max_epochs=1, callbacks=callbacks).fit(
+                ResNet(times[is_traced]), stock(dataset, 32)
+            )
+    traced, plain = (statistics.median(times[key]) * 1e3 for key in (True, False))
+    yield Figure("A traced step of ResNet-18, batch 32", traced, plain, "ms", "no trace", 1.03)
+
+
 MEASURES = [
     per_sample,
     further_generators,
@@ -270,4 +303,5 @@ MEASURES = [
     many_members,
     search,
     many_ranks,
+    trace,
 ]

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import os
 import random
@@ -222,6 +223,80 @@ class FileListShuffledByEntropy(Split):
         return files[:24], files[24:]
 
 
+class Hidden(Dataset):
+    """Wraps a dataset in a way that shows no indices."""
+
+    def __init__(self, inner):
+        self.get, self.size = inner.__getitem__, len(inner)
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return self.get(index)
+
+
+@faulty("split", across=("ranks",))
+class HiddenSplitOnEachRank(SplitOnEachRank):
+    def split(self):
+        return map(Hidden, super().split())
+
+
+@faulty("split", across=("stages",))
+class HiddenSplitInEachStage(Split):
+    def split(self):
+        return map(Hidden, super().split())
+
+
+def named(first, end):
+    return DataLoader(Streamed(lambda self: my_share(range(first, end)), "{}.png".format), 4)
+
+
+@faulty("split", across=("stages",))
+def validation_stream_with_training_rows():
+    return data(train=lambda: named(0, 32), val=lambda: named(28, 40))
+
+
+@faulty("split", across=("stages",))
+def held_out_rows_that_are_trained_on():
+    return data(train=lambda: shuffled(Rows("{}.png".format)), test=lambda: named(30, 40))
+
+
+@faulty("lost")
+def validation_stream_that_drops_the_remainder():
+    return data(train=no_augmentation, val=stream_that_drops_the_remainder)
+
+
+@faulty("unrepeatable", across=("workers",), with_plugin=True)
+def cache_of_draws():
+    return shuffled(Rows(functools.cache(lambda index: torch.rand(()))))
+
+
+class Twins:
+    def __init__(self):
+        self.image, self.label = Mask(random.Random(0)), Mask(random.Random(0))
+
+    def __call__(self, index):
+        return self.image(index), self.label(index)
+
+
+@faulty("pair", with_plugin=True)
+def pair_that_a_scope_parts():
+    source = data(train=lambda: shuffled(Rows(Twins())))
+    source.rng_scopes = {"dataset.transform.label.rng": "worker"}
+    return source
+
+
+@faulty("lost", with_plugin=True)
+def stream_that_only_the_plugin_shuffles_apart():
+    def indices(self):
+        return my_share(self.rng.permutation(SIZE))
+
+    source = data(train=lambda: DataLoader(Streamed(indices, rng=np.random.default_rng(0)), 4))
+    source.rng_scopes = {"dataset.rng": "worker"}
+    return source
+
+
 @faulty("repeated", "dataset.datasets[0].transform.mask_func.rng", ("workers", "epochs"))
 def fastmri():
     """Where a project leaves its `worker_init_fn` out."""
@@ -365,6 +440,28 @@ class SeededSplit(SeededDataMixin, Split):
 
 
 @sound
+class HiddenFixedSplit(FixedSplit):
+    def split(self):
+        return map(Hidden, super().split())
+
+
+@sound
+def disjoint_streams():
+    return data(train=lambda: named(0, 32), val=lambda: named(32, 43))
+
+
+@sound(with_plugin=True)
+def twins_with_the_plugin():
+    return shuffled(Rows(Twins()))
+
+
+@sound
+class OwnsItsLoaders(L.LightningModule):
+    def train_dataloader(self):
+        return DataLoader(Rows(), 8 // self.trainer.world_size, shuffle=True)
+
+
+@sound
 def explicit_keys():
     return seed_loader(shuffled(Rows(lambda index: current_seeds().numpy().random())), 5)
 
@@ -381,6 +478,7 @@ for _name in (
     SOUND[f"{_name} with the plugin"] = FAULTY[_name][0], {"with_plugin": True}
 
 DEPENDS_ON_WORKERS = {
+    "disjoint_streams",
     "duplicate_rows_in_a_stream",
     "coin_flip",
     "global_generators",

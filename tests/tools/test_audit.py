@@ -4,13 +4,18 @@ import os
 import time
 from pathlib import Path
 
+import jupyter_client
+import lightning.pytorch as L
+import numpy as np
 import pytest
+import torch
 import yaml
+from torch.utils.data import DataLoader
 
 from lightning_seeds import SeedError, audit
 from lightning_seeds.tools.cli import main
 from tests.integrations.test_fastmri import write_volumes
-from tests.kit import ROOT
+from tests.kit import ROOT, data
 from tests.tools import gallery
 
 pytestmark = pytest.mark.slow
@@ -50,6 +55,8 @@ def test_dependence_on_the_worker_count_is_a_note():
         (gallery.sharded_stream_of_uneven_length, {"batches": 2}, "did not end"),
         (lambda: gallery.shuffled(gallery.Rows(), collate_fn=lambda rows: object()), {}, "object objects"),
         (lambda: iter([1, 2]), {}, "no DataLoader"),
+        (lambda: data(train=gallery.no_augmentation, val=lambda: iter([1])), {}, "whether it holds rows of"),
+        (lambda: gallery.shuffled(gallery.Hidden([0] * 32)), {}, "whether the ranks hold the same rows"),
         (gallery.no_augmentation, {"ranks": 1}, "between ranks"),
     ],
 )
@@ -71,6 +78,107 @@ def test_an_instance_is_audited_and_its_limit_is_named():
 def test_a_crash(target, evidence):
     [finding] = audit(target, progress=False).findings
     assert finding.kind == "crash" and evidence in finding.evidence and not multiprocessing.active_children()
+
+
+def test_a_failure_of_the_probe_is_no_fault_of_the_pipeline(monkeypatch):
+    monkeypatch.setattr("lightning_seeds.tools.audit.probe.leaves_of", None)
+    report = audit(gallery.no_augmentation, progress=False)
+    assert report.status == "incomplete" and "the audit itself failed" in report.unchecked[0]
+
+
+def test_nor_is_a_failure_to_start(monkeypatch):
+    monkeypatch.setattr("torch.distributed.init_process_group", None)
+    report = audit(gallery.no_augmentation, progress=False)
+    assert report.status == "incomplete" and "the audit itself failed" in report.unchecked[0]
+
+
+def test_it_runs_in_a_jupyter_kernel():
+    cell = (
+        "from torch.utils.data import DataLoader\nfrom lightning_seeds import audit\n"
+        "print(audit(lambda: DataLoader(range(32), 4, shuffle=True)).status)"
+    )
+    os.environ.update(IPYTHONDIR=os.getcwd(), JUPYTER_RUNTIME_DIR=os.getcwd(), JUPYTER_DATA_DIR=os.getcwd())
+    printed = []
+    with jupyter_client.run_kernel() as kernel:
+        kernel.execute_interactive(
+            cell, timeout=300, output_hook=lambda message: printed.append(message["content"])
+        )
+    assert [part["text"] for part in printed if part.get("name") == "stdout"] == ["clean\n"], printed
+
+
+class Plain(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 4)
+
+    def train_dataloader(self):
+        return DataLoader(torch.arange(32.0)[:, None] / 32, 4, shuffle=True)
+
+    def training_step(self, batch, batch_idx):
+        return self.layer(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Dropping(Plain):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch + np.random.random()
+
+    def training_step(self, batch, batch_idx):
+        return torch.nn.functional.dropout(self.layer(batch)).square().mean()
+
+
+class FromEntropy(Plain):
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng()
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return batch + self.rng.random()
+
+
+class Drifting(Plain):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.layer.bias.data += batch.mean()
+
+
+class Forgetful(Plain):
+    steps = 0
+
+    def training_step(self, batch, batch_idx):
+        self.steps += 1
+        return super().training_step(batch, batch_idx) / self.steps
+
+
+@pytest.mark.parametrize(
+    ("model", "with_plugin", "expected"),
+    [
+        (Plain, False, set()),
+        (
+            Dropping,
+            False,
+            {
+                ("repeated", "model.global.torch"),
+                ("repeated", "model.global.numpy"),
+                ("resume", "model.global.numpy"),
+            },
+        ),
+        (Dropping, True, set()),
+        (FromEntropy, False, {("unrepeatable", "model.rng")}),
+        (Drifting, True, {("drift", None), ("resume", None)}),
+        (Forgetful, True, {("resume", None)}),
+    ],
+)
+def test_the_models_side(model, with_plugin, expected):
+    report = audit(model=model, with_plugin=with_plugin, progress=False)
+    assert {(finding.kind, finding.path) for finding in report.findings} == expected, report
+    assert report.clean == (not expected), report
+
+
+def test_the_command_takes_a_model_and_a_datamodule(capfd):
+    targets = ["lightning_seeds.demo.data:Digits", "--model", "lightning_seeds.demo.model:Reconstructor"]
+    assert main(["audit", *targets, "--with-plugin", "--batches", "4"]) == 0, capfd.readouterr().out
 
 
 def is_running(pid):

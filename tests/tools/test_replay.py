@@ -4,11 +4,13 @@ from pathlib import Path
 import lightning.pytorch as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler, random_split
 
-from lightning_seeds import SeededDataModule, SeedError, SeedWarning, replay
+from lightning_seeds import SeedCallback, SeededDataModule, SeedError, SeedWarning, replay
 from lightning_seeds.tools.cli import main
 from tests.data import Draws, Stream, rows_of
 from tests.kit import ROOT, Model, data, ddp, fit, leaves, loader
@@ -194,3 +196,146 @@ def test_the_command_refuses_to_draw_what_is_no_image(capsys):
         main(["replay", "tests.tools.test_replay:Data", "--seed", "1", "--step", "0", "--plot", "x.png"]) == 2
     )
     assert "nothing to draw" in capsys.readouterr().err
+
+
+class ByWorldSize(SeededDataModule):
+    def train_dataloader(self):
+        trainer, dataset = self.trainer, Draws(24)
+        sampler = DistributedSampler(dataset, trainer.num_devices * trainer.num_nodes, trainer.global_rank)
+        return DataLoader(
+            dataset, 8 // trainer.world_size // trainer.accumulate_grad_batches, sampler=sampler
+        )
+
+
+def test_the_datamodule_has_a_trainer_with_the_runs_layout():
+    run = ddp(2, datamodule=ByWorldSize, accumulate_grad_batches=2, callbacks=[SaveEverywhere()])[1]
+    for source in (
+        {"seed": 1, "world_size": 2, "accumulate_grad_batches": 2},
+        {"checkpoint": "all/02-batch_end.ckpt"},
+    ):
+        datamodule = ByWorldSize()
+        assert rows(replay(datamodule, step=4, rank=1, **source)) == run.steps()[8].rows + run.steps()[9].rows
+        assert datamodule.trainer is None and "WORLD_SIZE" not in os.environ
+
+
+def test_a_datamodule_that_asks_torch_for_the_layout_is_refused():
+    def train():
+        return DataLoader(
+            Draws(), 4 // (torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1)
+        )
+
+    with pytest.raises(SeedError, match=r"self\.trainer\.world_size"):
+        replay(train, seed=1, world_size=2, step=0)
+
+
+def test_an_accumulation_scheduler_is_followed_from_any_checkpoint():
+    run = fit(
+        loader(20), max_epochs=3, callbacks=[SaveEverywhere(), GradientAccumulationScheduler({1: 2, 2: 3})]
+    )
+    for path in ("all/01-batch_end.ckpt", "all/15-batch_end.ckpt"):
+        assert (
+            rows(b for step in range(10) for b in replay(loader(20), step=step, checkpoint=path))
+            == run.rows()
+        )
+
+
+def test_a_step_behind_a_change_of_length_is_refused():
+    class Growing(L.LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(Draws(8 + 4 * self.trainer.current_epoch), 4)
+
+    assert len(rows(replay(Growing, seed=1, step=1))) == 4
+    fit(datamodule=Growing, reload_dataloaders_every_n_epochs=1, max_epochs=3, callbacks=[SaveEverywhere()])
+    with pytest.raises(SeedError, match="length changes in epoch 1"):
+        replay(Growing, step=4, checkpoint="all/01-batch_end.ckpt")
+
+
+class Augmenting(SeedCallback):
+    def __init__(self, strength: int = 7):
+        super().__init__(streams={"augment": strength}, verbose=False)
+
+
+class Tagged(L.LightningDataModule):
+    def __init__(self, tag: str = "x"):
+        super().__init__()
+
+    def train_dataloader(self):
+        return DataLoader(Draws(24), 2, shuffle=True)
+
+
+class Fed(Model):
+    def __init__(self):
+        super().__init__()
+
+
+HERE = "tests.tools.test_replay"
+BASE = f"""
+seed_everything: 042
+data: {{class_path: {HERE}.Tagged, init_args: {{tag: 2024-01-05}}}}
+trainer:
+  accelerator: cpu
+  devices: 1
+  max_epochs: 2
+  limit_train_batches: 5e-1
+  logger: false
+  enable_checkpointing: false
+"""
+SCHEDULER = "{class_path: GradientAccumulationScheduler, init_args: {scheduling: {1: 3}}}"
+OURS = "{class_path: lightning_seeds.SeedCallback, init_args: {streams: {augment: 7}}}"
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        f"  callbacks+: [{OURS}]",
+        f"  callbacks: [{OURS}]\ntrainer.accumulate_grad_batches: 2\ndata.init_args.tag: y",
+        f"  callbacks: [{OURS.replace('init_args', 'dict_kwargs')}]",
+        f"  callbacks: [{HERE}.Augmenting]",
+        f"  callbacks: [{OURS}, {SCHEDULER}]",
+    ],
+    ids=["appended", "dotted keys", "dict_kwargs", "a subclass", "a scheduler"],
+)
+def test_a_config_is_read_as_lightning_cli_reads_it(rest, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    Path("run.yaml").write_text(BASE + rest)
+    cli = LightningCLI(Fed, args=["--config", "run.yaml"], run=False, save_config_callback=None)
+    cli.trainer.fit(cli.model, datamodule=cli.datamodule)
+    batches = [
+        batch for step in range(cli.trainer.global_step) for batch in replay(config="run.yaml", step=step)
+    ]
+    assert rows(batches) == [row for seen in cli.model.seen for row in seen.rows]
+
+
+def test_a_config_may_have_sections_that_are_not_ours():
+    Path("data.yaml").write_text(f"class_path: {HERE}.Tagged")
+    others = "model: {class_path: no.Such}, own: 1, trainer: {devices: 1, logger: no.Such}"
+    run = f"{{seed_everything: 1, data: data.yaml, {others}}}"
+    Path("run.yaml").write_text(f"\ufefffit: {run}\r\ntest: {{ckpt_path: best}}", encoding="utf-8")
+    assert rows(replay(config="run.yaml", step=1)) == rows(replay(Tagged, seed=1, step=1))
+
+
+def unpicklable():
+    return DataLoader(Draws(), 2, collate_fn=lambda rows: lambda: rows)
+
+
+def broken():
+    return 1 // 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--config", "wrong.yaml"], "num_nodes"),
+        (["./data:Data", "--seed", "1"], "no module's name"),
+        ([f"{HERE}:Data", "--checkpoint", "weights.ckpt"], "only weights"),
+        ([f"{HERE}:Data", "--checkpoint", "wrong.yaml"], "Cannot read the checkpoint"),
+        ([f"{HERE}:broken", "--seed", "1"], "ZeroDivisionError"),
+        ([f"{HERE}:unpicklable", "--seed", "1", "--save", "batch.pt"], "Cannot save"),
+    ],
+)
+def test_a_wrong_call_or_file_gets_one_line(arguments, message, capsys):
+    Path("wrong.yaml").write_text(BASE + "  num_nodes: two")
+    torch.save({"state_dict": {}}, "weights.ckpt")
+    assert main(["replay", *arguments, "--step", "0"]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line and not Path("batch.pt").exists()

@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 import importlib.metadata
+import io
 import json
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -15,14 +17,22 @@ from lightning_seeds.errors import SeedError, printable
 from lightning_seeds.keys.digest import digest, parts
 from lightning_seeds.tools import plots
 from lightning_seeds.tools.audit.run import audit
-from lightning_seeds.tools.replay import replay
+from lightning_seeds.tools.replay import Replayed, replay
+from lightning_seeds.tools.trace.diff import diff
 
 _EXIT_CODES = {"clean": 0, "faulty": 1, "incomplete": 3}
 
 
+class _Parser(argparse.ArgumentParser):
+    """Says what is wrong in one line."""
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, printable(f"{self.prog}: {message}. See --help.\n"))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="lightning-seeds", description="Find seeding faults, and rebuild batches."
+    parser = _Parser(
+        prog="lightning-seeds", description="Find seeding faults, compare runs, and rebuild batches."
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("lightning-seeds"))
     commands = parser.add_subparsers(dest="command", required=True)
@@ -53,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--epochs", type=int, metavar="N", help="default: 2")
     add("--batches", type=int, metavar="N", help="the most for each rank and epoch; default: 100")
     add("--with-plugin", action="store_true", help="judge it as it would run with the plugin")
+    add("--model", metavar="TARGET", help="a LightningModule class or factory; it trains a few steps")
     add(
         "--no-distributed-sampler",
         dest="use_distributed_sampler",
@@ -67,6 +78,11 @@ def _parser() -> argparse.ArgumentParser:
         "replay", "rebuild the batch of one step, or one sample", "Exit status: 0, or 2 if it is refused."
     )
     add("--checkpoint", metavar="FILE", help="any checkpoint of the run; it gives the seed and the layout")
+    add(
+        "--trace",
+        metavar="FOLDER",
+        help="the run's trace; it gives them too, and the batch is checked against it",
+    )
     add("--step", type=int, metavar="N", help="as the logger shows it")
     add("--rank", type=int, metavar="N", help="default: 0")
     add("--epoch", type=int, metavar="N", help="with --index, in place of --step")
@@ -78,12 +94,28 @@ def _parser() -> argparse.ArgumentParser:
     add("--limit-train-batches", type=json.loads, metavar="N", help="without a checkpoint")
     add("--save", type=Path, metavar="FILE", help="write the batches with torch.save")
     add("--plot", type=Path, metavar="FILE", help="draw the images as a grid")
+
+    summary = "find the first step at which two runs differ, and its cause"
+    epilog = "Exit status: 0 equal, 1 not equal, 2 a wrong call."
+    add = commands.add_parser("diff", help=summary, description=summary, epilog=epilog).add_argument
+    add("a", metavar="A", help="a folder of TraceCallback")
+    add("b", metavar="B", help="another")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--plot", type=Path, metavar="FILE", help="draw both losses, and how far they are apart")
     return parser
 
 
-def _audit(target: str | None, arguments: dict[str, Any], plot: Path | None) -> int:
+def _diff(arguments: dict[str, Any], plot: Path | None) -> int:
+    result = diff(arguments["a"], arguments["b"])
+    print(json.dumps(result.to_dict(), indent=2) if arguments["json"] else result)
+    if plot:
+        plots.draw_losses(result, plot)
+    return 0 if result.equal else 1
+
+
+def _audit(arguments: dict[str, Any], plot: Path | None) -> int:
     as_json = arguments.pop("json", False)
-    report = audit(target, **arguments)
+    report = audit(arguments.pop("target"), **arguments)
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
     if plot:
         plots.draw_streams(report, plot)
@@ -100,21 +132,41 @@ def _describe(value: Any, path: str = "data") -> Iterator[str]:
         yield f"  {path}: {value!r:.80}"
 
 
-def _replay(target: str | None, arguments: dict[str, Any], plot: Path | None) -> int:
+def _replay(arguments: dict[str, Any], plot: Path | None) -> int:
     save = arguments.pop("save", None)
     if save and save.exists():
         raise SeedError(f"{save} exists, and may be a checkpoint. Remove it, or save under another name.")
     with contextlib.redirect_stdout(sys.stderr):
-        batches = replay(target, **arguments)
+        batches = replay(arguments.pop("target"), **arguments)
     for batch in batches:
         place = "one sample" if batch.batch_idx is None else f"batch {batch.batch_idx}"
         lines = [f"epoch {batch.epoch}, {place}, fingerprint {digest(batch.data).hex()[:12]}"]
         print(printable("\n".join([*lines, f"  indices: {batch.indices}", *_describe(batch.data)])))
-    if save:
-        torch.save([vars(batch) for batch in batches], save)
     if plot:
         plots.draw_batches(batches, plot)
+    if save:
+        _save(batches, save)
     return 0
+
+
+def _save(batches: list[Replayed], path: Path) -> None:
+    """It is pickled in memory first, since that is what fails most often."""
+    names, content = ("epoch", "batch_idx", "indices", "data"), io.BytesIO()
+    try:
+        torch.save([{name: getattr(batch, name) for name in names} for batch in batches], content)
+        path.write_bytes(content.getbuffer())
+    except Exception as error:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        raise SeedError(f"Cannot save the batches to {path}: {error}") from None
+
+
+def _cause(error: Exception) -> str:
+    """One line. An error of the user's own code gets the place where it arose."""
+    if isinstance(error, (SeedError, OSError)):
+        return " ".join(str(error).splitlines())
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{last.filename}, line {last.lineno}, raised {error!r}. Call it from Python for the traceback."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -125,8 +177,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 raise SeedError(f"Cannot write {path}: its folder does not exist. Create it first.")
         if plot := arguments.pop("plot", None):
             plots.check_picture(plot)
-        run = _audit if arguments.pop("command") == "audit" else _replay
-        return run(arguments.pop("target"), arguments, plot)
-    except SeedError as error:
-        print(printable(f"lightning-seeds: {error}"), file=sys.stderr)
+        return {"audit": _audit, "replay": _replay, "diff": _diff}[arguments.pop("command")](arguments, plot)
+    except Exception as error:  # status 1 means a finding or a difference
+        print(printable(f"lightning-seeds: {_cause(error)}"), file=sys.stderr)
         return 2

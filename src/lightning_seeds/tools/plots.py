@@ -1,4 +1,4 @@
-"""The two pictures of the command line. They need the `plot` extra."""
+"""The pictures of the command line. They need the `plot` extra."""
 
 import math
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from lightning_seeds.errors import SeedError, printable
 from lightning_seeds.keys.digest import is_tensor, parts
 from lightning_seeds.tools.audit.report import Report
 from lightning_seeds.tools.replay import Replayed
+from lightning_seeds.tools.trace.diff import Difference
 
 _MOST_PANELS = 12
 _MOST_IMAGES = 64
@@ -57,6 +58,28 @@ def draw_streams(report: Report, path: Path) -> None:
         axes.invert_yaxis()
         axes.spines[:].set_visible(False)
         axes.tick_params(length=0, labelsize=8)
+    figure.savefig(path, dpi=130)
+
+
+def draw_losses(result: Difference, path: Path) -> None:
+    """Both losses by step, and below them how far they are apart."""
+    figure, steps = new_figure(7, 4.5), list(result.losses)
+    a, b = np.array(list(result.losses.values()), dtype=float).reshape(-1, 2).T
+    above, below = figure.subplots(2, sharex=True, height_ratios=[2, 1])
+    above.plot(steps, a, label="A", marker="." if len(steps) < 100 else None)
+    above.plot(steps, b, "--", label="B")
+    gaps = abs(a - b)
+    below.plot(steps, np.where(gaps > 0, gaps, np.nan), ".", color="C3")
+    below.set_yscale("log" if (gaps > 0).any() else "linear")
+    for axes in (above, below) if result.step is not None else ():
+        axes.axvline(result.step, color="0.5", linewidth=0.8)
+    cause = f"First difference at step {result.step}: {result.cause or 'one trace lacks it'}"
+    above.set(
+        ylabel="loss",
+        title=cause if result.step is not None else "Equal" if result.equal else "No shared step",
+    )
+    above.legend()
+    below.set(xlabel="step", ylabel="|A - B|")
     figure.savefig(path, dpi=130)
 
 

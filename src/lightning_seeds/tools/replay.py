@@ -1,19 +1,18 @@
 """Rebuilds the batch of one step, or one sample, in this process."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import lightning.pytorch
-from lightning.pytorch.utilities.seed import isolate_rng
-from torch.utils.data import Subset
+import torch
 
 from lightning_seeds.errors import SeedError, Warner, nearest
-from lightning_seeds.generators.settings import Settings, check_scopes
+from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.compatibility import global_batch_size
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.loader_id import LoaderId
@@ -21,13 +20,14 @@ from lightning_seeds.loading.map_fetcher import MapRequest
 from lightning_seeds.loading.order import Step
 from lightning_seeds.loading.readers import MapReader
 from lightning_seeds.loading.sequences import length_of, unchanged
-from lightning_seeds.plugin.hooks import split_stream
 from lightning_seeds.plugin.loaders import DriverFactory
-from lightning_seeds.plugin.loops.combined import combine, mode_of, recombine
-from lightning_seeds.plugin.mixin import SeededDataMixin
-from lightning_seeds.plugin.options import pinned
-from lightning_seeds.tools.run_spec import RunSpec
-from lightning_seeds.tools.targets import Config, build, read_config
+from lightning_seeds.plugin.loops.combined import mode_of, recombine
+from lightning_seeds.plugin.model import ModelStream
+from lightning_seeds.tools.config import Config, data_config, read_config
+from lightning_seeds.tools.run_spec import RunSpec, traced_step
+from lightning_seeds.tools.stand_in import training_loaders
+from lightning_seeds.tools.trace.format import Batch, Trace
+from lightning_seeds.tools.trace.recording import part_of
 
 
 @dataclass(frozen=True)
@@ -38,42 +38,25 @@ class Replayed:
     batch_idx: int | None
     indices: Any
     data: Any
+    _source: tuple[Settings, int] | None = field(default=None, repr=False, compare=False)  # with the rank
 
+    @contextlib.contextmanager
+    def model_seeds(self, model: torch.nn.Module, datamodule: Any = None) -> Iterator[None]:
+        """Within this, `model` draws what it drew for this batch, so its loss can be computed again.
 
-def _training_loaders(
-    target: Any, config: Config, settings: Settings, epoch: int, *, checked: bool
-) -> tuple[Any, Settings]:
-    """Build them as a script would after `seed_everything`, and leave this process as it was."""
-    environment = {name: os.environ.get(name) for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")}
-    try:
-        with isolate_rng(include_cuda=False):
-            lightning.pytorch.seed_everything(settings.seed, verbose=False)
-            datamodule = build(target, config)
-            own = check_scopes(getattr(datamodule, "rng_scopes", None))
-            settings = dataclasses.replace(settings, scopes={**own, **settings.scopes})
-            with pinned(settings, epoch):
-                datamodule.prepare_data()
-                datamodule.setup("fit")
-                with split_stream(settings, datamodule, "loaders", epoch):
-                    combined = combine(datamodule.train_dataloader(), "train")
-            is_split = any(isinstance(getattr(leaf, "dataset", None), Subset) for leaf in combined.flattened)
-            if is_split and not checked and not isinstance(datamodule, SeededDataMixin):
-                Warner()(
-                    "The DataModule is not seeded, so a random split may differ from the run's. "
-                    "Pass a checkpoint, which has the split on record."
-                )
-            return combined, settings
-    except (AttributeError, ValueError, RuntimeError) as error:
-        if not any(words in str(error) for words in ("'NoneType' object has no attribute", "process group")):
-            raise
-        raise SeedError(
-            f"The DataModule cannot be replayed, as it needs a Trainer or a process group: {error} "
-            "Return a loader with shuffle=True in place of a DistributedSampler: its batches are the same."
-        ) from error
-    finally:
-        for name, value in environment.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+        Use the weights from before the step, on the run's kind of device and in training mode. Call any
+        batch-transfer hooks within it too, and pass `datamodule` if they are the DataModule's.
+
+            with batch.model_seeds(model):
+                loss = model.training_step(batch.data, batch.batch_idx)
+        """
+        if self._source is None or self.batch_idx is None:
+            raise SeedError("One sample has no model seeds. Replay its step.")
+        device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
+        stream = ModelStream(model, datamodule, device, *self._source, {}, Warner())
+        stream.rescan()
+        with stream.saved(), stream.at("train", self.epoch, "step", step=self.batch_idx):
+            yield
 
 
 def _reader(driver: LoaderDriver, spec: RunSpec) -> MapReader:
@@ -133,6 +116,70 @@ def _sample(readers: list[MapReader], loader: str | int | None, epoch: int, step
     return Replayed(epoch, None, step.indices, rows if reader.loader.batch_sampler is None else rows[0])
 
 
+def _check_against(traced: Batch, readers: list[MapReader], indices: Any, data: Any) -> None:
+    for reader, ours, batch in zip(readers, indices, data, strict=True):
+        theirs = traced.parts.get(reader.loader_id.name)
+        part = part_of(reader.loader, batch, ours, with_data=bool(theirs and theirs.data))
+        if theirs is None or (theirs.indices is not None and theirs.indices != part.indices):
+            raise SeedError(
+                f"The {reader.loader_id} gives other samples than the trace has for batch {traced.number}. "
+                "Use the run's DataModule, with its arguments. A sampler that training changes cannot be "
+                "replayed."
+            )
+        if theirs.data and part.data and theirs.data != part.data:
+            now, was = ({**each.fields, **each.whole} for each in (part.data, theirs.data))
+            fields = [path for path in {**was, **now} if was.get(path) != now.get(path)]
+            raise SeedError(
+                f"The {reader.loader_id} gives the samples of the trace's batch {traced.number}, with other "
+                f"values in {', '.join(fields) or 'them'}. The data, a transform or a library differs from "
+                "the run's, or the dataset depends on what it has read before."
+            )
+
+
+class _Run:
+    """A past run's loaders, built as often as it built them."""
+
+    def __init__(self, target: Any, config: Config, spec: RunSpec, rank: int) -> None:
+        self._target, self._config, self._spec, self._rank = target, config, spec, rank
+        self._built_at = functools.lru_cache(maxsize=2)(self._build)
+
+    def _build(self, first: int) -> tuple[Any, list[MapReader], Settings]:
+        spec = self._spec
+        combined, settings = training_loaders(self._target, self._config, spec, self._rank, first)
+        like = LoaderId("train", "", self._rank, spec.step_map.world_size, first_epoch=first)
+        factory = DriverFactory(combined, settings, like, Warner())
+        drivers = itertools.starmap(factory.driver, enumerate(combined.flattened))
+        return combined, [_reader(driver, spec) for driver in drivers], settings
+
+    def loaders(self, epoch: int) -> tuple[Any, list[MapReader], Settings]:
+        every = self._spec.step_map.reload_every
+        return self._built_at(epoch // every * every if every else 0)
+
+    def _lengths(self, epoch: int) -> list[int | None]:
+        return list(map(length_of, self.loaders(epoch)[1]))
+
+    def batches_of(self, step: int) -> tuple[int, range]:
+        base = self._spec.step_map.first_epoch
+        lengths, every = self._lengths(base), self._spec.step_map.reload_every
+        epoch, numbers = self._spec.step_map_for(lengths, mode_of(self.loaders(base)[0])).batches_of(step)
+        for later in range(base // every * every + every, epoch + 1, every) if every else ():
+            if self._lengths(later) != lengths:
+                raise SeedError(
+                    f"The loaders' length changes in epoch {later}, so step {step} cannot be placed. Use a "
+                    "trace, or a checkpoint from that step's epoch."
+                )
+        return epoch, numbers
+
+    def batch(self, epoch: int, number: int, traced: Batch | None) -> Replayed:
+        combined, readers, settings = self.loaders(epoch)
+        cycles = mode_of(combined) == "max_size_cycle"
+        indices, data = zip(*(_batch(reader, epoch, number, cycles) for reader in readers), strict=True)
+        if traced:
+            _check_against(traced, readers, indices, data)
+        shaped = [recombine(combined, list(leaves)).iterables for leaves in (indices, data)]
+        return Replayed(epoch, number, shaped[0], shaped[1], (settings, self._rank))
+
+
 def replay(
     datamodule: Any = None,
     *,
@@ -150,6 +197,7 @@ def replay(
     limit_train_batches: float | None = None,
     streams: Mapping[str, int] | None = None,
     scopes: Mapping[str, str] | None = None,
+    trace: str | os.PathLike[str] | None = None,
 ) -> list[Replayed]:
     """Rebuild what one rank was fed at a training step, loading no other sample.
 
@@ -165,13 +213,20 @@ def replay(
         checkpoint: Any checkpoint of the run. It gives the seed and the layout; without one, pass
             `seed` and whichever of the arguments after it the run had set.
         config: A LightningCLI file, for the DataModule and, without a checkpoint, the seed and layout.
+        trace: The run's folder of `TraceCallback`. A batch that is not the recorded one is refused. With
+            nothing else to say so, it also gives the seed and the layout.
     """
     if (step is None) == (epoch is None) or (epoch is None) != (index is None):
         raise SeedError("Pass either step, or both epoch and index.")
     for name, value in {"step": step, "rank": rank, "epoch": epoch, "repeat": repeat}.items():
         if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 0):
             raise SeedError(f"{name} {value!r} is out of range. Pass a whole number from 0.")
-    file = read_config(config)
+    # Where a checkpoint or a trace gives the rest, the config's callbacks need not be importable.
+    file = (
+        read_config(config)
+        if checkpoint is None and (trace is None or seed is not None)
+        else data_config(config)
+    )
     arguments = {
         "seed": seed,
         "world_size": world_size,
@@ -183,37 +238,23 @@ def replay(
     given = {name: value for name, value in arguments.items() if value is not None}
     if checkpoint is not None and given:
         raise SeedError("The checkpoint gives the seed and the layout. Pass either it or those.")
-    spec = RunSpec.from_arguments(file, given) if checkpoint is None else RunSpec.from_checkpoint(checkpoint)
-    size, every = spec.step_map.world_size, spec.step_map.reload_every
-    if rank >= size:
+    if trace is not None and step is None:
+        raise SeedError("A trace has steps, and no single samples. Pass step.")
+    recorded = None if trace is None else Trace.read(trace)
+    start, traced = traced_step(recorded, step, rank) if recorded and step is not None else (None, None)
+    if checkpoint is not None:
+        spec = dataclasses.replace(RunSpec.from_checkpoint(checkpoint), trace=recorded)
+    elif recorded and start and not given:
+        spec = RunSpec.from_trace(recorded, start)
+    else:
+        spec = dataclasses.replace(RunSpec.from_arguments(file, given), trace=recorded)
+    if rank >= (size := spec.step_map.world_size):
         raise SeedError(f"Rank {rank} is out of range: the run has {size} data-parallel ranks.")
-
-    @functools.cache
-    def built_at(first: int) -> tuple[Any, list[MapReader]]:
-        combined, settings = _training_loaders(
-            datamodule, file, spec.settings, first, checked=bool(spec.loaders)
-        )
-        factory = DriverFactory(
-            combined, settings, LoaderId("train", "", rank, size, first_epoch=first), Warner()
-        )
-        drivers = itertools.starmap(factory.driver, enumerate(combined.flattened))
-        return combined, [_reader(driver, spec) for driver in drivers]
-
-    def loaders_of(epoch: int) -> tuple[Any, list[MapReader]]:
-        return built_at(epoch // every * every if every else 0)
-
+    run = _Run(datamodule, file, spec, rank)
     if step is None:
         assert epoch is not None
-        return [_sample(loaders_of(epoch)[1], loader, epoch, Step([index], [repeat]))]
-    step_map = spec.step_map
-    if checkpoint is None:
-        combined, readers = loaders_of(0)
-        step_map = spec.step_map_for([length_of(reader) for reader in readers], mode_of(combined))
-    epoch, numbers = step_map.batches_of(step)
-    combined, readers = loaders_of(epoch)
-    result, cycles = [], mode_of(combined) == "max_size_cycle"
-    for number in numbers:
-        indices, data = zip(*(_batch(reader, epoch, number, cycles) for reader in readers), strict=True)
-        shaped = (recombine(combined, list(leaves)).iterables for leaves in (indices, data))
-        result.append(Replayed(epoch, number, *shaped))
-    return result
+        return [_sample(run.loaders(epoch)[1], loader, epoch, Step([index], [repeat]))]
+    if traced:
+        return [run.batch(traced.epoch, batch.number, batch) for batch in traced.batches]
+    epoch, numbers = run.batches_of(step)
+    return [run.batch(epoch, number, None) for number in numbers]

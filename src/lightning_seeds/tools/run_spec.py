@@ -1,6 +1,7 @@
 """The seed and layout of a past run, from its checkpoint or from what the user says of it."""
 
 import dataclasses
+import math
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,14 +15,15 @@ from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.loading.state import LoaderState
 from lightning_seeds.plugin.run_state import STATE_KEY, RunState
 from lightning_seeds.plugin.step_map import StepMap
-from lightning_seeds.tools.targets import Config
+from lightning_seeds.tools.config import Config
+from lightning_seeds.tools.trace.format import Start, Step, Trace
 
 
 def _read_state(checkpoint: Any) -> RunState:
     if not isinstance(checkpoint, Mapping):
         try:
             checkpoint = torch.load(checkpoint, map_location="cpu", weights_only=True)
-        except (OSError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
+        except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError) as error:
             cause = str(error).partition("\n")[0][:200]
             raise SeedError(
                 f"Cannot read the checkpoint {checkpoint} with weights_only=True ({cause}). Check the path. "
@@ -29,6 +31,16 @@ def _read_state(checkpoint: Any) -> RunState:
             ) from None
     callbacks = checkpoint.get("callbacks", {}) if isinstance(checkpoint, Mapping) else {}
     state: Mapping[str, Any] | None = callbacks.get(STATE_KEY)
+    if (
+        state is None
+        and isinstance(checkpoint, Mapping)
+        and "state_dict" in checkpoint
+        and "callbacks" not in checkpoint
+    ):
+        raise SeedError(
+            "The checkpoint holds only weights, as under save_weights_only=True. Use a full one, a trace, or "
+            "the seed and the layout."
+        )
     if state is None:
         raise SeedError("The checkpoint was made without SeedCallback, so its batches cannot be rebuilt.")
     return RunState.read(state)
@@ -42,6 +54,26 @@ class RunSpec:
     step_map: StepMap
     loaders: Mapping[str, LoaderState] = field(default_factory=dict)  # a checkpoint's record of each
     trainer: Mapping[str, Any] | None = None  # without a checkpoint: the Trainer's arguments
+    trace: Trace | None = None
+
+    @property
+    def nodes(self) -> int:
+        return self.step_map.nodes
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """The Trainer's arguments that say how long it ran, as far as they are known."""
+        names = ("max_epochs", "max_steps", "limit_train_batches")
+        return {name: value for name in names if (value := (self.trainer or {}).get(name)) is not None}
+
+    @classmethod
+    def from_trace(cls, trace: Trace, start: Start) -> "RunSpec":
+        run = start.settings
+        if not run.get("SeedCallback"):
+            raise SeedError("The trace was made without SeedCallback, so its batches cannot be rebuilt.")
+        names = ("world_size", "accumulate_grad_batches", "reload_dataloaders_every_n_epochs", "num_nodes")
+        given = {name: run.get(name) for name in ("seed", "streams", "scopes", *names)}
+        return dataclasses.replace(cls.from_arguments(Config(), given), trace=trace)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Any) -> "RunSpec":
@@ -54,12 +86,20 @@ class RunSpec:
     @classmethod
     def from_arguments(cls, config: Config, given: Mapping[str, Any]) -> "RunSpec":
         """`given` has arguments of SeedCallback and of the Trainer, and wins over `config`."""
-        callback = {name: value for name, value in (config.callback or {}).items() if value is not None}
-        run = {"seed": config.seed, **config.trainer, **callback, **given}
+        options = config.options
+        callback = (
+            {"seed": options.seed, "streams": options.streams, "scopes": options.scopes} if options else {}
+        )
+        run = {
+            "seed": config.seed,
+            **config.trainer,
+            **{k: v for k, v in callback.items() if v is not None},
+            **given,
+        }
         if run["seed"] is None:
             raise SeedError("No seed is given. Pass the run's checkpoint, config or seed.")
         streams, scopes = check_streams(run.get("streams")), check_scopes(run.get("scopes"))
-        world_size = run["world_size"] if "world_size" in run else config.world_size()
+        world_size = run["world_size"] if "world_size" in run else math.prod(config.layout())
         accumulate = run.get("accumulate_grad_batches")
         accumulate = 1 if accumulate is None else accumulate
         for name, value in {"world_size": world_size, "accumulate_grad_batches": accumulate}.items():
@@ -68,7 +108,17 @@ class RunSpec:
         if run.get("overfit_batches") or (run.get("use_distributed_sampler") is False and world_size > 1):
             raise SeedError("A run with overfit_batches or use_distributed_sampler=False cannot be replayed.")
         every = run.get("reload_dataloaders_every_n_epochs") or 0
-        step_map = StepMap(world_size, accumulate, None, [], every)
+        nodes = run.get("num_nodes") or 1
+        schedule = {str(epoch): count for epoch, count in (config.accumulation or {}).items()}
+        step_map = StepMap(
+            world_size,
+            accumulate,
+            None,
+            [],
+            every,
+            accumulate_from=schedule or None,
+            nodes=1 if world_size % nodes else nodes,
+        )
         return cls(Settings(check_seed(run["seed"]), streams, scopes), step_map, trainer=run)
 
     def step_map_for(self, lengths: list[int | None], mode: str) -> StepMap:
@@ -76,12 +126,26 @@ class RunSpec:
         if self.trainer is None:
             return self.step_map
         limit = self.trainer.get("limit_train_batches")
-        if limit is not None and not (isinstance(limit, (int, float)) and limit > 0):
+        if limit is not None and not (
+            limit > 0 if type(limit) is int else type(limit) is float and (0 < limit <= 1 or limit % 1 == 0)
+        ):
             raise SeedError(f"limit_train_batches is {limit!r}. Pass a count, or a fraction up to 1.0.")
         counts = [length or 0 for length in lengths]
         if limit is not None:
-            counts = [min(n, limit) if isinstance(limit, int) else int(n * limit) for n in counts]
+            counts = [
+                min(n, int(limit)) if isinstance(limit, int) or limit > 1 else int(n * limit) for n in counts
+            ]
         step_map = dataclasses.replace(
             self.step_map, epoch_batches=(min if mode == "min_size" else max)(counts)
         )
         return step_map.until(self.trainer.get("max_steps"), self.trainer.get("max_epochs"))
+
+
+def traced_step(trace: Trace, step: int, rank: int) -> tuple[Start, Step]:
+    if step not in trace.steps:
+        span = f"steps {min(trace.steps)} to {max(trace.steps)}" if trace.steps else "no steps"
+        raise SeedError(f"Step {step} is not in the trace, which has {span}.")
+    ranks = {start.data_rank: (start, record) for start, record in trace.steps[step]}
+    if rank not in ranks:
+        raise SeedError(f"Rank {rank} is out of range: the run has {len(ranks)} data-parallel ranks.")
+    return ranks[rank]

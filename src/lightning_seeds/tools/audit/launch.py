@@ -1,6 +1,7 @@
 """Starts the ranks of one run, watches for a crash or a stall, and ends every process that it started."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import pickle
@@ -19,7 +20,8 @@ import torch
 
 from lightning_seeds.tools.audit.rank import Rank
 from lightning_seeds.tools.audit.records import Fetch, Job, RankLog, Run
-from lightning_seeds.tools.targets import TargetError
+from lightning_seeds.tools.audit.training import train
+from lightning_seeds.tools.config import TargetError
 
 
 class Failure(Exception):
@@ -53,7 +55,8 @@ def _rank_main(job: Job, rank: int, folder: Path, parent: int) -> None:
         torch.set_num_threads(1)
         store = f"file://{folder / 'store'}"
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=job.ranks)
-        outcome = Rank(job, rank, folder, lambda doing: _write(folder / f"{rank}.doing", doing)).run()
+        say = functools.partial(_write, folder / f"{rank}.doing")
+        outcome = train(job, folder, say) if job.work else Rank(job, rank, folder, say).run()
     except TargetError as error:
         outcome = error
     except BaseException:

@@ -20,6 +20,7 @@ from lightning_seeds.generators.origins import words_drawn
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.digest import digest, is_tensor, parts
+from lightning_seeds.loading.contents import content_digest
 from lightning_seeds.loading.members import Members
 from lightning_seeds.tools.audit.records import Draw, Fetch, Lane
 
@@ -28,14 +29,16 @@ _VERDICTS = 3  # a seed set in the call may by chance be the one that the genera
 _active: "Probe | None" = None
 
 
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, bytes]]:
+def leaves_of(value: Any, path: str = "") -> Iterator[tuple[str, bytes]]:
     if (is_tensor(value) or isinstance(value, np.ndarray)) and 0 < np.prod(value.shape) <= _SPLIT_UP_TO:
         value = value.reshape(-1).tolist()
-    if (members := parts(value)) is None or len(value if hasattr(value, "__len__") else ()) > 64:
+    if (members := parts(value)) is None and hasattr(value, "__dict__") and not hasattr(value, "shape"):
+        yield path, content_digest(value) or b""
+    elif members is None or len(value if hasattr(value, "__len__") else ()) > 64:
         yield path, digest(value)
     else:
         for key, member in members:
-            yield from _leaves(member, f"{path}/{key}")
+            yield from leaves_of(member, f"{path}/{key}")
 
 
 def _arrays(value: Any) -> list[Any]:
@@ -93,6 +96,11 @@ class Probe:
             if hasattr(getattr(cls, name, None), "__code__"):
                 setattr(cls, name, _Spy(getattr(cls, name), name))
 
+    @staticmethod
+    def detach() -> None:
+        global _active
+        _active = None
+
     def _enter_lane(self) -> Lane:
         info = get_worker_info()
         lane = Lane(self._rank, info.id if info else 0, int(self.epoch))
@@ -116,7 +124,12 @@ class Probe:
             file.write(pickle.dumps(record))
 
     def _watch(
-        self, sets: list[GeneratorSet], call: Callable[[], Any], key: bytes | None, is_row: bool
+        self,
+        sets: list[GeneratorSet],
+        call: Callable[[], Any],
+        key: bytes | None,
+        is_row: bool,
+        takes_many: bool = False,
     ) -> Any:
         def states() -> dict[str, tuple[GeneratorRef, Any, bytes]]:
             readable = (
@@ -144,7 +157,15 @@ class Probe:
                 may_order = is_row and (ref.is_global or not ref.in_transform)
                 draws[path] = Draw(was, after, all(verdicts), may_order, ref.declared)
         items = [] if not is_row else _unbatched(result) if self._yields_batches else [result]
-        rows = [dict(_leaves(item)) for item in items]
+        if key is not None:
+            items = (
+                result
+                if takes_many and isinstance(result, list)
+                else _unbatched(result)
+                if takes_many
+                else [result]
+            )
+        rows = [dict(leaves_of(item)) for item in items]
         self._write(Fetch(self._label, lane, self._number, key, draws, rows))
         self._number += 1
         return result
@@ -153,7 +174,9 @@ class Probe:
         self._enter_lane()
         members = {self._members.number(i) for i in (index if isinstance(index, list) else [index])}
         sets = [generators for number, generators in enumerate(self._sets) if members & {number, None}]
-        return self._watch(sets, lambda: method(index), digest(index), is_row=False)
+        return self._watch(
+            sets, lambda: method(index), digest(index), is_row=False, takes_many=isinstance(index, list)
+        )
 
     def rows(self, method: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         def lazily() -> Iterator[Any]:  # so that what `__iter__` itself draws counts for the first row

@@ -1,32 +1,28 @@
 """One rank of an audit run. A real Trainer sets the loaders up, and this reads them, with no model."""
 
+import contextlib
 import functools
-import importlib
 import itertools
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import lightning.pytorch
-import pytorch_lightning
 import torch
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
-from lightning_seeds.errors import SeedWarning
 from lightning_seeds.keys.digest import digest
+from lightning_seeds.loading.contents import is_column
 from lightning_seeds.loading.loader import SeededLoader, driver_of, unwrap
 from lightning_seeds.loading.sequences import length_of
-from lightning_seeds.plugin.callback import SeedCallback
 from lightning_seeds.plugin.loops.combined import combine
-from lightning_seeds.plugin.mixin import SeededDataMixin
-from lightning_seeds.tools.audit.membership import rows_of
+from lightning_seeds.tools.audit import membership
+from lightning_seeds.tools.audit.host import datamodule_for, noting_warnings, trainer_for
 from lightning_seeds.tools.audit.probe import Collate, Probe
 from lightning_seeds.tools.audit.records import Job, LoaderLog, RankLog
-from lightning_seeds.tools.targets import build
+from lightning_seeds.tools.targets import namespace_of
 
 MOST_INDICES = 2_000_000
 
@@ -71,33 +67,9 @@ class Rank:
     def run(self) -> RankLog:
         job = self._job
         self._say("building the target")
-        lightning.pytorch.seed_everything(job.seed, workers=True, verbose=False)
-        datamodule = build(job.target, job.config)
-        pl: Any = lightning.pytorch
-        if isinstance(datamodule, pytorch_lightning.LightningDataModule):
-            pl = pytorch_lightning
-        # A loader from seed_loader has its own seed, and shards itself.
-        standalone = isinstance(getattr(datamodule, "_loader", None), SeededLoader)
-        callbacks = []
-        if not standalone and (job.with_plugin or job.config.callback is not None):
-            callbacks.append(SeedCallback(**{**(job.config.callback or {}), "verbose": False}))
-        if job.with_plugin and not standalone and not isinstance(datamodule, SeededDataMixin):
-            datamodule.__class__ = type(type(datamodule).__name__, (SeededDataMixin, type(datamodule)), {})
-        # Each namespace has a copy of this class. Naming it keeps a SLURM job's variables out.
-        environments = importlib.import_module(f"{pl.__name__}.plugins.environments")
-        strategy = pl.strategies.DDPStrategy(
-            cluster_environment=environments.LightningEnvironment(), process_group_backend="gloo"
-        )
-        trainer = pl.Trainer(
-            accelerator="cpu",
-            devices=job.ranks,
-            strategy=strategy,
-            callbacks=callbacks,
-            max_epochs=1,
-            barebones=True,
-            use_distributed_sampler=job.use_distributed_sampler and not standalone,
-            default_root_dir=self._folder,
-        )
+        datamodule = datamodule_for(job)
+        pl = namespace_of(datamodule)
+        trainer = trainer_for(job, pl, datamodule, self._folder, [], max_epochs=1, barebones=True)
         counts: Counter[str] = Counter()
 
         def capture(loader: Any) -> list[int]:
@@ -106,60 +78,69 @@ class Rank:
             counts[stage] += 1
             return [0]
 
-        strategy.process_dataloader = capture
+        trainer.strategy.process_dataloader = capture
         self._say("setup() and the dataloader hooks")
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("ignore")
-            warnings.simplefilter("always", SeedWarning)
-            try:
+        with noting_warnings(self._log.notes):
+            with contextlib.suppress(_Finished):
                 trainer.fit(_idle_module(pl, self._read_all), datamodule=datamodule)
-            except _Finished:
-                if job.other_stages:
-                    self._set_up_other_stages(pl, datamodule)
-        self._log.notes += [str(warning.message) for warning in caught if warning.category is SeedWarning]
+            if job.other_stages:
+                self._read_other_stages(pl, datamodule)
         return self._log
 
     def _read_all(self) -> None:
-        for label, loader in self._loaders.items():
-            original = unwrap(loader)
-            if not isinstance(original, DataLoader):
-                log, probe = LoaderLog("other"), None
-            else:
-                kind = "iterable" if isinstance(original.dataset, IterableDataset) else "map"
-                log = LoaderLog(kind, length_of(original.dataset))
-                log.drop_last = bool(
-                    original.drop_last or getattr(original.batch_sampler, "drop_last", False)
-                )
-                if kind == "map":
-                    self._log.rows[label] = rows_of(original.dataset)
-                probe = self._instrument(label, original, isinstance(loader, SeededLoader))
-            if driver := driver_of(loader):
-                log.seeded = True
-                log.scopes = {s.path: s.scope for s in driver.reader.inventory()[0] if not s.guessed}
-            self._log.loaders[label] = log
-            unread: set[str] = set()
-            for epoch in range(self._job.epochs if label.startswith("train") else 1):
-                self._say(f"{label}, epoch {epoch}")
-                if probe:
-                    probe.epoch.fill_(epoch)
-                _set_epoch(loader, epoch)
-                batches = [digest(batch, unread) for batch in itertools.islice(loader, self._job.batches + 1)]
-                log.batches.append(batches)
-                log.ended &= len(batches) <= self._job.batches
-            if unread:
-                self._log.unchecked.append(
-                    f"{label}: its batches hold {', '.join(sorted(unread))} objects, which cannot be "
-                    "compared."
-                )
-            if log.kind == "map":
-                log.indices = _indices(loader)
+        loaders = self._loaders.items()
+        logs = {label: self._read(label, loader) for label, loader in loaders}
+        for label, loader in loaders:
+            self._note(label, loader, logs[label])
 
-    def _instrument(self, label: str, loader: Any, seeded: bool) -> Probe:
+    def _note(self, label: str, loader: Any, log: LoaderLog) -> None:
+        Probe.detach()
+        self._say(f"{label}, a few samples")
+        log.members = log.members and membership.with_samples(log.members, unwrap(loader).dataset)
+        self._log.loaders[label] = log
+
+    def _read(self, label: str, loader: Any) -> LoaderLog:
+        job, original = self._job, unwrap(loader)
+        log, probe = LoaderLog("other"), None
+        if isinstance(original, DataLoader):
+            kind = "iterable" if isinstance(original.dataset, IterableDataset) else "map"
+            log = LoaderLog(kind, length_of(original.dataset))
+            log.drop_last = bool(original.drop_last or getattr(original.batch_sampler, "drop_last", False))
+            log.is_plain = is_column(original.dataset)
+            log.members = membership.look_at(original) if kind == "map" and not job.is_bare else None
+            probe = self._instrument(label, original, isinstance(loader, SeededLoader))
+        if (driver := driver_of(loader)) and not job.is_bare:
+            log.seeded = True
+            log.scopes = {s.path: s.scope for s in driver.reader.inventory()[0] if not s.guessed}
+        unread: set[str] = set()
+        # A second pass of one process shows which parts of a stream's rows stay the same.
+        is_twice = job.other_stages and log.kind == "iterable"
+        for epoch in range(job.epochs if label.startswith("train") or is_twice else 1):
+            self._say(f"{label}, epoch {epoch}")
+            if probe:
+                probe.epoch.fill_(epoch)
+            _set_epoch(loader, epoch)
+            log.batches.append([])
+            for number, batch in enumerate(itertools.islice(loader, job.batches + 1)):
+                log.batches[-1].append(b"" if job.is_bare else digest(batch, unread))
+                if job.is_bare:  # there is no probe to show the progress
+                    self._say(f"{label}, epoch {epoch}, batch {number}")
+            log.ended &= len(log.batches[-1]) <= job.batches
+        if unread:
+            kinds = ", ".join(sorted(unread))
+            self._log.unchecked.append(
+                f"{label}: its batches hold {kinds} objects, which cannot be compared."
+            )
+        if log.kind == "map" and not job.is_bare:
+            log.indices = _indices(loader)
+        return log
+
+    def _instrument(self, label: str, loader: Any, seeded: bool) -> Probe | None:
         workers = self._job.workers
         init = loader.worker_init_fn
         if init is None and not seeded:
             init = functools.partial(pl_worker_init_function, rank=self._rank)
-        probe = Probe(self._folder, label, self._rank, loader, init)
+        probe = None if self._job.is_bare else Probe(self._folder, label, self._rank, loader, init)
         context = loader.multiprocessing_context or ("fork" if sys.platform == "linux" else None)
         vars(loader).update(
             num_workers=workers,
@@ -167,29 +148,31 @@ class Rank:
             persistent_workers=loader.persistent_workers and workers > 0,
             timeout=0,
             pin_memory=False,
-            worker_init_fn=probe,
+            worker_init_fn=probe or init,
         )
         loader.multiprocessing_context = context if workers else None
-        if loader.collate_fn not in (default_collate, default_convert):
+        if probe and loader.collate_fn not in (default_collate, default_convert):
             loader.collate_fn = Collate(probe, loader.collate_fn)
-        if not workers:
+        if probe and not workers:
             probe.attach(loader.dataset)
         return probe
 
-    def _set_up_other_stages(self, pl: Any, datamodule: Any) -> None:
+    def _read_other_stages(self, pl: Any, datamodule: Any) -> None:
         for stage, prefix in (("validate", "val"), ("test", "test")):
             if not pl.utilities.model_helpers.is_overridden(f"{prefix}_dataloader", datamodule):
                 continue
             self._say(f"setup({stage!r})")
             try:
                 datamodule.setup(stage)
-                loaders = combine(getattr(datamodule, f"{prefix}_dataloader")(), prefix).flattened
+                for number, loader in enumerate(
+                    combine(getattr(datamodule, f"{prefix}_dataloader")(), prefix).flattened
+                ):
+                    label = _label(prefix, number) + " after setup('validate')" * (prefix == "val")
+                    # The hook may give the loader of `fit` again, which has a probe already.
+                    if not any(unwrap(loader) is unwrap(known) for known in self._loaders.values()):
+                        self._note(label, loader, self._read(label, loader))
             except Exception as error:  # test data is often absent from a training machine
-                self._log.unchecked.append(f"The split in {stage}: its set-up raised {error!r}.")
-                continue
-            for number, loader in enumerate(map(unwrap, loaders)):
-                if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-                    self._log.later_rows[_label(prefix, number)] = rows_of(loader.dataset)
+                self._log.unchecked.append(f"The split in {stage}: reading its data raised {error!r}.")
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:

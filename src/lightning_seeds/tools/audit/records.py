@@ -1,9 +1,14 @@
 """What a run is asked to do, and what it brings back."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_seeds.tools.targets import Config
+from lightning_seeds.loading.copies import Column
+from lightning_seeds.loading.rows import Part
+from lightning_seeds.tools.config import Config
+
+Row = dict[str, bytes]  # a digest for each part of a sample
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,14 @@ class Job:
     with_plugin: bool
     use_distributed_sampler: bool
     other_stages: bool = False  # also run setup() for validate and test
+    is_bare: bool = False  # run the pipeline alone, with no probe and no trace
+    name: str = ""  # these three are for a run that trains
+    model: Any = None
+    work: Path | None = None
+
+    @property
+    def has_plugin(self) -> bool:
+        return self.with_plugin or self.config.options is not None
 
 
 class Lane(NamedTuple):
@@ -51,14 +64,20 @@ class Fetch(NamedTuple):
     number: int  # within the lane
     key: bytes | None  # of the index
     draws: dict[str, Draw]
-    rows: list[dict[str, bytes]]  # what an iterable yielded, as a digest for each part of each row
+    rows: list[Row]  # none for a collation
 
 
-class Rows(NamedTuple):
-    """Which rows a dataset holds, in two ways. Either is None where it cannot be told."""
+@dataclass(frozen=True)
+class Members:
+    """What shows which rows a map-style dataset holds. Any of it may be empty."""
 
-    positions: list[int] | None = None
-    contents: list[bytes] | None = None
+    parts: tuple[Part, ...]
+    order: str  # as in `Rows`, for the dataset alone
+    columns: dict[str, Column]
+    listed: frozenset[bytes]
+    samples: list[Row] = field(default_factory=list)  # at the same indices and seeds on each rank
+    unsteady: frozenset[str] = frozenset()  # their parts that differ in a second reading
+    drawn: frozenset[str] = frozenset()  # and those that differ under another seed
 
 
 @dataclass
@@ -69,10 +88,12 @@ class LoaderLog:
     length: int | None = None
     drop_last: bool = False
     seeded: bool = False
+    is_plain: bool = False  # its dataset is a list, an array or the like
     batches: list[list[bytes]] = field(default_factory=list)  # for each epoch
     ended: bool = True
     indices: list[list[bytes]] | None = None  # a whole epoch's batches
     scopes: dict[str, str] = field(default_factory=dict)  # those that the user or an adapter declared
+    members: Members | None = None
 
 
 @dataclass
@@ -80,8 +101,6 @@ class RankLog:
     """All that one rank reports."""
 
     loaders: dict[str, LoaderLog] = field(default_factory=dict)
-    rows: dict[str, Rows] = field(default_factory=dict)
-    later_rows: dict[str, Rows] = field(default_factory=dict)  # after setup() for another stage
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 

@@ -13,7 +13,7 @@ _WIDTH = 100
 
 @dataclass(frozen=True)
 class Finding:
-    """`kind` is repeated, unrepeatable, overlap, lost, unsharded, split, crash or hang."""
+    """docs/audit.md lists each `kind`."""
 
     kind: str
     loader: str

@@ -1,27 +1,47 @@
-"""`audit`: four short runs of a pipeline, and the judging of them."""
+"""`audit`: a few short runs of a pipeline, and the judging of them."""
 
 import dataclasses
 import functools
 import os
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
+import torch
+from torch.utils.data import DataLoader, TensorDataset
 from tqdm.auto import tqdm
 
 from lightning_seeds.errors import SeedError, check_count
 from lightning_seeds.generators.search import Search
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.tree import check_seed
-from lightning_seeds.tools.audit import draws, shards, splits
+from lightning_seeds.tools.audit import draws, shards, splits, stock, training
 from lightning_seeds.tools.audit.launch import Failure, launch
 from lightning_seeds.tools.audit.records import Job, Run
 from lightning_seeds.tools.audit.report import Finding, Report
-from lightning_seeds.tools.targets import read_config, split_target
+from lightning_seeds.tools.config import Config, read_config
+from lightning_seeds.tools.targets import split_target
 
+_FIRST, _SECOND, _SINGLE = "first run", "second run", "one-process run"
+_INLINE, _STOCK = "run without workers", "run without the plugin"
 _FAILURE_FIXES = {
     "crash": "Correct that error. If the pipeline needs no workers or ranks, pass --workers 0 or --ranks 1.",
     "hang": "Look for a wait or an endless loop there. If it is only slow, raise --timeout.",
 }
+
+
+_NO_MEMORY = "Let a sample depend on its index alone: cache nothing that was drawn, and keep no buffer."
+
+
+def _was_probed(run: Run, loader: str) -> bool:
+    """A list, a range or a tensor has no code to watch, and none that draws."""
+    log = run.ranks[0].loaders[loader]
+    return (
+        log.is_plain
+        or not any(log.batches)
+        or any(f.loader == loader and (f.key or f.rows) for f in run.fetches)
+    )
 
 
 def _judge(report: Report, job: Job, run: Run, rerun: Run, inline: Run | None, reference: Run) -> None:
@@ -35,13 +55,21 @@ def _judge(report: Report, job: Job, run: Run, rerun: Run, inline: Run | None, r
             report.unchecked.append(
                 f"{loader}: its draws and shards, as it is no DataLoader. Only a rerun was compared."
             )
+        if log.kind != "other" and not _was_probed(run, loader):
+            report.unchecked.append(f"{loader}: its draws, as no fetch of it could be watched.")
+        if inline is None and job.workers and log.seeded and log.kind == "map":
+            report.unchecked.append(f"{loader}: whether it depends on the worker count.")
         draws.judge_repeats(report, run, reference, loader, overlap)
         draws.judge_rerun(report, run, rerun, loader)
         repeatable = draws.first_difference(run, rerun, loader) is None
-        if inline and repeatable and draws.first_difference(run, inline, loader):
+        where = draws.first_difference(run, inline, loader) if inline and repeatable else None
+        if where and log.seeded and log.kind == "map":
+            evidence = f"With no workers its batches differ, from {where} on. They would after a resume too."
+            report.findings.append(Finding("unrepeatable", loader, None, evidence, _NO_MEMORY, ("workers",)))
+        elif where:
             report.notes.append(f"{loader}: its batches depend on the worker count.")
     splits.judge_ranks(report, [run, rerun], job.use_distributed_sampler)
-    splits.judge_stages(report, reference)
+    splits.judge_leaks(report, [run], reference)
     for rank in (*run.ranks, *reference.ranks):
         report.unchecked += rank.unchecked
     report.notes += run.ranks[0].notes
@@ -54,6 +82,69 @@ def _was_built_with_generators(target: Any) -> bool:
     if target is None or isinstance(target, str) or callable(target):
         return False
     return bool(Search(Settings(0), set(), prepare=False).run({"target": target}).found)
+
+
+def _jobs(job: Job, model: Any, work: Path) -> dict[str, Job]:
+    batches = (job.batches + 1) * job.ranks
+    jobs = {_FIRST: job, _SECOND: job}
+    jobs[_SINGLE] = dataclasses.replace(job, ranks=1, workers=0, epochs=2, batches=batches, other_stages=True)
+    if job.workers:
+        jobs[_INLINE] = dataclasses.replace(job, workers=0)
+    if job.with_plugin:
+        jobs[_STOCK] = dataclasses.replace(
+            job, with_plugin=False, config=dataclasses.replace(job.config, options=None)
+        )
+    for name in () if model is None else (training.FIRST, training.SECOND, training.RESUMED):
+        jobs[name] = dataclasses.replace(job, name=name, model=model, work=work)
+    return jobs
+
+
+def _sound_loader() -> Any:
+    return DataLoader(TensorDataset(torch.arange(8)), 2)
+
+
+def _is_own(failure: Failure, job: Job, timeout: float) -> bool:
+    """Whether a failure is the audit's: the pipeline runs with no probe, or not even a sound one does."""
+
+    def fails(other: Job) -> bool:
+        try:
+            launch(other, timeout, lambda doing: None)
+        except Failure:
+            return True
+        return False
+
+    control = dataclasses.replace(job, target=_sound_loader, config=Config(), work=None)
+    return fails(control) or (failure.kind == "crash" and not fails(dataclasses.replace(job, is_bare=True)))
+
+
+def _run_all(report: Report, jobs: dict[str, Job], timeout: float, bar: Any) -> dict[str, Run]:
+    """Up to the first run that must succeed and fails."""
+    runs: dict[str, Run] = {}
+    for name, job in jobs.items():
+        fresh = name == _SECOND and (job.target is None or isinstance(job.target, str))
+        try:
+            runs[name] = launch(job, timeout, functools.partial(_show, bar, name), fresh=fresh)
+        except Failure as failure:
+            if name == _INLINE:
+                report.notes.append(f"It does not run without workers. {failure}")
+                continue
+            if name == _STOCK:
+                report.unchecked.append(
+                    f"The comparison with stock Lightning, where it does not run. {failure}"
+                )
+                continue
+            rest = "The model" if job.work else "Everything else"
+            if _is_own(failure, job, timeout):
+                report.unchecked.append(f"{rest}, as the audit itself failed in its {name}. {failure}")
+                break
+            evidence, fix = f"In the audit's {name}: {failure}", _FAILURE_FIXES[failure.kind]
+            report.findings.append(
+                Finding(failure.kind, "model" if job.work else "pipeline", None, evidence, fix)
+            )
+            report.unchecked.append(f"{rest}, as the pipeline did not run to its end.")
+            break
+        bar.update()
+    return runs
 
 
 def audit(
@@ -69,6 +160,7 @@ def audit(
     use_distributed_sampler: bool | None = None,
     timeout: float = 60,
     progress: bool = True,
+    model: Any = None,
 ) -> Report:
     """Run a pipeline in real rank and worker processes on the CPU, and report its seeding faults.
 
@@ -85,6 +177,8 @@ def audit(
         with_plugin: Judge it as it would run with SeedCallback and SeededDataMixin.
         use_distributed_sampler: As for the Trainer. By default the config's, or True.
         timeout: Seconds without progress, after which the pipeline counts as hung.
+        model: A LightningModule, its class or factory, or "file.py:name". It trains a few steps, twice
+            and across a resume. With no other data, its own loaders are audited.
     """
     check_count("ranks", ranks, 1)
     check_count("workers", workers, 0)
@@ -94,42 +188,34 @@ def audit(
         raise SeedError(f"timeout is {timeout!r}. Pass a number of seconds above 0.")
     if sys.platform == "win32":
         raise SeedError("The audit needs fork, which Windows lacks. Run it on Linux, macOS or WSL.")
-    if isinstance(target, str):
-        split_target(target)
+    for name in (target, model):
+        if isinstance(name, str):
+            split_target(name)
     file = read_config(config)
+    target = model if target is None and not file.has_data else target
     root = check_seed((file.seed or 0) if seed is None else seed)
     if use_distributed_sampler is None:
         use_distributed_sampler = file.trainer.get("use_distributed_sampler") is not False
     job = Job(target, file, root, ranks, workers, epochs, batches, with_plugin, use_distributed_sampler)
     shown = ("seed", "ranks", "workers", "epochs", "batches", "with_plugin")
     report = Report({name: getattr(job, name) for name in shown})
-    single = {"ranks": 1, "workers": 0, "epochs": 2, "batches": (batches + 1) * ranks, "other_stages": True}
-    jobs = {
-        "first run": job,
-        "second run": job,
-        "one process": dataclasses.replace(job, **single),  # type: ignore[arg-type]
-        **({"no workers": dataclasses.replace(job, workers=0)} if workers else {}),
-    }
-    runs = {}
-    with tqdm(jobs.items(), "Auditing", unit="run", leave=False, disable=not progress) as bar:
-        for name, each in bar:
-            show = functools.partial(_show, bar, name)
-            fresh = name == "second run" and (target is None or isinstance(target, str))
-            try:
-                runs[name] = launch(each, timeout, show, fresh=fresh)
-            except Failure as failure:
-                if name == "no workers":
-                    report.notes.append(f"It does not run without workers. {failure}")
-                    continue
-                evidence = f"In the audit's {name}{'' if 'run' in name else ' run'}: {failure}"
-                report.findings.append(
-                    Finding(failure.kind, "pipeline", None, evidence, _FAILURE_FIXES[failure.kind])
-                )
-                report.unchecked.append("Everything else, as the pipeline did not run to its end.")
-                return report
-    _judge(report, job, runs["first run"], runs["second run"], runs.get("no workers"), runs["one process"])
+    with (
+        tempfile.TemporaryDirectory(prefix="lightning-seeds-") as work,
+        tqdm(desc="Auditing", unit="run", leave=False, disable=not progress) as bar,
+    ):
+        jobs = _jobs(job, model, Path(work))
+        bar.reset(len(jobs))
+        runs = _run_all(report, jobs, timeout, bar)
+        if _SINGLE not in runs:
+            return report
+        _judge(report, job, runs[_FIRST], runs[_SECOND], runs.get(_INLINE), runs[_SINGLE])
+        if _STOCK in runs:
+            stock.judge(report, runs[_FIRST], runs[_STOCK], runs[_SINGLE])
+        if training.RESUMED in runs:
+            training.judge(report, jobs[training.FIRST])
+            report.notes += [note for name in runs if jobs[name].work for note in runs[name].ranks[0].notes]
     if _was_built_with_generators(target) and not all(
-        log.seeded for log in runs["first run"].ranks[0].loaders.values()
+        log.seeded for log in runs[_FIRST].ranks[0].loaders.values()
     ):
         report.unchecked.append(
             "Whether the generators that the target already holds follow the seed, as every run got a copy "

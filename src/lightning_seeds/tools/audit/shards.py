@@ -4,10 +4,9 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable
 
-from lightning_seeds.tools.audit.records import Lane, Run
+from lightning_seeds.tools.audit.records import Lane, Row, Run
 from lightning_seeds.tools.audit.report import Finding, Report
 
-Row = dict[str, bytes]
 _SHARD = "In __iter__, keep every (world_size * num_workers)-th row, from row rank * num_workers + worker id."
 _SHARE = "Shuffle alike everywhere before sharding, and split the whole list: see 'shared' in `scopes`."
 _SAMPLER = "Pass shuffle=True in place of the sampler, or let it take indices[rank::world_size]."
@@ -45,12 +44,17 @@ def has_fixed_order(reference: Run, loader: str) -> bool:
 def _identifying_leaf(reference: Run, loader: str, seen: list[Row]) -> str | None:
     """The part of a row that tells most rows apart, among those that no augmentation touches."""
     first, second = (_joined(_rows(reference, loader, epoch)) for epoch in (0, 1))
-    best, most = None, min(2, len(first) - 1)
+    best, most = None, (False, min(2, len(first) - 1))
     for leaf in first[0] if first else ():
-        values = Counter(_column(first, leaf))
-        stable = values == Counter(_column(second, leaf)) and set(_column(seen, leaf)) <= set(values)
-        if stable and len(values) > most:
-            best, most = leaf, len(values)
+        values, now = Counter(_column(first, leaf)), set(_column(seen, leaf))
+        # Sharding may bring in some rows that one process skips. Noise would share far fewer.
+        is_stable = values == Counter(_column(second, leaf)) and len(now & set(values)) > 0.6 * len(now)
+        if (
+            is_stable
+            and len(values) > min(2, len(first) - 1)
+            and (score := (now <= set(values), len(values))) > most
+        ):
+            best, most = leaf, score
     return best
 
 

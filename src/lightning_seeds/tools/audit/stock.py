@@ -1,0 +1,80 @@
+"""Judges the plugin against stock Lightning: it may change draws, but not rows or pairs."""
+
+import itertools
+from collections.abc import Iterator
+
+from lightning_seeds.tools.audit import identity
+from lightning_seeds.tools.audit.records import Fetch, Lane, Run
+from lightning_seeds.tools.audit.report import Finding, Report
+
+_FIX_LOST = (
+    "If it shuffles and then shards, give that generator the 'shared' scope. See the plugin's warnings."
+)
+_FIX_PAIR = "Give both generators one seed and one scope, or draw for both from one generator."
+_MOST_LEAVES = 64
+Source = tuple[str, str]  # a loader, and a part of its rows, its index, or a generator's path
+
+
+def _columns(run: Run) -> dict[Source, dict[tuple[Lane, int], bytes]]:
+    """What each source gave, by its place in the run."""
+    result: dict[Source, dict[tuple[Lane, int], bytes]] = {}
+    for loader in run.ranks[0].loaders:
+        for lane, fetches in run.lanes(loader).items():
+            for number, fetch in enumerate(fetch for fetch in fetches if fetch.rows):
+                for name, value in _values(fetch):
+                    result.setdefault((loader, name), {})[lane, number] = value
+    return result
+
+
+def _values(fetch: Fetch) -> Iterator[tuple[str, bytes]]:
+    yield from (
+        (f"row{leaf}", value) for leaf, value in itertools.islice(fetch.rows[0].items(), _MOST_LEAVES)
+    )
+    yield from ((path, draw.after) for path, draw in fetch.draws.items() if not path.startswith("global"))
+    if fetch.key:
+        yield "the index", fetch.key
+
+
+def _judge_pairs(report: Report, run: Run, stock: Run) -> None:
+    """Two sources that were equal throughout, and varied, were meant to go together."""
+    ours, groups = _columns(run), dict[tuple[tuple[tuple[Lane, int], bytes], ...], list[Source]]()
+    for source, column in _columns(stock).items():
+        if len(set(column.values())) > 1 and len(column) >= 16:
+            groups.setdefault(tuple(column.items()), []).append(source)
+    # Only training loaders are read side by side.
+    broken = {
+        (a[0], b[0]): (a, b)
+        for group in groups.values()
+        for a, b in itertools.combinations(group, 2)
+        if (a[0] == b[0] or (a[0].startswith("train") and b[0].startswith("train")))
+        and ours.get(a) != ours.get(b)
+    }
+    for a, b in broken.values():
+        evidence = (
+            f"Without the plugin, {a[1]} of the {a[0]} always equals {b[1]} of the {b[0]}. With it, they "
+            "part."
+        )
+        report.findings.append(Finding("pair", a[0], None, evidence, _FIX_PAIR))
+
+
+def _judge_rows(report: Report, run: Run, stock: Run, reference: Run, loader: str) -> None:
+    """The split may be another, so the rows are counted."""
+    ours, theirs = (identity.seen(each, reference, loader) for each in (run, stock))
+    if not (ours.is_stream and ours.is_whole and theirs.is_whole and ours.leaves):
+        return  # the check of the shards has judged a sampler's indices, or has said why it could not
+    now, was = (
+        seen._replace(rows=identity.rows_in(each, loader, 0)) for seen, each in ((ours, run), (theirs, stock))
+    )
+    count, before = len(now.identities(ours.leaves)), len(was.identities(ours.leaves))
+    if count < before == len(was.rows):
+        evidence = f"Without the plugin an epoch has {before} distinct rows, and with it {count}."
+        report.findings.append(Finding("lost", loader, None, evidence, _FIX_LOST))
+
+
+def judge(report: Report, run: Run, stock: Run, reference: Run) -> None:
+    if list(run.ranks[0].loaders) != list(stock.ranks[0].loaders):
+        report.unchecked.append("The comparison with stock Lightning, which has other loaders.")
+        return
+    for loader in run.ranks[0].loaders:
+        _judge_rows(report, run, stock, reference, loader)
+    _judge_pairs(report, run, stock)

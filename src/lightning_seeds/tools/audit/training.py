@@ -1,0 +1,132 @@
+"""Audits the model's side: it trains a few steps twice and once across a resume, and compares the traces."""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lightning_seeds.generators.settings import Settings
+from lightning_seeds.tools.audit.host import datamodule_for, noting_warnings, trainer_for
+from lightning_seeds.tools.audit.records import Job, RankLog
+from lightning_seeds.tools.audit.report import ADD_PLUGIN, Finding, Report
+from lightning_seeds.tools.config import TargetError
+from lightning_seeds.tools.targets import MODULES, OwnedLoaders, make, namespace_of
+from lightning_seeds.tools.trace.callback import TraceCallback
+from lightning_seeds.tools.trace.diff import Difference, diff
+from lightning_seeds.tools.trace.format import IN_UPDATE, Trace
+
+FIRST, SECOND, RESUMED = "first training", "second training", "resumed training"
+_BATCHES = 4  # of each epoch
+
+
+def train(job: Job, folder: Path, say: Callable[[str], None]) -> RankLog:
+    """One rank of one of the three runs. Their traces and the checkpoint go into `job.work`."""
+    assert job.work
+    say("building the model")
+    datamodule, log, checkpoint = datamodule_for(job), RankLog(), job.work / "stop.ckpt"
+    model = (
+        datamodule.module
+        if isinstance(datamodule, OwnedLoaders) and job.target is job.model
+        else make(job.model)
+    )
+    if not isinstance(model, MODULES):
+        raise TargetError(f"The model gave a {type(model).__name__}. It must give a LightningModule.")
+    pl = namespace_of(model)
+
+    class Saver(pl.callbacks.Checkpoint):  # type: ignore[misc,name-defined]
+        """Stock Lightning starts an interrupted epoch's data again, so there it saves at the end."""
+
+        def on_train_batch_end(self, trainer: Any, *args: Any) -> None:
+            say(f"training step {trainer.global_step}")
+            if job.name == FIRST and job.has_plugin and trainer.current_epoch == 0 and args[-1] < 2:
+                trainer.save_checkpoint(checkpoint)
+
+        def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+            if job.name == FIRST and not job.has_plugin and trainer.current_epoch == 0:
+                trainer.save_checkpoint(checkpoint)
+
+    trainer = trainer_for(
+        job,
+        pl,
+        datamodule,
+        folder,
+        [Saver(), *([] if job.is_bare else [TraceCallback(job.work / job.name)])],
+        max_epochs=2,
+        limit_train_batches=min(job.batches, _BATCHES),
+        limit_val_batches=2,
+        num_sanity_val_steps=0,
+        logger=pl.loggers.CSVLogger(folder),
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    owns_loaders = isinstance(datamodule, OwnedLoaders) and datamodule.module is model
+    with noting_warnings(log.notes):
+        trainer.fit(
+            model,
+            datamodule=None if owns_loaders else datamodule,
+            ckpt_path=checkpoint if job.name == RESUMED else None,
+        )
+    return log
+
+
+def _finding(kind: str, what: str, result: Difference, fix: str | None, across: str) -> Finding:
+    detail = result.summary.partition(". ")[2] or result.summary
+    path = result.generators[0].partition(" ")[0] if result.generators else None
+    sources = f" It drew from {', '.join(result.generators)}." if result.generators else ""
+    return Finding(
+        kind, "model", path, f"{what} at step {result.step}. {detail}{sources}", fix or ADD_PLUGIN, (across,)
+    )
+
+
+def _judge_ranks(report: Report, trace: Trace) -> None:
+    repeated: dict[str, str] = {}
+    for number, ranks in trace.steps.items():
+        scopes = Settings(0, {}, ranks[0][0].settings.get("scopes") or {})
+        for (_, ours), (_, theirs) in itertools.combinations(ranks, 2):
+            for a, b in zip(ours.batches, theirs.batches, strict=False):
+                for where, state in a.draws.items():
+                    path = where.partition(" ")[0]
+                    is_meant = where.endswith(IN_UPDATE) or scopes.declaration([path]) is not None
+                    if b.draws.get(where) == state and not is_meant:
+                        repeated.setdefault(
+                            path, f"At step {number}, two ranks draw the same numbers from {where}."
+                        )
+    for path, evidence in repeated.items():
+        fix = "Remove the code that seeds it in a step." if report.settings["with_plugin"] else ADD_PLUGIN
+        evidence += " So their dropout or noise is the same."
+        report.findings.append(Finding("repeated", "model", path, evidence, fix, ("ranks",)))
+    apart = next(
+        (n for n, ranks in trace.steps.items() if len({step.weights for _, step in ranks}) > 1), None
+    )
+    if apart is not None:
+        fix = (
+            "Draw noise for weights from current_seeds('shared'), and all-reduce changes that come from a "
+            "batch."
+        )
+        evidence = f"After step {apart} the ranks hold other weights, so each trains a model of its own."
+        report.findings.append(Finding("drift", "model", None, evidence, fix, ("ranks",)))
+
+
+def judge(report: Report, job: Job) -> None:
+    assert job.work
+    first = Trace.read(job.work / FIRST)
+    _judge_ranks(report, first)
+    rerun = diff(job.work / FIRST, job.work / SECOND)
+    if not first.steps:
+        report.unchecked.append("The model, as it took no training step.")
+    elif not rerun.equal:
+        report.findings.append(
+            _finding("unrepeatable", "Two runs with one seed differ", rerun, rerun.fix, "runs")
+        )
+        report.unchecked.append("Whether a resume is exact, as two whole runs already differ.")
+    elif (resumed := diff(job.work / FIRST, job.work / RESUMED)).cause:
+        fix = "Save the state that the step depends on in the checkpoint." if job.has_plugin else ADD_PLUGIN
+        report.findings.append(
+            _finding("resume", "A resumed run leaves the uninterrupted one", resumed, fix, "runs")
+        )
+    elif max(Trace.read(job.work / RESUMED).steps, default=None) != max(first.steps):
+        report.unchecked.append("Whether a resume is exact, as the resumed run did not reach the last step.")
+    if not job.has_plugin:
+        report.notes.append(
+            "The resume was from an epoch's end. From within one, stock Lightning starts its data again."
+        )

@@ -1,0 +1,230 @@
+"""Compares one step of two traces, by its samples, whichever rank and batch had them."""
+
+import collections
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from lightning_seeds.tools.trace.format import Batch, Part, Start, Step
+
+Cause = Literal["order", "data", "draws", "weights"]
+Ranks = list[tuple[Start, Step]]
+_ROUNDING = 1e-4  # of a loss that is the mean of other batches' means
+
+
+class Sample(NamedTuple):
+    """`digest` is None at a step whose data was not digested."""
+
+    key: Any
+    digest: str | None
+    rank: int
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """How a step differs. `rank` is the first of trace A that shows it."""
+
+    cause: Cause
+    what: str
+    rank: int = 0
+    loader: str | None = None
+    indices: list[Any] = field(default_factory=list)
+    fields: list[str] = field(default_factory=list)
+    generators: list[str] = field(default_factory=list)
+
+
+class Side:
+    """One trace's step."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks, (self.start, self.step) = ranks, ranks[0]
+        # Model-parallel peers have one batch between them.
+        steps = {start.data_rank: step for start, step in reversed(ranks)}
+        self.batches = [(rank, batch) for rank, step in sorted(steps.items()) for batch in step.batches]
+        self.loaders = sorted({name for _, batch in self.batches for name in batch.parts})
+
+    def parts(self, loader: str) -> list[tuple[int, Part]]:
+        return [(rank, batch.parts[loader]) for rank, batch in self.batches if loader in batch.parts]
+
+    def has_indices(self, loader: str) -> bool:
+        return all(part.indices is not None for _, part in self.parts(loader))
+
+    def has_data(self, loader: str) -> bool:
+        return all(part.data is not None for _, part in self.parts(loader))
+
+    def samples(self, loader: str) -> list[Sample]:
+        return [sample for rank, part in self.parts(loader) for sample in _samples(rank, part)]
+
+    def sums(self, loader: str, kind: Literal["fields", "whole"]) -> dict[str, int]:
+        totals: collections.Counter[str] = collections.Counter()
+        for _, part in self.parts(loader):
+            totals.update(getattr(part.data, kind))
+        return {path: total % 2**32 for path, total in totals.items()}
+
+    @property
+    def layout(self) -> list[tuple[int, int | None]]:
+        return [(rank, _size(batch)) for rank, batch in self.batches]
+
+    @property
+    def loss(self) -> float | None:
+        """The mean over the samples."""
+        known = [
+            (_size(batch) or 1, sum(map(float, batch.losses))) for _, batch in self.batches if batch.losses
+        ]
+        return sum(size * loss for size, loss in known) / sum(size for size, _ in known) if known else None
+
+
+def _samples(rank: int, part: Part) -> Iterator[Sample]:
+    digests: list[Any] = part.data.samples.split() if part.data else [None] * len(part.indices or ())
+    indices = part.indices or [None] * len(digests)
+    return (Sample(index, digest, rank) for index, digest in zip(indices, digests, strict=False))
+
+
+def _size(batch: Batch) -> int | None:
+    return next((len(list(_samples(0, part))) or None for part in batch.parts.values()), None)
+
+
+def _surplus(ours: list[Sample], theirs: list[Sample], key: Callable[[Sample], Any]) -> list[Sample]:
+    """Those of `ours` that `theirs` has no match for."""
+    counts, result = collections.Counter(map(key, theirs)), []
+    for sample in ours:
+        counts[key(sample)] -= 1
+        result += [sample] * (counts[key(sample)] < 0)
+    return result
+
+
+def _other_fields(a: Side, b: Side, loader: str) -> list[str]:
+    kinds: list[Any] = ["fields", "whole"] if a.layout == b.layout else ["fields"]
+    ours, theirs = (
+        {path: n for kind in kinds for path, n in side.sums(loader, kind).items()} for side in (a, b)
+    )
+    paths = {**ours, **theirs} if a.layout == b.layout else ours.keys() & theirs.keys()
+    return sorted(path for path in paths if ours.get(path) != theirs.get(path))
+
+
+def _order(a: Side, b: Side, loader: str, key: Callable[[Sample], Any]) -> Mismatch | None:
+    ours, theirs = a.samples(loader), b.samples(loader)
+    if (extra := _surplus(ours, theirs, key)) or len(ours) != len(theirs):
+        what = f"A has {len(ours)} samples and B {len(theirs)}, and they share {len(ours) - len(extra)}"
+    elif a.layout == b.layout and (
+        extra := [x for x, y in zip(ours, theirs, strict=True) if key(x) != key(y)]
+    ):
+        what = "the same samples are in other places of the step"
+    else:
+        return None
+    indices = [sample.key for sample in extra if sample.key is not None]
+    return Mismatch("order", what, extra[0].rank if extra else 0, loader, indices)
+
+
+def _data(a: Side, b: Side, loader: str, *, by_index: bool) -> Mismatch | None:
+    ours = a.samples(loader)
+    changed = _surplus(ours, b.samples(loader), lambda sample: sample[:2] if by_index else sample.digest)
+    fields = _other_fields(a, b, loader) if by_index or a.has_indices(loader) == b.has_indices(loader) else []
+    if not (changed or fields):
+        return None
+    what = (
+        f"other values in {len(changed)} of its {len(ours)} samples"
+        if changed
+        else "the batch has other values, in a field that cannot be told apart by sample"
+    )
+    indices = sorted(
+        {sample.key for sample in changed or ours if by_index}, key=lambda i: (type(i) is str, i)
+    )
+    return Mismatch("data", what, changed[0].rank if changed else 0, loader, indices, fields)
+
+
+def _without_indices(
+    a: Side, b: Side, loader: str, is_elsewhere: Callable[[str, set[Any]], bool]
+) -> Mismatch | None:
+    """Rows are the same ones if an id or a label is equal."""
+    order, data = _order(a, b, loader, lambda sample: sample.digest), _data(a, b, loader, by_index=False)
+    ours, theirs = a.samples(loader), b.samples(loader)
+    missing = {sample.digest for sample in _surplus(ours, theirs, lambda sample: sample.digest)}
+    if (
+        order is None
+        or data is None
+        or len(ours) != len(theirs)
+        or not missing
+        or is_elsewhere(loader, missing)
+    ):
+        return order or data
+    fields = a.sums(loader, "fields").keys()
+    labels = {path for _, part in a.parts(loader) if part.data for path in part.data.labels} or set(fields)
+    return data if len(fields) < 2 or labels - set(data.fields) else order
+
+
+def _inputs(a: Side, b: Side, is_elsewhere: Callable[[str, set[Any]], bool]) -> Iterator[Mismatch | None]:
+    if a.loaders != b.loaders:
+        yield Mismatch("order", f"A has the loaders {a.loaders} and B {b.loaders}")
+        return
+    for loader in a.loaders:
+        has_data = a.has_data(loader) and b.has_data(loader)
+        if a.has_indices(loader) and b.has_indices(loader):
+            yield _order(a, b, loader, lambda sample: sample.key)
+            yield _data(a, b, loader, by_index=True) if has_data else None
+        elif has_data:
+            yield _without_indices(a, b, loader, is_elsewhere)
+
+
+def _draws(a: Side, b: Side) -> Mismatch | None:
+    ours, theirs = ([(rank, batch.draws) for rank, batch in side.batches] for side in (a, b))
+    if len(ours) != len(theirs):
+        paths = sorted({path for _, draws in ours + theirs for path in draws})
+        return (
+            Mismatch(
+                "draws", "the model draws for each batch, and the step has other batches", generators=paths
+            )
+            if paths
+            else None
+        )
+    for (rank, x), (_, y) in zip(ours, theirs, strict=True):
+        if x != y:
+            paths = sorted(path for path in {**x, **y} if x.get(path) != y.get(path))
+            return Mismatch(
+                "draws", "the batch is the same, and the model drew other numbers", rank, generators=paths
+            )
+    return None
+
+
+def _have_other_losses(a: Side, b: Side) -> bool:
+    if a.layout == b.layout:
+        return [batch.losses for _, batch in a.batches] != [batch.losses for _, batch in b.batches]
+    ours, theirs = a.loss, b.loss
+    return (
+        ours is not None
+        and theirs is not None
+        and repr(ours) != repr(theirs)
+        and not math.isclose(ours, theirs, rel_tol=_ROUNDING)
+    )
+
+
+def _weights(a: Side, b: Side, before: tuple[str | None, str | None]) -> Mismatch | None:
+    if None not in before and before[0] != before[1]:
+        return Mismatch("weights", OTHER_START)
+    if _have_other_losses(a, b):
+        return Mismatch("weights", "equal inputs give another loss")
+    for rank, ((_, ours), (_, theirs)) in enumerate(zip(a.ranks, b.ranks, strict=False)):
+        if None not in (ours.weights, theirs.weights) and ours.weights != theirs.weights:
+            return Mismatch(
+                "weights", "equal inputs and an equal loss give another update", a.ranks[rank][0].data_rank
+            )
+    return None
+
+
+OTHER_START = "the weights differ before this step"
+
+
+def mismatch(
+    a: Side, b: Side, before: tuple[str | None, str | None], is_elsewhere: Callable[[str, set[Any]], bool]
+) -> Mismatch | None:
+    """The earliest cause. `before` has each side's weights before the step, where they are known.
+
+    `is_elsewhere(loader, digests)` says whether B has any such sample at another step.
+    """
+    inputs = [found for found in _inputs(a, b, is_elsewhere) if found]
+    return (
+        min(inputs, key=lambda found: found.cause != "order", default=None)
+        or _draws(a, b)
+        or _weights(a, b, before)
+    )

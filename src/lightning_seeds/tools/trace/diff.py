@@ -1,0 +1,196 @@
+"""`diff`: the first step at which two traces differ, and what to do about it."""
+
+import dataclasses
+import math
+import os
+import shlex
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_seeds.errors import printable
+from lightning_seeds.tools.trace.advice import fix_for
+from lightning_seeds.tools.trace.compare import Cause, Mismatch, Side, mismatch
+from lightning_seeds.tools.trace.format import Trace
+
+_SHOWN = 12  # indices
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Print it, or assert that it is `equal`. If one trace merely lacks `step`, there is no `cause`."""
+
+    equal: bool
+    summary: str
+    step: int | None = None
+    cause: Cause | None = None
+    indices: list[Any] = field(default_factory=list)  # A's samples that differ
+    loader: str | None = None
+    fields: list[str] = field(default_factory=list)  # of the batch
+    generators: list[str] = field(default_factory=list)
+    rank: int | None = None
+    loss: tuple[float, float] | None = None  # of A and of B, at that step
+    settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # those that differ
+    fix: str | None = None
+    replay: str | None = None  # the command for A's batch
+    notes: list[str] = field(default_factory=list)
+    losses: dict[int, tuple[float | None, float | None]] = field(default_factory=dict, repr=False)  # by step
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON, which has no NaN. The losses of other steps are left out."""
+        result = dataclasses.asdict(dataclasses.replace(self, losses={}))
+        del result["losses"]
+        return result | {"loss": self.loss and [x if math.isfinite(x) else repr(x) for x in self.loss]}
+
+    def _rows(self) -> Iterator[tuple[str, Any]]:
+        more = f" and {len(self.indices) - _SHOWN} more" if len(self.indices) > _SHOWN else ""
+        yield "Loader", None if self.loader == "0" else self.loader
+        yield "Indices", ", ".join(map(str, self.indices[:_SHOWN])) + more
+        yield "Fields", ", ".join(self.fields)
+        yield "Generators", ", ".join(self.generators)
+        if self.loss:
+            a, b = self.loss
+            yield "Loss", f"{a:.8g} in A, {b:.8g} in B: " + ("equal" if a == b else f"{abs(a - b):.3g} apart")
+        for number, (name, (a, b)) in enumerate(self.settings.items()):
+            yield "" if number else "Settings", f"{name}: {a} in A, {b} in B"
+        yield "Likely fix", self.fix
+        yield from (("Note", note) for note in self.notes)
+
+    def __str__(self) -> str:
+        lines = [self.summary]
+        for title, text in self._rows():
+            lines += textwrap.wrap(
+                text or "",
+                100,
+                initial_indent=f"  {title:<12}",
+                subsequent_indent=" " * 14,
+                break_on_hyphens=False,
+            )
+        return printable("\n".join(lines + ([f"  {'Replay':<12}{self.replay}"] if self.replay else [])))
+
+
+def _span(trace: Trace) -> str:
+    return f"steps {min(trace.steps)} to {max(trace.steps)}" if trace.steps else "no steps"
+
+
+def _weights_before(trace: Trace, number: int) -> str | None:
+    start, _ = trace.steps[number][0]
+    if start.step == number:
+        return start.weights
+    return trace.steps[number - 1][0][1].weights if number - 1 in trace.steps else None
+
+
+def _settings(a: Side, b: Side) -> dict[str, tuple[Any, Any]]:
+    ours, theirs = a.start.settings, b.start.settings
+    pairs = {name: (ours.get(name), theirs.get(name)) for name in {**ours, **theirs}}
+    return {name: pair for name, pair in pairs.items() if repr(pair[0]) != repr(pair[1])}
+
+
+def _blind_spots(name: str, side: Side, *, has_differed: bool) -> Iterator[str]:
+    parts = [part for loader in side.loaders for _, part in side.parts(loader)]
+    if unread := sorted({kind for part in parts if part.data for kind in part.data.unread}):
+        yield f"The batches of {name} hold {', '.join(unread)} objects, which were not compared."
+    if has_differed and not all(part.data for part in parts):
+        yield f"{name} has no digests of this step's data, so other values would look like another cause."
+    if has_differed and any(part.indices is None for part in parts):
+        yield (
+            f"A loader of {name} shows no indices, so other samples are told from other values by their "
+            "fields."
+        )
+
+
+def _replay_command(trace: Trace, side: Side, found: Mismatch) -> str | None:
+    settings = side.start.settings
+    if not (settings.get("SeedCallback") and all(map(side.has_indices, side.loaders))):
+        return None
+    where = ("--trace", str(trace.folder), "--step", str(side.step.step), "--rank", str(found.rank))
+    return shlex.join(["lightning-seeds", "replay", settings.get("datamodule") or "TARGET", *where])
+
+
+def _explained(a: Trace, ours: Side, theirs: Side, found: Mismatch) -> Difference:
+    step, settings, losses = ours.step, _settings(ours, theirs), (ours.loss, theirs.loss)
+    notes = [
+        text
+        for name, side in zip("AB", (ours, theirs), strict=True)
+        for text in _blind_spots(name, side, has_differed=True)
+    ]
+    if not ours.start.settings.get("SeedCallback"):
+        notes.append("A ran without SeedCallback, so replay cannot rebuild its batch.")
+    return Difference(
+        False,
+        f"The runs first differ at step {step.step}, in epoch {step.epoch}. The cause is `{found.cause}`: "
+        f"{found.what}.",
+        step.step,
+        found.cause,
+        found.indices,
+        found.loader,
+        found.fields,
+        found.generators,
+        found.rank,
+        None if losses[0] is None or losses[1] is None else (losses[0], losses[1]),
+        settings,
+        fix_for(found, ours.start.settings, theirs.start.settings),
+        _replay_command(a, ours, found),
+        notes,
+    )
+
+
+def _first_difference(a: Trace, b: Trace, shared: list[int]) -> Difference | None:
+    def is_elsewhere(loader: str, digests: set[Any]) -> bool:
+        return any(
+            sample.digest in digests for ranks in b.steps.values() for sample in Side(ranks).samples(loader)
+        )
+
+    for number in shared:
+        ours, theirs = Side(a.steps[number]), Side(b.steps[number])
+        before = _weights_before(a, number), _weights_before(b, number)
+        if found := mismatch(ours, theirs, before, is_elsewhere):
+            return _explained(a, ours, theirs, found)
+    return None
+
+
+def _agreement(a: Trace, b: Trace, shared: list[int]) -> Difference:
+    """No step that both have differs."""
+    spans = f"A has {_span(a)}, and B has {_span(b)}"
+    if not shared:
+        return Difference(False, f"Nothing was compared, as a trace is empty or they share no step: {spans}.")
+    ours, theirs = Side(a.steps[shared[0]]), Side(b.steps[shared[0]])
+    settings, notes = _settings(ours, theirs), list(_blind_spots("A", ours, has_differed=False))
+    if missing := a.steps.keys() ^ b.steps.keys():
+        name = "B" if min(missing) in a.steps else "A"
+        summary = (
+            f"The {len(shared)} steps that both have are equal, but {name} is short: it lacks step "
+            f"{min(missing)}. {spans}."
+        )
+        return Difference(False, summary, min(missing), settings=settings, notes=notes)
+    cut = "" if a.has_ended and b.has_ended else " That is as far as they go: a trace is cut short."
+    return Difference(True, f"The runs are equal in {_span(a)}.{cut}", settings=settings, notes=notes)
+
+
+def diff(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Difference:
+    """Compare the traces in two folders of `TraceCallback`.
+
+    The result has the first `step` that differs, and its earliest `cause`: "order" for other samples,
+    "data" for other values in the samples at `indices`, "draws" for other draws of the model, and "weights"
+    for the rest.
+
+        result = diff("tests/golden", "traces/new")
+        assert result.equal, result
+    """
+    ours, theirs = Trace.read(a), Trace.read(b)
+    shared = sorted(ours.steps.keys() & theirs.steps.keys())
+    result = _first_difference(ours, theirs, shared) or _agreement(ours, theirs, shared)
+    cut = [
+        f"{name} is cut short: its run was killed, failed or is still going."
+        for name, trace in (("A", ours), ("B", theirs))
+        if not trace.has_ended
+    ]
+
+    def loss(trace: Trace, number: int) -> float | None:
+        return Side(trace.steps[number]).loss if number in trace.steps else None
+
+    losses = {
+        number: (loss(ours, number), loss(theirs, number)) for number in sorted({*ours.steps, *theirs.steps})
+    }
+    return dataclasses.replace(result, notes=result.notes + cut, losses=losses)

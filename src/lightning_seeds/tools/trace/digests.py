@@ -1,0 +1,141 @@
+"""Digests of a batch by sample and by field, and of a model's weights. They read every byte."""
+
+import collections
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_seeds.keys.digest import digest, parts
+from lightning_seeds.loading.sequences import plain_index
+from lightning_seeds.plugin.replicas import bit_sums
+from lightning_seeds.tools.trace.format import Data
+
+_DEPTH = 8
+
+
+def plain_indices(indices: list[Any]) -> list[Any]:
+    """As JSON can hold them. Any other key stands as its digest."""
+    plain = map(plain_index, indices)
+    return [index if type(index) in (int, str) else digest(index).hex()[:16] for index in plain]
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, (torch.Tensor, np.ndarray)) and not getattr(value, "is_nested", False)
+
+
+def _members(value: Any) -> Iterator[tuple[str, Any]] | None:
+    if getattr(value, "is_nested", None) is True:
+        return parts(value.unbind())
+    is_leaf = isinstance(value, type) or hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+    return parts(value) or (None if is_leaf or not getattr(value, "__dict__", None) else parts(vars(value)))
+
+
+def _has_rows(value: Any, size: int) -> bool:
+    """Whether `value` is a batch of `size`, or a container of such."""
+    if _is_array(value):
+        return bool(value.ndim and len(value) == size)
+    if isinstance(value, (list, tuple)) and len(value) == size:
+        return True
+    return any(_has_rows(member, size) for _, member in parts(value) or ())
+
+
+def _fields(value: Any, size: int, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+    is_column = isinstance(value, (list, tuple)) and len(value) == size
+    # The default collate function also gives a list, of fields. Its length may happen to be the batch's.
+    if is_column and not all(_has_rows(member, size) for member in value):
+        yield path, value
+    elif depth and (members := _members(value)) is not None:
+        for key, member in members:
+            yield from _fields(member, size, f"{path}[{key}]", depth - 1)
+    else:
+        yield path, value
+
+
+def _size_of(batch: Any) -> int:
+    """The commonest length of its arrays and lists of text."""
+    found = (value for _, value in _fields(batch, -1, "", _DEPTH) if _is_array(value) and value.ndim)
+    lengths = collections.Counter(map(len, found))
+    return lengths.most_common(1)[0][0] if lengths else len(batch) if isinstance(batch, (list, tuple)) else 1
+
+
+def _rows(array: Any) -> tuple[int, Any]:
+    """A checksum of the type and shape of a row, and the rows as bytes."""
+    if isinstance(array, np.ndarray):
+        kind, raw = array.dtype.name, np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    else:
+        array = array.detach().as_subclass(torch.Tensor).cpu().to_dense().resolve_conj().resolve_neg()
+        flat = torch.empty(array.shape, dtype=array.dtype).copy_(array) if 0 in array.stride() else array
+        kind, raw = (
+            str(array.dtype).removeprefix("torch."),
+            flat.contiguous().view(-1).view(torch.uint8).numpy(),
+        )
+    return zlib.crc32(f"{kind}{tuple(array.shape[1:])}".encode()), raw.reshape(len(array), -1)
+
+
+def _is_raw(value: Any) -> bool:
+    return _is_array(value) and value.dtype != object and value.ndim > 0 and 0 not in value.shape
+
+
+def _checksum(value: Any, unread: set[str], depth: int = _DEPTH) -> int:
+    if _is_raw(value):
+        kind, rows = _rows(value)
+        return zlib.crc32(rows, kind)
+    if depth and (members := _members(value)) is not None:
+        return zlib.crc32(
+            repr([(key, _checksum(member, unread, depth - 1)) for key, member in members]).encode()
+        )
+    return zlib.crc32(digest(value, unread))
+
+
+def _row_checksums(column: Any, unread: set[str]) -> list[int]:
+    if _is_raw(column):
+        kind, rows = _rows(column)
+        return [zlib.crc32(row, kind) for row in rows]
+    return [_checksum(row, unread) for row in column]
+
+
+def data_of(batch: Any, indices: list[Any] | None, *, is_batched: bool = True) -> Data:
+    """Unless `is_batched`, it is one sample."""
+    size, unread = len(indices) if indices else _size_of(batch), set[str]()
+    is_batched = is_batched or not indices
+    columns, whole, floats = {}, {}, set()
+    for path, value in _fields(batch, size if is_batched else -1, "batch", _DEPTH):
+        has_rows = isinstance(value, (list, tuple)) or (_is_array(value) and value.ndim)
+        if "float" in str(getattr(value, "dtype", "")):
+            floats.add(path)
+        if not is_batched:
+            columns[path] = [_checksum(value, unread)]
+        elif has_rows and len(value) == size:
+            columns[path] = _row_checksums(value, unread)
+        else:
+            whole[path] = _checksum(value, unread)
+    # With each index mixed in, a field's sum changes when two samples swap their values.
+    keys = [zlib.crc32(repr(index).encode()) for index in indices] if indices else [0] * size
+    fields = {
+        path: sum((value ^ key) ** 2 % 4_294_967_291 for value, key in zip(column, keys, strict=True)) % 2**32
+        for path, column in columns.items()
+    }
+    rows = np.array(list(columns.values()), dtype="<u4").reshape(len(columns), size).T.copy()
+    samples = " ".join(f"{zlib.crc32(row):08x}" for row in rows)
+    labels = [
+        path for path, column in columns.items() if path not in floats and (size == 1 or len(set(column)) > 1)
+    ]
+    return Data(samples, fields, whole, labels, sorted(unread))
+
+
+def weights_of(module: torch.nn.Module) -> str:
+    """Of this rank's parameters. They are summed on their device, which is waited for once."""
+    local = (
+        getattr(p, "to_local", lambda p=p: p)().data
+        for p in module.parameters()
+        if not torch.nn.parameter.is_lazy(p)
+    )
+    sums = [
+        bit_sums(weight)
+        for weight in local
+        if weight.layout == torch.strided and weight.numel() and not weight.is_meta
+    ]
+    return digest(torch.cat([each.to(sums[0].device) for each in sums]) if sums else None).hex()[:16]

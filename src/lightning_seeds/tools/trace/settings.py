@@ -1,0 +1,107 @@
+"""The settings and versions that a trace records, by flat names."""
+
+import importlib.metadata
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_seeds.loading.loader import unwrap
+from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin.loops.combined import leaf_names, mode_of
+from lightning_seeds.plugin.loops.counters import Loops
+from lightning_seeds.plugin.loops.trainer import datamodule_of, reload_interval
+from lightning_seeds.plugin.session import session_of
+
+_LIBRARIES = (
+    "torch",
+    "lightning",
+    "pytorch_lightning",
+    "numpy",
+    "torchvision",
+    "datasets",
+    "transformers",
+    "albumentations",
+    "kornia",
+    "monai",
+    "timm",
+    "PIL",
+    "cv2",
+    "scipy",
+)
+
+
+def _target(datamodule: Any) -> str | None:
+    """As the command line names a DataModule's class."""
+    cls = type(datamodule)
+    if datamodule is None or not cls.__qualname__.isidentifier():
+        return None
+    script = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return (
+        f"{Path(script).name if script and cls.__module__ == '__main__' else cls.__module__}:{cls.__name__}"
+    )
+
+
+def _numbers(prefix: str, values: Any) -> dict[str, Any]:
+    """Texts are left out, as they may be paths or keys that do not belong in a committed file."""
+    return {
+        f"{prefix}.{name}": value for name, value in dict(values).items() if type(value) in (int, float, bool)
+    }
+
+
+def _seeds(trainer: Trainer) -> dict[str, Any]:
+    session, text = session_of(trainer), os.environ.get("PL_GLOBAL_SEED", "")
+    found = {"seed_everything": int(text) if text.isdigit() else None, "SeedCallback": False}
+    if session is None or not session.is_open:
+        return found
+    settings = session.settings
+    ours = {"seed": settings.seed, "streams": dict(settings.streams), "scopes": dict(settings.scopes)}
+    return {**found, **ours, "SeedCallback": session.options is not None}
+
+
+def settings_of(trainer: Trainer) -> dict[str, Any]:
+    device, combined, datamodule = (
+        trainer.strategy.root_device,
+        Loops(trainer).training_data,
+        datamodule_of(trainer),
+    )
+    settings = {
+        **_seeds(trainer),
+        "world_size": ranks.data_parallel_layout(trainer)[1],
+        "num_nodes": trainer.num_nodes,
+        "accumulate_grad_batches": trainer.accumulate_grad_batches,
+        "reload_dataloaders_every_n_epochs": reload_interval(trainer),
+        "strategy": type(trainer.strategy).__name__,
+        "precision": trainer.precision,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "threads": torch.get_num_threads(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "cudnn.benchmark": torch.backends.cudnn.benchmark,
+        "gradient_clip_val": vars(trainer)["gradient_clip_val"],
+        "datamodule": _target(datamodule),
+        "combined_mode": mode_of(combined),
+        **_numbers("model", trainer.lightning_module.hparams),
+        **_numbers("data", datamodule.hparams if datamodule else {}),
+        "python": platform.python_version(),
+        "lightning_seeds": importlib.metadata.version("lightning-seeds"),
+        **{
+            name: str(getattr(sys.modules[name], "__version__", ""))
+            for name in _LIBRARIES
+            if name in sys.modules
+        },
+    }
+    for number, optimizer in enumerate(trainer.optimizers):
+        settings[f"optimizer{number}"] = type(optimizer).__name__
+        settings |= _numbers(f"optimizer{number}", optimizer.defaults)
+    for name, leaf in zip(leaf_names(combined), combined.flattened, strict=True):
+        own = getattr(unwrap(leaf), "__dict__", {})
+        shown = ("batch_size", "num_workers", "persistent_workers", "drop_last")
+        settings |= _numbers(
+            "loader" if name == "0" else f"loader {name}", {key: own.get(key) for key in shown}
+        )
+    return settings

@@ -1,0 +1,340 @@
+"""Traces of real runs, and what `diff` says of them."""
+
+import json
+import os
+import random
+import shlex
+import signal
+from pathlib import Path
+
+import lightning.pytorch as L
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from lightning_seeds import SeedError, TraceCallback, diff, replay
+from lightning_seeds.tools.cli import main
+from lightning_seeds.tools.trace.digests import data_of
+from tests.data import Draws
+from tests.kit import ROOT, Model, ddp, fit, loader, on_ranks
+from tests.plugin.test_resume import VAL, SaveEverywhere, cycling
+
+
+class Records(Dataset):
+    """`spoiled` are the indices whose image is another."""
+
+    def __init__(self, spoiled=()):
+        self.spoiled = spoiled
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return {"image": torch.rand(3) + (index in self.spoiled), "label": index % 3, "name": f"{index}.png"}
+
+
+class Stream(IterableDataset):
+    def __init__(self, spoiled=(), order=range(16)):
+        self.records, self.order = Records(spoiled), order
+
+    def __iter__(self):
+        return map(self.records.__getitem__, self.order)
+
+
+class Data(L.LightningDataModule):
+    def __init__(self, spoiled=(), batch_size=4, workers=0):
+        super().__init__()
+        self.spoiled, self.batch_size, self.workers = spoiled, batch_size, workers
+
+    def train_dataloader(self):
+        return DataLoader(Records(self.spoiled), self.batch_size, shuffle=True, num_workers=self.workers)
+
+
+class Net(L.LightningModule):
+    def __init__(self, lr=0.1, dropout=0.0, shift=0.0, shift_from=0):
+        super().__init__()
+        self.layer, self.lr, self.dropout = torch.nn.Linear(3, 8), lr, dropout
+        self.shift, self.shift_from, self.seen, self.hooks = shift, shift_from, [], []
+
+    def loss(self, batch):
+        return torch.nn.functional.dropout(self.layer(batch["image"]), self.dropout).square().mean()
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch) + self.shift * (self.global_step >= self.shift_from)
+        self.seen.append((batch["name"], loss.item(), {k: v.clone() for k, v in self.state_dict().items()}))
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+
+
+def traced(folder, data=(), model=(), ranks=1, every=(), callbacks=(), **options):
+    options.setdefault("datamodule", None if "train" in options else lambda: Data(**dict(data)))
+    tracer = TraceCallback(folder, **dict(every))
+    return ddp(ranks, model=lambda: Net(**dict(model)), callbacks=[tracer, *callbacks], **options)[0]
+
+
+@pytest.mark.parametrize("plugin", [True, False])
+def test_equal_runs(plugin):
+    for folder in "ab":
+        traced(folder, model={"dropout": 0.5}, plugin=plugin)
+    result = diff("a", "b")
+    assert (result.equal, result.step, result.cause, result.indices) == (True, None, None, [])
+    assert str(result) == "The runs are equal in steps 0 to 7."
+
+
+@pytest.mark.parametrize("plugin", [True, False])
+@pytest.mark.parametrize("train", [loader(seed=0), loader(seed=0, num_workers=2, persistent_workers=True)])
+def test_it_changes_no_draw(plugin, train):
+    def run(*callbacks):
+        def model():
+            module = Model()
+            module.generator.manual_seed(0)
+            return module
+
+        return fit(train, loader(4, 2, 0, False), model=model, plugin=plugin, callbacks=callbacks)
+
+    assert run(TraceCallback("a")) == run()
+
+
+@pytest.mark.parametrize("plugin", [True, False])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_other_values_are_named_by_index_and_field(plugin, workers):
+    names = [names for names, _, _ in traced("a", {"workers": workers}, plugin=plugin).seen]
+    traced(
+        "b", {"workers": workers, "spoiled": [index := int(names[2][1].removesuffix(".png"))]}, plugin=plugin
+    )
+    result = diff("a", "b")
+    assert (result.step, result.cause, result.indices, result.fields) == (
+        2,
+        "data",
+        [index],
+        ["batch[image]"],
+    )
+    assert result.loss[0] != result.loss[1] and "apart" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("change", "step", "cause", "fix"),
+    [
+        ({"seed": 2}, 0, "order", "same seed"),
+        ({"plugin": {"streams": {"augment": 5}}}, 0, "data", "same streams"),
+        ({"plugin": {"streams": {"model": 5}}}, 0, "draws", "same streams"),
+        ({"seed": 2, "plugin": {"seed": 1}}, 0, "weights", "before you build the model"),
+        ({"model": {"dropout": 0.5, "lr": 0.2}}, 0, "weights", "same optimizer0.lr"),
+        ({"model": {"dropout": 0.5, "shift": 1e-3, "shift_from": 5}}, 5, "weights", "code has changed"),
+        ({"plugin": False}, 0, "order", "Add SeedCallback"),
+    ],
+)
+def test_each_cause(change, step, cause, fix):
+    traced("a", model={"dropout": 0.5})
+    traced("b", **{"model": {"dropout": 0.5}, **change})
+    result = diff("a", "b")
+    assert (result.equal, result.step, result.cause) == (False, step, cause) and fix in result.fix
+    assert result.generators == ["model.global.torch"] * (cause == "draws")
+
+
+def test_a_generator_that_the_model_never_draws_from_is_no_cause():
+    traced("a")
+    traced("b", plugin={"streams": {"model": 5}})
+    assert diff("a", "b").equal and "streams" in diff("a", "b").settings
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"data": {"workers": 2}},
+        {"data": {"batch_size": 2}, "ranks": 2},
+        {"data": {"batch_size": 1}, "accumulate_grad_batches": 4},
+    ],
+    ids=["workers", "ranks", "accumulation"],
+)
+def test_other_layouts_compare_by_step_and_sample(layout):
+    names = traced("a", model={"lr": 0.0}).seen[3][0]
+    traced("b", model={"lr": 0.0}, **layout)
+    assert diff("a", "b").equal, diff("a", "b")
+    index = int(names[3].removesuffix(".png"))
+    traced("c", model={"lr": 0.0}, **{**layout, "data": {**layout["data"], "spoiled": [index]}})
+    result = diff("c", "a")
+    assert (result.step, result.cause, result.indices, result.fields) == (
+        3,
+        "data",
+        [index],
+        ["batch[image]"],
+    )
+
+
+def test_dropout_under_another_world_size_is_explained():
+    traced("a", model={"dropout": 0.5})
+    traced("b", {"batch_size": 2}, {"dropout": 0.5}, ranks=2)
+    result = diff("a", "b")
+    assert result.cause == "draws" and "world_size" in result.fix and result.settings["world_size"] == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("stream", "step", "cause"),
+    [(Stream([9]), 2, "data"), (Stream(order=[*range(4), *range(15, 3, -1)]), 1, "order")],
+)
+def test_a_stream_has_no_indices(stream, step, cause):
+    traced("a", train=lambda: DataLoader(Stream(), 4))
+    traced("b", train=lambda: DataLoader(stream, 4))
+    result = diff("a", "b")
+    assert (result.step, result.cause, result.replay) == (step, cause, None)
+
+
+def test_several_loaders():
+    def train():
+        return {**cycling(), "short": DataLoader(Draws(7, offset=1), 4, shuffle=True)}
+
+    fit(cycling, VAL, callbacks=[TraceCallback("a")])
+    fit(train, VAL, callbacks=[TraceCallback("b")])
+    assert (diff("a", "b").cause, diff("a", "b").loader) == ("data", "short")
+
+
+def test_the_costly_digests_can_be_rarer():
+    traced("a", every={"data_every": 4, "weights_every": 4})
+    traced("b", model={"lr": 0.2}, every={"weights_every": 3})
+    traced("c")
+    assert diff("a", "c").equal and diff("a", "b").step == 0
+    assert Path("a/rank0.jsonl").read_text().count('"samples"') == 2
+
+
+class Kill(L.Callback):
+    def on_train_batch_start(self, host, *args):
+        if host.global_step == 6:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_trace_survives_a_kill_and_goes_on_after_the_resume(accumulate):
+    options = {"model": {"dropout": 0.5}, "accumulate_grad_batches": accumulate, "max_epochs": 4}
+    traced("a", **options)
+    if (child := os.fork()) == 0:
+        try:
+            traced("b", callbacks=[SaveEverywhere(), Kill()], **options)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == signal.SIGKILL
+    with open("b/rank0.jsonl", "a") as file:
+        file.write('{"step":6,"epo')
+    result = diff("a", "b")
+    assert (result.equal, result.step, result.cause) == (False, 6, None) and "cut short" in str(result)
+    assert diff("b", "b").equal and "cut short" in diff("b", "b").summary
+    traced("b", ckpt="all/03-batch_end.ckpt", **options)
+    assert str(diff("a", "b")).startswith("The runs are equal") and not diff("a", "b").notes
+
+
+def test_an_empty_trace_is_not_equal():
+    traced("a", limit_train_batches=0)
+    assert not diff("a", "a").equal and "empty" in diff("a", "a").summary
+
+
+def test_the_command(capsys):
+    traced("run a")
+    traced("b", {"spoiled": range(16)})
+    assert main(["diff", "b", "b"]) == 0 and "equal" in capsys.readouterr().out
+    assert main(["diff", "run a", "b", "--json", "--plot", "loss.png"]) == 1
+    result = json.loads(capsys.readouterr().out)
+    assert result["cause"] == "data" and Path("loss.png").read_bytes().startswith(b"\x89PNG")
+    assert main(shlex.split(result["replay"])[1:]) == 0 and "epoch 0, batch 0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "no trace in"),
+        (lambda path: path.write_text(path.read_text().replace('"trace":1', '"trace":2')), "Upgrade"),
+        (
+            lambda path: path.write_text(path.read_text().replace('"epoch":0', '"epoch"0', 1)),
+            "damaged in line 2",
+        ),
+        (lambda path: path.write_text(path.read_text().replace('"batches"', '"other"')), "damaged in line 2"),
+        (
+            lambda path: path.write_text(path.read_text().replace('"ranks":1', '"ranks":2')),
+            "rank1.jsonl is missing",
+        ),
+        (lambda path: path.write_text(path.read_text().partition("\n")[2]), "lacks its first line"),
+        (lambda path: path.write_text(path.read_text(), "utf-16"), "UTF-8"),
+    ],
+)
+def test_a_wrong_trace_gets_one_line_and_status_2(damage, message, capsys):
+    traced("a")
+    damage(Path("a/rank0.jsonl"))
+    assert main(["diff", "a", "a"]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_a_trace_that_git_has_given_other_line_ends_reads_the_same():
+    traced("a")
+    Path("b").mkdir()
+    Path("b/rank0.jsonl").write_bytes(
+        b"\xef\xbb\xbf" + Path("a/rank0.jsonl").read_bytes().replace(b"\n", b"\r\n")
+    )
+    assert diff("a", "b").equal
+
+
+def test_a_folder_that_cannot_be_written_is_refused_on_all_ranks():
+    Path("file").touch()
+    errors = on_ranks(2, lambda: fit(callbacks=[TraceCallback("file/a")]), errors=True)
+    assert all(isinstance(error, SeedError) and "cannot write" in str(error) for error in errors)
+
+
+class Exact(Net):
+    """Whole numbers, so that its trace is the same on any machine."""
+
+    def __init__(self):
+        super().__init__(lr=1.0)
+        torch.nn.init.ones_(self.layer.weight), torch.nn.init.zeros_(self.layer.bias)
+
+    def loss(self, batch):
+        return (self.layer((batch["image"] * 8).floor()) * torch.randint(3, (8,))).sum()
+
+
+def test_a_committed_trace_is_a_golden_file():
+    golden = ROOT / "tests" / "fixtures" / "trace_v1"
+    fit(datamodule=Data, model=Exact, callbacks=[TraceCallback("new")])
+    assert diff(golden, "new").equal, diff(golden, "new")
+    fit(datamodule=lambda: Data([5]), model=Exact, callbacks=[TraceCallback("other")])
+    assert diff(golden, "other").indices == [5]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_property_any_changed_element_shows_in_its_sample_and_field_alone(seed):
+    rng, size = random.Random(seed), random.Random(seed).randint(1, 5)
+    dtype = rng.choice([torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64])
+    arrays = [torch.zeros(size, 7, 3, dtype=dtype).transpose(1, 2), np.zeros((size, 2)), torch.zeros(size)]
+    batch, indices = {"pair": arrays[:2], "last": arrays[2], "text": ["a"] * size}, list(range(size))
+    before, which, row = data_of(batch, indices), rng.randrange(3), rng.randrange(size)
+    arrays[which][(row, *(rng.randrange(n) for n in arrays[which].shape[1:]))] = 1
+    after = data_of(batch, indices)
+    assert [a != b for a, b in zip(before.samples.split(), after.samples.split(), strict=True)] == [
+        n == row for n in indices
+    ]
+    assert [a != b for a, b in zip(before.fields.values(), after.fields.values(), strict=True)] == [
+        n == which for n in range(4)
+    ]
+
+
+def test_replay_takes_all_from_a_trace_and_checks_its_batch():
+    names = traced("a", {"batch_size": 2}, ranks=2, accumulate_grad_batches=2).seen
+    batches = replay(Data(batch_size=2), trace="a", step=3)
+    assert [batch.data["name"] for batch in batches] == [names[6][0], names[7][0]]
+    with pytest.raises(SeedError, match=r"other values in batch\[image\]"):
+        replay(Data(range(16), 2), trace="a", step=3, rank=1)
+    with pytest.raises(SeedError, match="other samples"):
+        replay(Data(batch_size=2), trace="a", step=3, seed=2)
+    with pytest.raises(SeedError, match="steps 0 to 3"):
+        replay(Data(batch_size=2), trace="a", step=4)
+
+
+def test_a_steps_loss_can_be_computed_again():
+    options = {"datamodule": lambda: Data(batch_size=2), "model": lambda: Net(dropout=0.5)}
+    for rank, run in enumerate(ddp(2, callbacks=[TraceCallback("a")], **options)):
+        _, loss, weights = run.seen[5]
+        (model := Net(dropout=0.5)).load_state_dict(weights)
+        [batch], state = replay(Data(batch_size=2), trace="a", step=5, rank=rank), torch.get_rng_state()
+        with batch.model_seeds(model):
+            assert model.loss(batch.data).item() == loss
+        assert torch.equal(state, torch.get_rng_state()) and model.loss(batch.data).item() != loss
