@@ -419,3 +419,21 @@ def test_the_version_1_checkpoint_still_resumes_to_the_same_batches():
     expected = torch.load(fixtures / "v1_rest.pt", weights_only=True)
     torch.testing.assert_close(resumed.rows(), expected["rows"], rtol=1e-12, atol=0)
     assert resumed.draws() == expected["draws"]
+
+
+ACCUMULATING = {"train": loader(20), "val": VAL, "accumulate_grad_batches": 3, "val_check_interval": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "done", "validated"),
+    [
+        ("before_validation", ACCUMULATING, 0, 0),
+        ("after_validation", ACCUMULATING, 0, 2),
+        ("stream", {"train": stream(StatefulStream), "plugin": SHARED}, 3, 0),
+    ],
+)
+def test_other_checkpoints_of_the_first_release_resume(name, options, done, validated):
+    shutil.copy(Path(__file__).parents[1] / "fixtures" / f"v1_{name}.ckpt", "old.ckpt")
+    whole, resumed = fit(**options), fit(ckpt="old.ckpt", **options)
+    assert resumed.steps() == whole.steps()[done:] and resumed.steps("val") == whole.steps("val")[validated:]
+    torch.testing.assert_close(resumed.weights, whole.weights)

@@ -7,6 +7,7 @@ import itertools
 import os
 import random
 import time
+from pathlib import Path
 
 import lightning.pytorch as L
 import numpy as np
@@ -15,6 +16,7 @@ from torch.utils.data import (
     DataLoader,
     Dataset,
     IterableDataset,
+    SubsetRandomSampler,
     WeightedRandomSampler,
     get_worker_info,
     random_split,
@@ -248,8 +250,8 @@ class HiddenSplitInEachStage(Split):
         return map(Hidden, super().split())
 
 
-def named(first, end):
-    return DataLoader(Streamed(lambda self: my_share(range(first, end)), "{}.png".format), 4)
+def named(first, end, **options):
+    return DataLoader(Streamed(lambda self: my_share(range(first, end)), "{}.png".format), 4, **options)
 
 
 @faulty("split", across=("stages",))
@@ -260,6 +262,59 @@ def validation_stream_with_training_rows():
 @faulty("split", across=("stages",))
 def held_out_rows_that_are_trained_on():
     return data(train=lambda: shuffled(Rows("{}.png".format)), test=lambda: named(30, 40))
+
+
+class Files(Dataset):
+    """Each row is noise and an age, so only its file tells which it is."""
+
+    def __init__(self, root, contents):
+        os.makedirs(root, exist_ok=True)
+        self.root, self.names = root, [f"{n}.txt" for n in range(len(contents))]
+        for name, content in zip(self.names, contents, strict=True):
+            Path(root, name).write_text(str(content))
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        return torch.rand(2), index * 2 // 3
+
+
+@faulty("split", across=("stages",))
+def copies_of_training_files():
+    return data(
+        train=lambda: shuffled(Files("a", range(32))), val=lambda: DataLoader(Files("b", range(28, 40)), 2)
+    )
+
+
+@sound
+def other_files_with_the_same_names():
+    return data(
+        train=lambda: shuffled(Files("a", range(32))), val=lambda: DataLoader(Files("b", range(32, 44)), 2)
+    )
+
+
+@faulty("split", across=("stages",))
+def shared_rows_that_come_with_their_own_position():
+    def rows(first, size):
+        return DataLoader(Rows(lambda index: f"{first + index}.png", size), 4)
+
+    return data(train=lambda: rows(0, 32), val=lambda: rows(24, 16))
+
+
+@faulty("split", across=("stages",))
+def shared_rows_under_other_transforms():
+    def rows(scale, indices):
+        return DataLoader(
+            Rows(lambda index: scale * (index + 0.5), 40), 4, sampler=SubsetRandomSampler(indices)
+        )
+
+    return data(train=lambda: rows(1, range(32)), val=lambda: rows(-1, range(24, 40)))
+
+
+@faulty("lost", across=("workers",))
+def validation_stream_that_drops_each_workers_tail():
+    return data(train=lambda: named(0, 32), val=lambda: named(32, 56, drop_last=True))
 
 
 @faulty("lost")
@@ -450,6 +505,14 @@ def disjoint_streams():
     return data(train=lambda: named(0, 32), val=lambda: named(32, 43))
 
 
+@sound
+def a_list_and_a_stream_that_both_count_from_0():
+    return data(
+        train=lambda: shuffled([(n, n) for n in range(SIZE)]),
+        val=lambda: DataLoader(Streamed(lambda self: my_share(range(35)), int), 4),
+    )
+
+
 @sound(with_plugin=True)
 def twins_with_the_plugin():
     return shuffled(Rows(Twins()))
@@ -478,6 +541,8 @@ for _name in (
     SOUND[f"{_name} with the plugin"] = FAULTY[_name][0], {"with_plugin": True}
 
 DEPENDS_ON_WORKERS = {
+    "other_files_with_the_same_names",
+    "a_list_and_a_stream_that_both_count_from_0",
     "disjoint_streams",
     "duplicate_rows_in_a_stream",
     "coin_flip",

@@ -86,6 +86,16 @@ def test_a_failure_of_the_probe_is_no_fault_of_the_pipeline(monkeypatch):
     assert report.status == "incomplete" and "the audit itself failed" in report.unchecked[0]
 
 
+def test_nor_is_a_model_that_is_not_there():
+    class Asking(L.LightningDataModule):
+        def train_dataloader(self):
+            self.trainer.logger.experiment.add_text("any", "logger")
+            return DataLoader(range(8), self.trainer.lightning_module.batch_size)
+
+    report = audit(Asking, progress=False)
+    assert report.status == "incomplete" and "batch_size" in report.unchecked[0]
+
+
 def test_nor_is_a_failure_to_start(monkeypatch):
     monkeypatch.setattr("torch.distributed.init_process_group", None)
     report = audit(gallery.no_augmentation, progress=False)

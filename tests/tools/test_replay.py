@@ -218,6 +218,40 @@ def test_the_datamodule_has_a_trainer_with_the_runs_layout():
         assert datamodule.trainer is None and "WORLD_SIZE" not in os.environ
 
 
+class Curriculum(L.LightningDataModule):
+    def __init__(self, offset=0):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def collate(self, rows):
+        return torch.stack(rows) + self.trainer.current_epoch / self.trainer.max_epochs
+
+    def train_dataloader(self):
+        return DataLoader(Draws(offset=self.hparams.offset), 4, collate_fn=self.collate)
+
+
+def test_a_checkpoint_gives_the_datamodules_arguments_and_the_runs_limits():
+    run, source = fit(datamodule=lambda: Curriculum(5), callbacks=[SaveEverywhere()]), "all/01-batch_end.ckpt"
+    assert rows(replay(Curriculum, checkpoint=source, step=4)) == run.steps()[4].rows
+    with pytest.warns(SeedWarning, match="had offset=5"):
+        replay(Curriculum(), checkpoint=source, step=4)
+
+
+def test_what_replay_cannot_know_is_warned_about():
+    class Asking(L.LightningDataModule):
+        def train_dataloader(self):
+            return loader(batch_size=4 if self.trainer.precision == "32-true" else 8)()
+
+    Path("run.yaml").write_text("seed_everything: 1\ntrainer: {devices: 1, callbacks: null}")
+    for target, options, message in [
+        (Asking, {"seed": 1}, "trainer.precision"),
+        (lambda: DataLoader(torch.rand(8, 2)), {"seed": 1}, "draws where nothing seeds it"),
+        (loader(), {"config": "run.yaml"}, "no SeedCallback"),
+    ]:
+        with pytest.warns(SeedWarning, match=message):
+            replay(target, step=0, **options)
+
+
 def test_a_datamodule_that_asks_torch_for_the_layout_is_refused():
     def train():
         return DataLoader(

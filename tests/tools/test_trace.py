@@ -225,6 +225,46 @@ def test_a_trace_survives_a_kill_and_goes_on_after_the_resume(accumulate):
     assert str(diff("a", "b")).startswith("The runs are equal") and not diff("a", "b").notes
 
 
+def test_a_run_that_fails_at_once_does_not_pass_for_the_folders_earlier_one():
+    traced("a"), traced("b")
+    with pytest.raises(ZeroDivisionError):
+        fit(loader(collate_fn=lambda rows: 1 // 0), callbacks=[TraceCallback("b")])
+    assert not diff("a", "b").equal
+
+
+def test_the_last_weights_are_compared_however_rare_their_digests():
+    last_step = L.callbacks.LambdaCallback(
+        on_train_batch_end=lambda host, module, *_: host.global_step == 8 and module.layer.bias.data.zero_()
+    )
+    traced("a", every={"weights_every": 5})
+    traced("b", every={"weights_every": 5}, callbacks=[last_step])
+    assert (diff("a", "b").step, diff("a", "b").cause) == (7, "weights")
+
+
+def test_a_hook_that_peeks_at_the_loader_moves_no_index():
+    peek = L.callbacks.LambdaCallback(on_train_batch_end=lambda host, *_: next(iter(host.train_dataloader)))
+    traced("a", train=lambda: DataLoader(Records(), 4), plugin=False, callbacks=[peek])
+    traced("b", train=lambda: DataLoader(Records([9]), 4), plugin=False, callbacks=[peek])
+    assert diff("a", "b").indices == [9]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: (n * torch.eye(3)).to_sparse(),
+        lambda n: (n * torch.eye(3)).to_sparse_csr(),
+        lambda n: torch.full((3, 4), n)[:, -1],
+        lambda n: np.array([(n, "a")] * 3, dtype=[("a", int), ("b", object)]),
+        lambda n: (tuple(torch.full((3, 2, 2), n) for _ in range(3)), ({"boxes": torch.ones(3, 4)},) * 3),
+    ],
+    ids=["sparse", "compressed", "a column", "records", "detection"],
+)
+def test_unusual_batches_are_read_by_sample(make):
+    first, second = (data_of(make(n), [0, 1, 2]) for n in (1, 2))
+    assert not (first.unread or first.whole) and not set(first.samples.split()) & set(second.samples.split())
+    assert data_of(torch.ones(1, 4)[:, -1], [0]).samples == data_of(torch.ones(1), [0]).samples
+
+
 def test_an_empty_trace_is_not_equal():
     traced("a", limit_train_batches=0)
     assert not diff("a", "a").equal and "empty" in diff("a", "a").summary
@@ -244,6 +284,7 @@ def test_the_command(capsys):
     ("damage", "message"),
     [
         (lambda path: path.unlink(), "no trace in"),
+        (lambda path: path.write_text("hello"), "damaged in line 1"),
         (lambda path: path.write_text(path.read_text().replace('"trace":1', '"trace":2')), "Upgrade"),
         (
             lambda path: path.write_text(path.read_text().replace('"epoch":0', '"epoch"0', 1)),

@@ -43,8 +43,8 @@ class _Log(NamedTuple):
     unfinished: set[str]
 
 
-def limits_of(loops: Loops) -> list[str]:
-    return [str(loops.trainer.max_epochs), str(loops.trainer.max_steps)]
+def limits_of(loops: Loops) -> dict[str, Any]:
+    return {"max_epochs": loops.trainer.max_epochs, "max_steps": loops.trainer.max_steps}
 
 
 class Recorder:
@@ -187,7 +187,7 @@ class Recorder:
             cut_short=self._cut_short(position),
             omitted=omitted,
             stop_effects=self._stop.effects(),
-            limits=limits_of(self._loops) if omitted.stopped_by else None,
+            limits=limits_of(self._loops),
         )
         loaders = {driver.loader_id.name: driver.save(done) for driver in self.drivers}
         return _Share(position, loaders, records, log.running)

@@ -14,9 +14,11 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """A subclass as its data, such as a DTensor, is sharded or quantised in a way of its own."""
-    is_made = not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested)
-    return is_made and type(tensor.data) is torch.Tensor and tensor.layout == torch.strided
+    """Whether its bits can be read. A DTensor is sharded in a way of its own, and FSDP frees storages."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        return False
+    is_dense = type(tensor.data) is torch.Tensor and tensor.layout == torch.strided
+    return is_dense and (tensor.untyped_storage().size() > 0 or not tensor.numel())
 
 
 def _replicated(ddp: DistributedDataParallel) -> Iterator[tuple[str, torch.Tensor]]:

@@ -34,9 +34,7 @@ class Records:
     cut_short: str | None = stored.optional()  # a hook with a state, which a signal has interrupted
     omitted: Omitted | None = stored.optional()
     stop_effects: StopEffects | None = stored.optional()
-    limits: list[str] | None = (
-        stored.optional()
-    )  # max_epochs and max_steps, if EarlyStopping has ended the run
+    limits: dict[str, Any] | None = stored.optional()  # max_epochs and max_steps
 
 
 @dataclass(frozen=True)

@@ -161,7 +161,7 @@ def _save(batches: list[Replayed], path: Path) -> None:
         raise SeedError(f"Cannot save the batches to {path}: {error}") from None
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     """One line. An error of the user's own code gets the place where it arose."""
     if isinstance(error, (SeedError, OSError)):
         return " ".join(str(error).splitlines())
@@ -178,6 +178,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         if plot := arguments.pop("plot", None):
             plots.check_picture(plot)
         return {"audit": _audit, "replay": _replay, "diff": _diff}[arguments.pop("command")](arguments, plot)
-    except Exception as error:  # status 1 means a finding or a difference
+    except (Exception, SystemExit) as error:  # status 1 means a finding or a difference
         print(printable(f"lightning-seeds: {_cause(error)}"), file=sys.stderr)
         return 2

@@ -86,6 +86,11 @@ class Config:
     options: Options | None = None  # of its SeedCallback
     accumulation: dict[int, int] | None = None  # of its GradientAccumulationScheduler
 
+    @property
+    def lists_callbacks(self) -> bool:
+        run = _run_section(_content(self.path))[1] if self.path else {}
+        return any("callbacks" in key for key in (*run, *run.get("trainer", ())))
+
     def layout(self) -> tuple[int, int]:
         """The devices of each node, and the nodes."""
         devices = self.trainer.get("devices", "auto" if self.trainer else 1)

@@ -23,9 +23,9 @@ from lightning_seeds.loading.sequences import length_of, unchanged
 from lightning_seeds.plugin.loaders import DriverFactory
 from lightning_seeds.plugin.loops.combined import mode_of, recombine
 from lightning_seeds.plugin.model import ModelStream
-from lightning_seeds.tools.config import Config, data_config, read_config
+from lightning_seeds.tools.config import data_config, read_config
 from lightning_seeds.tools.run_spec import RunSpec, traced_step
-from lightning_seeds.tools.stand_in import training_loaders
+from lightning_seeds.tools.stand_in import StandIn
 from lightning_seeds.tools.trace.format import Batch, Trace
 from lightning_seeds.tools.trace.recording import part_of
 
@@ -45,7 +45,7 @@ class Replayed:
         """Within this, `model` draws what it drew for this batch, so its loss can be computed again.
 
         Use the weights from before the step, on the run's kind of device and in training mode. Call any
-        batch-transfer hooks within it too, and pass `datamodule` if they are the DataModule's.
+        hook that draws before the step within it too, and pass `datamodule` for its batch-transfer hooks.
 
             with batch.model_seeds(model):
                 loss = model.training_step(batch.data, batch.batch_idx)
@@ -139,13 +139,13 @@ def _check_against(traced: Batch, readers: list[MapReader], indices: Any, data: 
 class _Run:
     """A past run's loaders, built as often as it built them."""
 
-    def __init__(self, target: Any, config: Config, spec: RunSpec, rank: int) -> None:
-        self._target, self._config, self._spec, self._rank = target, config, spec, rank
+    def __init__(self, stand_in: StandIn, spec: RunSpec, rank: int) -> None:
+        self._stand_in, self._spec, self._rank = stand_in, spec, rank
         self._built_at = functools.lru_cache(maxsize=2)(self._build)
 
     def _build(self, first: int) -> tuple[Any, list[MapReader], Settings]:
         spec = self._spec
-        combined, settings = training_loaders(self._target, self._config, spec, self._rank, first)
+        combined, settings = self._stand_in.training_loaders(first)
         like = LoaderId("train", "", self._rank, spec.step_map.world_size, first_epoch=first)
         factory = DriverFactory(combined, settings, like, Warner())
         drivers = itertools.starmap(factory.driver, enumerate(combined.flattened))
@@ -153,7 +153,9 @@ class _Run:
 
     def loaders(self, epoch: int) -> tuple[Any, list[MapReader], Settings]:
         every = self._spec.step_map.reload_every
-        return self._built_at(epoch // every * every if every else 0)
+        built = self._built_at(epoch // every * every if every else 0)
+        self._stand_in.enter_epoch(epoch)
+        return built
 
     def _lengths(self, epoch: int) -> list[int | None]:
         return list(map(length_of, self.loaders(epoch)[1]))
@@ -250,11 +252,13 @@ def replay(
         spec = dataclasses.replace(RunSpec.from_arguments(file, given), trace=recorded)
     if rank >= (size := spec.step_map.world_size):
         raise SeedError(f"Rank {rank} is out of range: the run has {size} data-parallel ranks.")
-    run = _Run(datamodule, file, spec, rank)
-    if step is None:
-        assert epoch is not None
-        return [_sample(run.loaders(epoch)[1], loader, epoch, Step([index], [repeat]))]
-    if traced:
-        return [run.batch(traced.epoch, batch.number, batch) for batch in traced.batches]
-    epoch, numbers = run.batches_of(step)
-    return [run.batch(epoch, number, None) for number in numbers]
+    is_checked = traced is not None and all(part.data for b in traced.batches for part in b.parts.values())
+    with contextlib.closing(StandIn(datamodule, file, spec, rank, is_checked=is_checked)) as stand_in:
+        run = _Run(stand_in, spec, rank)
+        if step is None:
+            assert epoch is not None
+            return [_sample(run.loaders(epoch)[1], loader, epoch, Step([index], [repeat]))]
+        if traced:
+            return [run.batch(traced.epoch, batch.number, batch) for batch in traced.batches]
+        epoch, numbers = run.batches_of(step)
+        return [run.batch(epoch, number, None) for number in numbers]

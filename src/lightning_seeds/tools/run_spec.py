@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_seeds.errors import SeedError
+from lightning_seeds.errors import SeedError, Warner
 from lightning_seeds.generators.settings import Settings, check_scopes, check_streams
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.loading.state import LoaderState
@@ -19,16 +19,24 @@ from lightning_seeds.tools.config import Config
 from lightning_seeds.tools.trace.format import Start, Step, Trace
 
 
-def _read_state(checkpoint: Any) -> RunState:
+def _loaded(checkpoint: Any) -> Any:
     if not isinstance(checkpoint, Mapping):
         try:
             checkpoint = torch.load(checkpoint, map_location="cpu", weights_only=True)
         except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError) as error:
-            cause = str(error).partition("\n")[0][:200]
+            cause = (
+                error.strerror
+                if isinstance(error, OSError)
+                else "it is none, or holds other objects than tensors"
+            )
             raise SeedError(
-                f"Cannot read the checkpoint {checkpoint} with weights_only=True ({cause}). Check the path. "
-                "If you trust the file, load it yourself and pass the dict to replay()."
+                f"Cannot read the checkpoint {checkpoint} with weights_only=True: {cause}. If it is one and "
+                "you trust it, load it yourself and pass the dict to replay()."
             ) from None
+    return checkpoint
+
+
+def _read_state(checkpoint: Any) -> RunState:
     callbacks = checkpoint.get("callbacks", {}) if isinstance(checkpoint, Mapping) else {}
     state: Mapping[str, Any] | None = callbacks.get(STATE_KEY)
     if (
@@ -55,16 +63,12 @@ class RunSpec:
     loaders: Mapping[str, LoaderState] = field(default_factory=dict)  # a checkpoint's record of each
     trainer: Mapping[str, Any] | None = None  # without a checkpoint: the Trainer's arguments
     trace: Trace | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # the DataModule's hyperparameters on record
+    limits: Mapping[str, Any] = field(default_factory=dict)  # the Trainer's, as far as they are known
 
     @property
     def nodes(self) -> int:
         return self.step_map.nodes
-
-    @property
-    def limits(self) -> dict[str, Any]:
-        """The Trainer's arguments that say how long it ran, as far as they are known."""
-        names = ("max_epochs", "max_steps", "limit_train_batches")
-        return {name: value for name in names if (value := (self.trainer or {}).get(name)) is not None}
 
     @classmethod
     def from_trace(cls, trace: Trace, start: Start) -> "RunSpec":
@@ -72,21 +76,35 @@ class RunSpec:
         if not run.get("SeedCallback"):
             raise SeedError("The trace was made without SeedCallback, so its batches cannot be rebuilt.")
         names = ("world_size", "accumulate_grad_batches", "reload_dataloaders_every_n_epochs", "num_nodes")
-        given = {name: run.get(name) for name in ("seed", "streams", "scopes", *names)}
-        return dataclasses.replace(cls.from_arguments(Config(), given), trace=trace)
+        given = {
+            name: run.get(name) for name in ("seed", "streams", "scopes", "max_epochs", "max_steps", *names)
+        }
+        arguments = {
+            name.removeprefix("data."): value for name, value in run.items() if name.startswith("data.")
+        }
+        return dataclasses.replace(cls.from_arguments(Config(), given), trace=trace, arguments=arguments)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Any) -> "RunSpec":
-        state = _read_state(checkpoint)
+        state = _read_state(checkpoint := _loaded(checkpoint))
         if (step_map := state.records.step_map) is None:
             raise SeedError("The checkpoint was saved before the first batch. Use a later one, or the seed.")
         data = state.data
-        return cls(Settings(data.seed, data.streams, data.scopes), step_map, data.loaders)
+        arguments = checkpoint.get("datamodule_hyper_parameters") or {}
+        spec = cls(
+            Settings(data.seed, data.streams, data.scopes), step_map, data.loaders, arguments=arguments
+        )
+        return dataclasses.replace(spec, limits=state.records.limits or {})
 
     @classmethod
     def from_arguments(cls, config: Config, given: Mapping[str, Any]) -> "RunSpec":
         """`given` has arguments of SeedCallback and of the Trainer, and wins over `config`."""
         options = config.options
+        if config.lists_callbacks and options is None:
+            Warner()(
+                "The config has no SeedCallback. Unless your script adds one, the run had other batches than "
+                "these. A checkpoint or a trace would tell."
+            )
         callback = (
             {"seed": options.seed, "streams": options.streams, "scopes": options.scopes} if options else {}
         )
@@ -119,7 +137,8 @@ class RunSpec:
             accumulate_from=schedule or None,
             nodes=1 if world_size % nodes else nodes,
         )
-        return cls(Settings(check_seed(run["seed"]), streams, scopes), step_map, trainer=run)
+        limits = {name: run[name] for name in ("max_epochs", "max_steps") if run.get(name) is not None}
+        return cls(Settings(check_seed(run["seed"]), streams, scopes), step_map, trainer=run, limits=limits)
 
     def step_map_for(self, lengths: list[int | None], mode: str) -> StepMap:
         """The schedule, given the loaders' lengths. A checkpoint's already has them."""

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -104,21 +105,23 @@ class _OneLoader(lightning.pytorch.LightningDataModule):
         return self._loader
 
 
-def make(target: Any) -> Any:
-    """The object that `target` is, names or makes."""
+def make(target: Any, recorded: Mapping[str, Any] | None = None) -> Any:
+    """The object that `target` is, names or makes. A class gets those `recorded` arguments that it takes."""
     obj = _import(target) if isinstance(target, str) else target
     if not callable(obj) or isinstance(obj, (*DATAMODULES, *MODULES)):
         return obj
+    takes = inspect.signature(obj).parameters if inspect.isclass(obj) and recorded else ()
+    arguments = {name: value for name, value in (recorded or {}).items() if name in takes}
     try:
-        inspect.signature(obj).bind()
+        inspect.signature(obj).bind(**arguments)
     except TypeError as error:
         raise TargetError(
             f"The target needs arguments ({error}). Pass them with --config, or name a function without any."
         ) from None
-    return obj()
+    return obj(**arguments)
 
 
-def build(target: Any, config: Config) -> Any:
+def build(target: Any, config: Config, recorded: Mapping[str, Any] | None = None) -> Any:
     """A DataModule from a name, class, factory, instance or loader, or from the config alone.
 
     A LightningModule that owns its loaders stands for one.
@@ -129,7 +132,7 @@ def build(target: Any, config: Config) -> Any:
             "Nothing names a DataModule. Give a TARGET, or a config whose `data` has a class_path."
         )
     is_configured = inspect.isclass(obj) and not issubclass(obj, MODULES) and config.has_data
-    obj = config.datamodule(obj) if obj is None or is_configured else make(obj)
+    obj = config.datamodule(obj) if obj is None or is_configured else make(obj, recorded)
     if isinstance(obj, (*DATAMODULES, *MODULES)):
         return obj if isinstance(obj, DATAMODULES) else OwnedLoaders.of(obj)
     if not hasattr(obj, "__iter__") or isinstance(obj, str):

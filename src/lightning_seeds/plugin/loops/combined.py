@@ -53,3 +53,9 @@ def split_batch(combined: CombinedLoader, batch: Any) -> Iterator[tuple[str, Any
         yield "0", None, batch
         return
     yield from zip(leaf_names(combined), combined.flattened, parts, strict=True)
+
+
+def live_iterator(combined: CombinedLoader, leaf: Any) -> Any:
+    """The one from which Lightning is taking that leaf's batches."""
+    iterators = combined._iterator.iterators if combined._iterator is not None else ()
+    return next((it for other, it in zip(combined.flattened, iterators, strict=False) if other is leaf), None)

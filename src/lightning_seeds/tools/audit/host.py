@@ -33,6 +33,12 @@ def _is_standalone(datamodule: Any) -> bool:
     return isinstance(getattr(datamodule, "_loader", None), SeededLoader)
 
 
+def _mute_logger(pl: Any, folder: Path) -> Any:
+    """It takes any call, as do the objects that it gives, whichever logger the code was written for."""
+    dummy = importlib.import_module(f"{pl.__name__}.loggers.logger").DummyLogger
+    return type("Logger", (dummy,), dict.fromkeys(("save_dir", "log_dir", "root_dir"), str(folder)))()
+
+
 def trainer_for(
     job: Job, pl: Any, datamodule: Any, folder: Path, callbacks: list[Any], **options: Any
 ) -> Any:
@@ -51,6 +57,10 @@ def trainer_for(
         callbacks=callbacks,
         use_distributed_sampler=job.use_distributed_sampler and not is_standalone,
         default_root_dir=folder,
+        logger=_mute_logger(pl, folder),
+        num_sanity_val_steps=0,
+        enable_progress_bar=False,
+        enable_model_summary=False,
         **options,
     )
 

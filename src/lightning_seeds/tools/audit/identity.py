@@ -1,6 +1,6 @@
 """Tells which row a sample is, from the parts of it that no augmentation touches."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import NamedTuple
 
 from lightning_seeds.keys.digest import digest
@@ -23,9 +23,15 @@ class Seen(NamedTuple):
         return {tuple(map(row.get, order)) for row in self.rows}
 
 
+def is_unique(values: Collection[Hashable]) -> bool:
+    """Nearly, as data has duplicates. An age or a price repeats more, and matches another row's by chance."""
+    return len(set(values)) >= 0.9 * len(values)
+
+
 def rows_in(run: Run, loader: str, epoch: int | None = None) -> list[Row]:
     fetches = (fetch for fetch in run.fetches if fetch.loader == loader and epoch in (None, fetch.lane.epoch))
-    return [row for fetch in fetches for row in fetch.rows]
+    plain = [row for rank in run.ranks for row in rank.loaders[loader].rows]
+    return plain or [row for fetch in fetches for row in fetch.rows]
 
 
 def _values(rows: list[Row], leaf: str) -> set[bytes | None]:
@@ -55,7 +61,14 @@ def seen(run: Run, reference: Run, loader: str) -> Seen:
     count = min(_MOST_NUMBERS, log.length or len(first))
     numbers = {digest(kind(number)) for number in range(count) for kind in (int, float)} if leaves else set()
     numbering = {leaf for leaf in leaves if _values(first, leaf) <= numbers}
+    distinct = {tuple(row.values()): tuple(map(row.get, sorted(leaves))) for row in first}
+    repeats = log.indices is not None and not is_unique([index for batch in log.indices for index in batch])
+    leaves = leaves if repeats or is_unique(distinct.values()) else set()
     is_whole = all(rank.loaders[loader].ended for rank in run.ranks)
     return Seen(
-        rows_in(run, loader), frozenset(leaves), frozenset(numbering), is_whole, log.kind == "iterable"
+        rows_in(run, loader),
+        frozenset(leaves),
+        frozenset(numbering & leaves),
+        is_whole,
+        log.kind == "iterable",
     )

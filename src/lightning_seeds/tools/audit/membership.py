@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import os
 from typing import Any
 
-from torch.utils.data import Subset
+from torch.utils.data import SequentialSampler, Subset
 
 from lightning_seeds.generators.generator_set import SearchContext
 from lightning_seeds.generators.settings import Settings
@@ -13,41 +14,73 @@ from lightning_seeds.loading import contents, copies
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.map_fetcher import MapFetcher, MapRequest
 from lightning_seeds.loading.order import Step
-from lightning_seeds.loading.rows import Rows
-from lightning_seeds.loading.sequences import length_of, plain_index, unchanged
+from lightning_seeds.loading.rows import Part, Rows
+from lightning_seeds.loading.sequences import length_of, position_of, unchanged
+from lightning_seeds.tools.audit.identity import is_unique
 from lightning_seeds.tools.audit.probe import leaves_of
 from lightning_seeds.tools.audit.records import Members, Row
 
 _MOST_LISTED = 200_000
+_MOST_FILES = 20_000
+_READ = 16_384  # bytes of each
 _FETCHED = 12
 
 
-def _listed(dataset: Any) -> frozenset[bytes]:
-    """A digest of each row of the lists and arrays that it holds, if those tell the rows apart."""
-    positions = None
+def _file_in(row: Any, folders: list[str]) -> str | None:
+    names = (str(leaf) for _, leaf in contents.leaves(row) if isinstance(leaf, (str, os.PathLike)))
+    paths = (os.path.join(folder, name) for name in names for folder in folders)
+    return next(filter(os.path.isfile, paths), None)
+
+
+def _file_digest(path: str | None) -> bytes:
+    """From what it holds, since one file has many names, and two folders may use one name."""
+    if path is None:
+        return b""
+    with open(path, "rb") as file:
+        return digest([os.path.getsize(path), file.read(_READ)])
+
+
+def _listed(dataset: Any, parts: tuple[Part, ...]) -> frozenset[bytes]:
+    """A digest of each row's file, or of its entries in lists and arrays, if those tell the rows apart."""
     while isinstance(dataset, Subset):
-        indices = list(map(plain_index, dataset.indices))
-        positions = indices if positions is None else [indices[position] for position in positions]
         dataset = dataset.dataset
     size = length_of(dataset) or 0
-    held = (value for _, value in contents.held(dataset))
-    columns = [value for value in held if contents.is_column(value) and len(value) == size <= _MOST_LISTED]
+    if [part.size for part in parts] != [size] or size > _MOST_LISTED:
+        return frozenset()
+    chosen = range(size) if parts[0].positions is None else parts[0].positions.tolist()
+    columns = [
+        value for _, value in contents.held(dataset) if contents.is_column(value) and len(value) == size
+    ]
+    settings = (
+        value for value in getattr(dataset, "__dict__", {}).values() if isinstance(value, (str, os.PathLike))
+    )
+    folders = [*map(str, filter(os.path.isdir, settings)), ""]
+    for column in columns:
+        if _file_in(contents.rows_at(column, contents.spaced(size, 1)), folders):
+            rows = contents.rows_at(column, range(size))
+            return frozenset(
+                _file_digest(_file_in(rows[n], folders)) for n in (chosen if size <= _MOST_FILES else ())
+            ) - {b""}
     numbers = [digest([number]) for number in range(size)] if columns else []
     read = [rows for column in columns if (rows := contents.row_digests(column, size)) != numbers]
     telling = [rows for rows in read if 2 * len(set(rows)) > size]
-    chosen = (range(size) if positions is None else positions) if telling else ()
-    return frozenset(b"".join(rows[position] for rows in telling) for position in chosen)
+    identities = [b"".join(rows[position] for rows in telling) for position in (chosen if telling else ())]
+    return frozenset(identities if is_unique(identities) else ())
 
 
-def look_at(loader: Any) -> Members:
+def look_at(dataset: Any) -> Members:
     """Before any sample is read. It runs none of the dataset's fetching code."""
-    rows = Rows.of(loader.dataset, loader.batch_sampler or loader.sampler)
-    return Members(
-        rows.parts,
-        Rows.of(loader.dataset, None).order,
-        copies.columns_of(loader.dataset),
-        _listed(loader.dataset),
-    )
+    return Members(Rows.of(dataset, None).order, copies.columns_of(dataset))
+
+
+def with_parts(members: Members, loader: Any, batches: list[list[Any]] | None) -> Members:
+    """`batches` are one process's whole epoch. They show what a sampler chooses, whatever has wrapped it."""
+    dataset = loader.dataset
+    parts, size = Rows.of(dataset, loader.batch_sampler or loader.sampler).parts, length_of(dataset) or 0
+    chosen = {position_of(index, size) for batch in batches or () for index in batch}
+    if not parts and chosen and None not in chosen:
+        parts = Rows.of(dataset, SequentialSampler(dataset) if len(chosen) == size else list(chosen)).parts
+    return dataclasses.replace(members, parts=parts, listed=_listed(dataset, parts))
 
 
 def _fetched(dataset: Any, seed: int) -> list[Row]:

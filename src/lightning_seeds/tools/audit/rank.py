@@ -20,7 +20,7 @@ from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.plugin.loops.combined import combine
 from lightning_seeds.tools.audit import membership
 from lightning_seeds.tools.audit.host import datamodule_for, noting_warnings, trainer_for
-from lightning_seeds.tools.audit.probe import Collate, Probe
+from lightning_seeds.tools.audit.probe import Collate, Probe, leaves_of
 from lightning_seeds.tools.audit.records import Job, LoaderLog, RankLog
 from lightning_seeds.tools.targets import namespace_of
 
@@ -69,7 +69,7 @@ class Rank:
         self._say("building the target")
         datamodule = datamodule_for(job)
         pl = namespace_of(datamodule)
-        trainer = trainer_for(job, pl, datamodule, self._folder, [], max_epochs=1, barebones=True)
+        trainer = trainer_for(job, pl, datamodule, self._folder, [], max_epochs=1, enable_checkpointing=False)
         counts: Counter[str] = Counter()
 
         def capture(loader: Any) -> list[int]:
@@ -106,8 +106,9 @@ class Rank:
             kind = "iterable" if isinstance(original.dataset, IterableDataset) else "map"
             log = LoaderLog(kind, length_of(original.dataset))
             log.drop_last = bool(original.drop_last or getattr(original.batch_sampler, "drop_last", False))
+            log.batch_size = original.batch_size or 1
             log.is_plain = is_column(original.dataset)
-            log.members = membership.look_at(original) if kind == "map" and not job.is_bare else None
+            log.members = membership.look_at(original.dataset) if kind == "map" and not job.is_bare else None
             probe = self._instrument(label, original, isinstance(loader, SeededLoader))
         if (driver := driver_of(loader)) and not job.is_bare:
             log.seeded = True
@@ -132,7 +133,13 @@ class Rank:
                 f"{label}: its batches hold {kinds} objects, which cannot be compared."
             )
         if log.kind == "map" and not job.is_bare:
-            log.indices = _indices(loader)
+            batches = _indices(loader)
+            log.indices = None if batches is None else [list(map(_key, batch)) for batch in batches]
+            if log.members and job.other_stages:
+                log.members = membership.with_parts(log.members, original, batches)
+            if log.is_plain:  # the probe has seen none of its rows
+                read = itertools.chain.from_iterable((batches or [])[: job.batches + 1])
+                log.rows = [dict(leaves_of(original.dataset[index])) for index in read]
         return log
 
     def _instrument(self, label: str, loader: Any, seeded: bool) -> Probe | None:
@@ -188,7 +195,11 @@ def _set_epoch(loader: Any, epoch: int) -> None:
             set_epoch(epoch)
 
 
-def _indices(loader: Any) -> list[list[bytes]] | None:
+def _key(index: Any) -> bytes:
+    return b"%d" % index if type(index) is int else digest(index)
+
+
+def _indices(loader: Any) -> list[list[Any]] | None:
     """The indices of a whole epoch, which cost no loading. None if there are too many."""
     _set_epoch(loader, 0)
     if driver := driver_of(loader):
@@ -199,7 +210,7 @@ def _indices(loader: Any) -> list[list[bytes]] | None:
         batches = loader.batch_sampler or ([index] for index in loader.sampler)
     result, total = [], 0
     for batch in batches:
-        result.append([b"%d" % index if type(index) is int else digest(index) for index in batch])
+        result.append(list(batch))
         if (total := total + len(batch)) > MOST_INDICES:
             return None
     return result

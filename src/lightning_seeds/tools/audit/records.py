@@ -71,10 +71,10 @@ class Fetch(NamedTuple):
 class Members:
     """What shows which rows a map-style dataset holds. Any of it may be empty."""
 
-    parts: tuple[Part, ...]
     order: str  # as in `Rows`, for the dataset alone
     columns: dict[str, Column]
-    listed: frozenset[bytes]
+    parts: tuple[Part, ...] = ()  # these two, of one process only
+    listed: frozenset[bytes] = frozenset()
     samples: list[Row] = field(default_factory=list)  # at the same indices and seeds on each rank
     unsteady: frozenset[str] = frozenset()  # their parts that differ in a second reading
     drawn: frozenset[str] = frozenset()  # and those that differ under another seed
@@ -87,8 +87,10 @@ class LoaderLog:
     kind: str  # "map", "iterable" or "other"
     length: int | None = None
     drop_last: bool = False
+    batch_size: int = 1
     seeded: bool = False
     is_plain: bool = False  # its dataset is a list, an array or the like
+    rows: list[Row] = field(default_factory=list)  # of the first epoch, for such a dataset
     batches: list[list[bytes]] = field(default_factory=list)  # for each epoch
     ended: bool = True
     indices: list[list[bytes]] | None = None  # a whole epoch's batches

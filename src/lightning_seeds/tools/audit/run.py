@@ -51,6 +51,7 @@ def _judge(report: Report, job: Job, run: Run, rerun: Run, inline: Run | None, r
             shards.judge_indices(report, run, reference, loader)
         elif log.kind == "iterable":
             overlap = shards.judge_stream(report, run, reference, loader)
+            shards.judge_tails(report, run, reference, loader)
         else:
             report.unchecked.append(
                 f"{loader}: its draws and shards, as it is no DataLoader. Only a rerun was compared."
@@ -113,6 +114,10 @@ def _is_own(failure: Failure, job: Job, timeout: float) -> bool:
             return True
         return False
 
+    if not job.work and any(
+        name in str(failure) for name in ("'Idle' object", ".lightning_module", ".trainer.model")
+    ):
+        return True  # the DataModule has asked for the model, and a stand-in was there
     control = dataclasses.replace(job, target=_sound_loader, config=Config(), work=None)
     return fails(control) or (failure.kind == "crash" and not fails(dataclasses.replace(job, is_bare=True)))
 

@@ -74,6 +74,24 @@ def _across(pairs: Iterable[tuple[Lane, Lane]]) -> tuple[str, ...]:
     return tuple(sorted({"workers" if a.rank == b.rank else "ranks" for a, b in pairs}, reverse=True))
 
 
+def judge_tails(report: Report, run: Run, reference: Run, loader: str) -> None:
+    """Under `drop_last`, each worker of an evaluation stream drops a short batch of its own."""
+    log = run.ranks[0].loaders[loader]
+    if log.drop_last and not loader.startswith("train") and all(r.loaders[loader].ended for r in run.ranks):
+        ours, single = (
+            sum(len(rows) % log.batch_size for rows in _rows(each, loader, 0).values())
+            for each in (run, reference)
+        )
+        if ours > single:
+            evidence = (
+                f"Each worker drops its last short batch: {ours} rows in all, where one process drops "
+                f"{single}."
+            )
+            report.findings.append(
+                Finding("lost", loader, None, evidence, "Pass drop_last=False.", ("workers",))
+            )
+
+
 def judge_stream(report: Report, run: Run, reference: Run, loader: str) -> bool:
     """Return whether lanes yield the same rows."""
     ended = all(rank.loaders[loader].ended for rank in (*run.ranks, *reference.ranks))

@@ -49,6 +49,7 @@ def _shared_by_value(trained: Seen, held_out: Seen) -> int | None:
     """None if the values cannot tell. Two datasets may each number their rows from 0."""
     if not (leaves := trained.leaves & held_out.leaves):
         return None
+    leaves = leaves - trained.numbering - held_out.numbering or leaves  # a row may come with its own position
     ours, theirs = trained.identities(leaves), held_out.identities(leaves)
     is_cut = trained.is_stream and held_out.is_stream and ours != theirs
     return None if leaves <= trained.numbering & held_out.numbering and not is_cut else len(ours & theirs)
@@ -82,7 +83,8 @@ def judge_leaks(report: Report, runs: list[Run], reference: Run) -> None:
         counts, (trained, held_out) = [_shared_by_value(*pair) for pair in both], both[0]
         is_read = trained.is_whole and held_out.is_whole
         shared = max(filter(None, counts), default=0 if is_read and counts[0] == 0 else None)
-        shared = _shared_by_index(logs[source].members, logs[loader].members) if shared is None else shared
+        by_index = _shared_by_index(logs[source].members, logs[loader].members)
+        shared = by_index if shared is None else max(shared, by_index or 0)
         if shared:
             evidence = f"At least {shared} of its rows are ones that `fit` trains on, through the {source}."
             fix = _FIX if "after" in loader or loader.startswith("test") else _FIX_LEAK

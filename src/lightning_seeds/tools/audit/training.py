@@ -54,10 +54,6 @@ def train(job: Job, folder: Path, say: Callable[[str], None]) -> RankLog:
         max_epochs=2,
         limit_train_batches=min(job.batches, _BATCHES),
         limit_val_batches=2,
-        num_sanity_val_steps=0,
-        logger=pl.loggers.CSVLogger(folder),
-        enable_progress_bar=False,
-        enable_model_summary=False,
     )
     owns_loaders = isinstance(datamodule, OwnedLoaders) and datamodule.module is model
     with noting_warnings(log.notes):

@@ -53,8 +53,8 @@ def fix_for(found: Mismatch, a: Mapping[str, Any], b: Mapping[str, Any]) -> str:
     if layout:
         return (
             "Keep batch_size times ranks times accumulate_grad_batches the same. An epoch's last step is "
-            "padded to the ranks, and an iterable dataset or a collate function that draws needs the same "
-            "layout."
+            "padded to the ranks, and an iterable dataset or a collate function that draws or pads needs "
+            "the same layout."
         )
     if differing("loader.num_workers") and not found.indices:
         return "An iterable dataset's batches depend on the worker count. Use the same num_workers."

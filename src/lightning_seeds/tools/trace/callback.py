@@ -44,6 +44,14 @@ class TraceCallback(Onlooker, lightning.pytorch.Callback, pytorch_lightning.Call
             self._close()
             self._recording = Recording(trainer, self, self.folder, self._every)
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._recording:
+            self._recording.begin_training()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._recording:
+            self._recording.end_training()
+
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._recording:
             self._recording.begin_epoch()

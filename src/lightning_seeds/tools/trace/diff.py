@@ -117,6 +117,8 @@ def _explained(a: Trace, ours: Side, theirs: Side, found: Mismatch) -> Differenc
     ]
     if not ours.start.settings.get("SeedCallback"):
         notes.append("A ran without SeedCallback, so replay cannot rebuild its batch.")
+    elif "TARGET" in (_replay_command(a, ours, found) or "").split():
+        notes.append("For TARGET, write file.py:name of a function that returns A's DataModule or loader.")
     return Difference(
         False,
         f"The runs first differ at step {step.step}, in epoch {step.epoch}. The cause is `{found.cause}`: "
@@ -164,6 +166,11 @@ def _agreement(a: Trace, b: Trace, shared: list[int]) -> Difference:
             f"{min(missing)}. {spans}."
         )
         return Difference(False, summary, min(missing), settings=settings, notes=notes)
+    last = Side(a.steps[shared[-1]]), Side(b.steps[shared[-1]])
+    if None not in (a.last_weights, b.last_weights) and a.last_weights != b.last_weights:
+        return _explained(
+            a, *last, Mismatch("weights", "the weights differ at the end, after this last step")
+        )
     cut = "" if a.has_ended and b.has_ended else " That is as far as they go: a trace is cut short."
     return Difference(True, f"The runs are equal in {_span(a)}.{cut}", settings=settings, notes=notes)
 

@@ -44,8 +44,13 @@ def _has_rows(value: Any, size: int) -> bool:
 
 def _fields(value: Any, size: int, path: str, depth: int) -> Iterator[tuple[str, Any]]:
     is_column = isinstance(value, (list, tuple)) and len(value) == size
-    # The default collate function also gives a list, of fields. Its length may happen to be the batch's.
-    if is_column and not all(_has_rows(member, size) for member in value):
+    # The default collate function also gives a list, of fields, whose length may happen to be the batch's. A
+    # detection model's has a tuple of samples in each field, or a list of images.
+    is_inner = is_column and depth < _DEPTH
+    has_samples = is_inner and (
+        type(value) is tuple or all(getattr(member, "ndim", 0) == 3 for member in value)
+    )
+    if has_samples or (is_column and not all(_has_rows(member, size) for member in value)):
         yield path, value
     elif depth and (members := _members(value)) is not None:
         for key, member in members:
@@ -66,23 +71,30 @@ def _rows(array: Any) -> tuple[int, Any]:
     if isinstance(array, np.ndarray):
         kind, raw = array.dtype.name, np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     else:
-        array = array.detach().as_subclass(torch.Tensor).cpu().to_dense().resolve_conj().resolve_neg()
-        flat = torch.empty(array.shape, dtype=array.dtype).copy_(array) if 0 in array.stride() else array
-        kind, raw = (
-            str(array.dtype).removeprefix("torch."),
-            flat.contiguous().view(-1).view(torch.uint8).numpy(),
+        array = array.detach().cpu().to_dense().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
+        flat = array.reshape(-1)
+        flat = (
+            flat
+            if flat.stride() == (1,)
+            else torch.empty(len(flat), dtype=flat.dtype, device="cpu").copy_(flat)
         )
+        kind, raw = str(array.dtype).removeprefix("torch."), flat.view(torch.uint8).numpy()
     return zlib.crc32(f"{kind}{tuple(array.shape[1:])}".encode()), raw.reshape(len(array), -1)
 
 
+def _holds_objects(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and (value.dtype.hasobject or value.dtype.kind == "T")
+
+
 def _is_raw(value: Any) -> bool:
-    return _is_array(value) and value.dtype != object and value.ndim > 0 and 0 not in value.shape
+    return _is_array(value) and not _holds_objects(value) and value.ndim > 0 and 0 not in value.shape
 
 
 def _checksum(value: Any, unread: set[str], depth: int = _DEPTH) -> int:
     if _is_raw(value):
         kind, rows = _rows(value)
         return zlib.crc32(rows, kind)
+    value = value.tolist() if _holds_objects(value) else value
     if depth and (members := _members(value)) is not None:
         return zlib.crc32(
             repr([(key, _checksum(member, unread, depth - 1)) for key, member in members]).encode()
@@ -94,11 +106,18 @@ def _row_checksums(column: Any, unread: set[str]) -> list[int]:
     if _is_raw(column):
         kind, rows = _rows(column)
         return [zlib.crc32(row, kind) for row in rows]
-    return [_checksum(row, unread) for row in column]
+    return [_checksum(row, unread) for row in (column.tolist() if _holds_objects(column) else column)]
 
 
 def data_of(batch: Any, indices: list[Any] | None, *, is_batched: bool = True) -> Data:
     """Unless `is_batched`, it is one sample."""
+    try:
+        return _data_of(batch, indices, is_batched)
+    except Exception:  # a batch can hold anything, and a trace must not end a run
+        return Data(" ".join(["0"] * len(indices or [0])), {}, {}, [], [type(batch).__name__])
+
+
+def _data_of(batch: Any, indices: list[Any] | None, is_batched: bool) -> Data:
     size, unread = len(indices) if indices else _size_of(batch), set[str]()
     is_batched = is_batched or not indices
     columns, whole, floats = {}, {}, set()

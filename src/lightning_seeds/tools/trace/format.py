@@ -72,6 +72,17 @@ class End:
     """`fit` has come to its end."""
 
     end: bool = True
+    weights: str | None = optional()
+
+
+@dataclass(frozen=True)
+class Begin:
+    """Another `fit` has begun in this file. One that starts `afresh` takes the place of all before it."""
+
+    afresh: bool
+
+
+Record = Start | Step | End | Begin
 
 
 def file_of(folder: Path, rank: int) -> Path:
@@ -84,9 +95,10 @@ class Writer:
     def __init__(self, folder: Path, rank: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._file = file_of(folder, rank).open("ab", buffering=0)
-        self._lead = b"\n" if self._file.tell() else b""  # an earlier process may have died within a line
+        self.goes_on = self._file.tell() > 0
+        self._lead = b"\n" * self.goes_on  # an earlier process may have died within a line
 
-    def write(self, record: Start | Step | End) -> None:
+    def write(self, record: Record) -> None:
         self._file.write(
             self._lead + json.dumps(stored.write(record), separators=(",", ":")).encode() + b"\n"
         )
@@ -102,19 +114,20 @@ class RankTrace:
 
     steps: dict[int, tuple[Start, Step]] = field(default_factory=dict)
     has_ended: bool = False
+    last_weights: str | None = None
 
 
-def _records(path: Path) -> Iterator[Start | Step | End]:
+def _records(path: Path) -> Iterator[Record]:
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         raise SeedError(f"Cannot read the trace {path} as UTF-8 text: {error}") from None
-    torn = None  # a line that a kill has cut may only come last, or before a start
+    torn = None  # a line that a kill has cut may only come last, or before another process begins
     for number, line in enumerate(lines, 1):
         try:
             entry = json.loads(line) if line.strip() else {}
         except ValueError:
-            entry, torn = {}, torn or number
+            entry, torn = {} if line.startswith("{") else None, torn or number
         if entry == {}:
             continue
         version = entry.get("trace") if isinstance(entry, dict) else None
@@ -124,8 +137,9 @@ def _records(path: Path) -> Iterator[Start | Step | End]:
                 "Upgrade lightning-seeds."
             )
         try:
-            kind: Any = Start if version else End if entry == {"end": True} else Step
-            record = None if torn and kind is not Start else stored.read(kind, entry)
+            keys = entry if isinstance(entry, dict) else ()
+            kind: Any = Start if version else End if "end" in keys else Begin if "afresh" in keys else Step
+            record = None if torn and kind not in (Start, Begin) else stored.read(kind, entry)
         except SeedError:
             record = None
         if record is None:
@@ -138,7 +152,12 @@ def _read_rank(path: Path) -> RankTrace:
     result, start = RankTrace(), None
     for record in _records(path):
         result.has_ended = isinstance(record, End)
-        if isinstance(record, Start):
+        if isinstance(record, End):
+            result.last_weights = record.weights or result.last_weights
+        elif isinstance(record, Begin) and record.afresh:
+            result.steps = {}
+        elif isinstance(record, Start):
+            result.last_weights = None
             start = record
             result.steps = {number: entry for number, entry in result.steps.items() if number < record.step}
         elif isinstance(record, Step):
@@ -157,6 +176,7 @@ class Trace:
     folder: Path
     steps: dict[int, list[tuple[Start, Step]]]  # by rank
     has_ended: bool
+    last_weights: str | None
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> "Trace":
@@ -174,4 +194,4 @@ class Trace:
             for number, (start, _) in sorted(first.steps.items())
             if all(number in rank.steps for rank in ranks[: start.ranks])
         }
-        return cls(folder, steps, first.has_ended and len(steps) == len(first.steps))
+        return cls(folder, steps, first.has_ended and len(steps) == len(first.steps), first.last_weights)

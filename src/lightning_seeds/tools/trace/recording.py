@@ -15,7 +15,7 @@ from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.plugin import ranks
-from lightning_seeds.plugin.loops.combined import split_batch
+from lightning_seeds.plugin.loops.combined import live_iterator, split_batch
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.trainer import callbacks_of, datamodule_of
 from lightning_seeds.plugin.model import model_generators
@@ -26,6 +26,7 @@ from lightning_seeds.tools.trace.format import (
     IN_UPDATE,
     TRACE_VERSION,
     Batch,
+    Begin,
     End,
     Part,
     Start,
@@ -56,6 +57,9 @@ class Recording:
         self._activity: Activity | None = None
         self._has_started = self._is_in_step = False
         self._refs: list[Any] = []
+        self._last_weights: str | None = None
+        if self._writer.goes_on:
+            self._writer.write(Begin(afresh=False))
         # No public hook has a batch as its loader gave it, or a loader before it is started.
         self._patches = [
             Patch(trainer.strategy, "process_dataloader", self._see_loader),
@@ -88,6 +92,11 @@ class Recording:
             self._note_parts(batch)
         return run()
 
+    def begin_training(self) -> None:
+        """Should it fail before its first step, an earlier run's steps must not pass for this one's."""
+        if self._writer.goes_on and not self._trainer.global_step:
+            self._writer.write(Begin(afresh=True))
+
     def begin_epoch(self) -> None:
         trainer = self._trainer
         parts = trainer.lightning_module, datamodule_of(trainer), trainer.strategy.root_device
@@ -116,7 +125,11 @@ class Recording:
     def _note_parts(self, batch: Any) -> None:
         assert self._batch
         for name, loader, part in split_batch(self._loops.training_data, batch):
-            indices = None if part is None else self._indices.take(loader)
+            indices = (
+                None
+                if part is None
+                else self._indices.take(loader, live_iterator(self._loops.training_data, loader))
+            )
             self._batch.parts[name] = part_of(loader, part, indices, with_data=self._is_due("data"))
 
     def begin_step(self) -> None:
@@ -166,8 +179,11 @@ class Recording:
         """A hook may end an epoch before on_train_batch_end."""
         self._is_in_step = False
 
+    def end_training(self) -> None:
+        self._last_weights = digests.weights_of(self._trainer.lightning_module)
+
     def end(self) -> None:
-        self._writer.write(End())
+        self._writer.write(End(weights=self._last_weights))
 
     def close(self) -> None:
         while self._patches:

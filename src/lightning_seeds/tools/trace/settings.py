@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 
 from lightning_seeds.loading.loader import unwrap
 from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin.listeners import has_code
 from lightning_seeds.plugin.loops.combined import leaf_names, mode_of
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.trainer import datamodule_of, reload_interval
@@ -69,6 +70,7 @@ def settings_of(trainer: Trainer) -> dict[str, Any]:
         Loops(trainer).training_data,
         datamodule_of(trainer),
     )
+    module = trainer.lightning_module
     settings = {
         **_seeds(trainer),
         "world_size": ranks.data_parallel_layout(trainer)[1],
@@ -83,7 +85,11 @@ def settings_of(trainer: Trainer) -> dict[str, Any]:
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "cudnn.benchmark": torch.backends.cudnn.benchmark,
         "gradient_clip_val": vars(trainer)["gradient_clip_val"],
-        "datamodule": _target(datamodule),
+        "max_epochs": trainer.max_epochs,
+        "max_steps": trainer.max_steps,
+        "datamodule": _target(
+            datamodule or (module if has_code(trainer, module, "train_dataloader") else None)
+        ),
         "combined_mode": mode_of(combined),
         **_numbers("model", trainer.lightning_module.hparams),
         **_numbers("data", datamodule.hparams if datamodule else {}),
