@@ -160,7 +160,7 @@ if hasattr(stock, "EMAWeightAveraging"):
 
 
 def _fits_together(case):
-    """Leaves out what stock Lightning refuses or crashes on."""
+    """Leaves out what stock Lightning refuses, crashes on or never ends."""
     names, options = set(case.callbacks), case.options
     is_sized = not {"stream", "stateful"} & set(case.loaders)
     validates_each_epoch = "check_val_every_n_epoch" not in options and "max_steps" not in options
@@ -185,6 +185,7 @@ def _fits_together(case):
         )
         or ({"lr finder", "size finder"} <= names)
         or (case.step.startswith("reads") and not is_sized)
+        or (case.step == "reads two" and "max_steps" in options and (accumulates or "accumulation" in names))
     )
 
 
@@ -324,7 +325,7 @@ def _stop(case):
         sys.setprofile(None)
     if case.stop in ("max_steps", "should_stop") or saver.done is None:
         case.stop = "max_steps" if case.stop == "max_steps" else "should_stop"
-        step = saver.rng.randint(1, whole.global_step)
+        step = saver.rng.randint(1, max(1, whole.global_step - 1))
         limit = {"max_steps": step} if case.stop == "max_steps" else {}
         at_end = stock.LambdaCallback(on_train_end=saver.save)
         fit(case, None if limit else Stopper(step), [at_end], **limit)

@@ -301,6 +301,16 @@ def test_a_run_that_early_stopping_has_ended_stays_so_unless_its_limits_grow():
     assert run(max_epochs=6, ckpt="end.ckpt").steps()
 
 
+def test_early_stopping_that_only_a_stop_has_set_off_does_not_end_the_run():
+    def run(*more, **options):
+        stopper = EarlyStopping("val", min_delta=9, patience=1, check_on_train_epoch_end=True)
+        return fit(val=VAL, max_epochs=4, callbacks=[stopper, *more], **options)
+
+    whole = run()
+    run(drawn.Stopper(4), SaveAt(["on_train_end"]))
+    assert_continues(whole, run(ckpt="all/000-on_train_end.ckpt"), 4)
+
+
 def test_the_hooks_of_a_stop_leave_no_mark_on_a_callback_and_warn_for_weights():
     class Shrinking(L.Callback):
         def on_train_epoch_end(self, host, module):

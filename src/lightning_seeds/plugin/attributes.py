@@ -4,6 +4,7 @@ A `state_dict` may wait for the other ranks, or fail before some hook has run, s
 """
 
 import collections
+import enum
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -69,7 +70,7 @@ def slots_in(holder: Any, path: str, depth: int) -> Iterator[tuple[str, Slot]]:
         name = f"{path}.{key}"
         if type(value) in (int, float):
             yield name, Slot(holder, key)
-        elif not depth or key in _OF_ANY_MODULE or isinstance(value, str):
+        elif not depth or key in _OF_ANY_MODULE or isinstance(value, (str, enum.Enum, type)):
             continue
         elif type(value) in (torch.Tensor, collections.deque, set) or is_small(value):
             yield name, Slot(holder, key)

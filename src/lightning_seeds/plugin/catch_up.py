@@ -17,6 +17,7 @@ from lightning_seeds.plugin.loops import moments
 from lightning_seeds.plugin.loops.callbacks import is_a
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.logged import Logged
+from lightning_seeds.plugin.loops.trainer import callbacks_of
 from lightning_seeds.plugin.model import ModelStream
 from lightning_seeds.plugin.position import STEP_HOOKS, VALIDATION_HOOKS
 from lightning_seeds.plugin.replicas import checksum, is_plain
@@ -65,10 +66,15 @@ class CatchUp:
         trainer, position, records = self._trainer, self.state.position, self.state.records
         self._snapshot, weights = Snapshot(trainer, self._restored), _weights(trainer)
         numbers = attributes.numbers(trainer)
+        # SWA's last epoch begins by loading the average. Who holds that can afford one more copy.
+        is_kept = any(is_a(trainer, c, "StochasticWeightAveraging") for c in callbacks_of(trainer))
+        kept = [(p, p.data.to("cpu", copy=True)) for p in trainer.lightning_module.parameters() if is_kept]
 
         def arrive() -> None:
             if self._snapshot is None:
                 return
+            for weight, was in kept:
+                weight.data.copy_(was)
             if any(weights.get(key, now) != now for key, now in _weights(trainer).items()):
                 self._warn(
                     "on_train_epoch_start changed weights, and has now run twice for the interrupted epoch. "
@@ -121,6 +127,8 @@ class CatchUp:
         step_map = self.state.records.step_map
         is_comparable = position.gradients and step_map and step_map.world_size == trainer.world_size
         is_equal, moved = None, snapshot.moved()  # on each rank, as a `state_dict` may gather
+        # Under `dataloader_iter`, Lightning clears the earlier step's gradients a batch late.
+        is_comparable = is_comparable and position.fetched is None
         if is_comparable and (position.rewound or not is_before_backward):
             is_equal = position.gradients == gradients_fingerprint(trainer.lightning_module)
         if not (position.rewound or has_forward) or (is_equal and not (has_forward and is_before_backward)):

@@ -63,9 +63,9 @@ def reasons(loops: Loops, state: RunState, restored: set[str], *, is_swapped_bac
         )
 
 
-def holds_batches(most_read: list[int], first: int, second: int) -> bool:
+def holds_batches(most_read: list[int], reads: list[int]) -> bool:
     """Whether a step that takes `dataloader_iter` reads ahead: only a process's first step reads so many."""
-    return first == most_read[0] > max(most_read[1], second)
+    return len(reads) > 1 and reads[0] == most_read[0] > max(most_read[1], *reads[1:])
 
 
 HOLDS_BATCHES = (

@@ -175,6 +175,10 @@ class Recorder:
         omitted = callbacks.omitted(
             trainer, hooks_follow=bool(due) or position.is_last or self._loops.is_stopping
         )
+        effects = self._stop.effects()
+        # An EarlyStopping that only the hooks of another stop have set off did not end the run.
+        undone = effects.earlier_values if effects else {}
+        stoppers = [key for key in omitted.stopped_by if f"{key}.wait_count" not in undone]
         numbers = self._set_by_start_hooks() if self.tracker.phase == "start_hooks" else self._numbers
         records = Records(
             self.step_map,
@@ -185,8 +189,8 @@ class Recorder:
             switches=self._switches(),
             started_with=numbers if position.has_started else None,
             cut_short=self._cut_short(position),
-            omitted=omitted,
-            stop_effects=self._stop.effects(),
+            omitted=dataclasses.replace(omitted, stopped_by=stoppers),
+            stop_effects=effects,
             limits=limits_of(self._loops),
         )
         loaders = {driver.loader_id.name: driver.save(done) for driver in self.drivers}

@@ -55,7 +55,7 @@ class Resumer:
         self._inner_counts: list[dict[str, Any]] = []
         self._ending: dict[str, list[str]] = {}  # for an end hook that comes after no step, who is to get it
         self._resumed_at_end_of: int | None = None
-        self._reads: list[int] = []  # `Loops.fetched`, at the resume and after each of the first two steps
+        self._reads: list[int] = []  # `Loops.fetched`, at the resume and after each of the first three steps
 
     def state(self) -> RunState:
         if self._catch_up and self._catch_up.is_behind:
@@ -240,8 +240,12 @@ class Resumer:
         catch_up.state, position, records = data.state, data.state.position, data.state.records
         done = position.batches if position.fetched is None else position.fetched
         is_over = position.is_last or done >= total
+        # After a change of the batch size, an epoch that is over has another count of batches.
+        is_recounted = is_over and not (records.step_map and records.step_map.epoch_batches == total)
         batches = (
-            int(total) if is_over and total != float("inf") and position.fetched is None else position.batches
+            int(total)
+            if is_recounted and total != float("inf") and position.fetched is None
+            else position.batches
         )
         loops.pass_over(batches, position.total_batches, is_last=is_over)
         if position.has_started:
@@ -289,15 +293,13 @@ class Resumer:
     def _after_resumed_step(self, position: Position) -> None:
         if self._restart:
             self._restart.after_step()
-        if 0 < len(self._reads) < 3 and (fetched := self._loops.fetched) is not None:
+        if self._reads and (fetched := self._loops.fetched) is not None:
             self._reads.append(fetched)
-            first, *second = (after - before for before, after in itertools.pairwise(self._reads))
-            if (
-                second
-                and position.batches
-                and inexact.holds_batches(position.most_read or [0, 0], first, *second)
-            ):
-                self._warn(inexact.HOLDS_BATCHES)
+            reads = [after - before for before, after in itertools.pairwise(self._reads)]
+            if len(reads) == 3 or self._trainer.is_last_batch:
+                self._reads = []
+                if position.batches and inexact.holds_batches(position.most_read or [0, 0], reads):
+                    self._warn(inexact.HOLDS_BATCHES)
 
     def validate(self, run: Callable[[], Any]) -> Any:
         catch_up = self._catch_up

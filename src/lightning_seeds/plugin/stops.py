@@ -34,6 +34,7 @@ class Stop:
         self._before: dict[str, object] | None = None  # while such hooks run
         self._values: dict[str, Any] = {}
         self._moved: set[str] = set()
+        self._after: dict[str, object] = {}  # as the latest such hooks left it
 
     def _moved_now(self) -> set[str]:
         if (before := self._before) is None:
@@ -42,8 +43,17 @@ class Stop:
             name for name, now in saved_state.fingerprints(self._trainer).items() if before.get(name) != now
         }
 
+    def _drop_overtaken(self) -> None:
+        """An earlier value would also undo what ordinary hooks have changed since."""
+        if self._moved and self._before is None:
+            now = saved_state.fingerprints(self._trainer)
+            for path in self._moved:
+                if now.get(path) != self._after.get(path):
+                    self._values.pop(path, None)
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        self._drop_overtaken()
         for path, slot in attributes.slots(self._trainer, savers_only=True).items():
             if path not in self._moved and attributes.is_small(slot.get()):
                 self._values[path] = saved_state.copied(slot.get())
@@ -52,8 +62,10 @@ class Stop:
             yield
         finally:
             self._moved, self._before = self._moved | self._moved_now(), None
+            self._after = saved_state.fingerprints(self._trainer) if self._moved else {}
 
     def effects(self) -> StopEffects | None:
+        self._drop_overtaken()
         moved = sorted(self._moved | self._moved_now())
         values = {path: self._values[path] for path in moved if path in self._values}
         paths = attributes.slots(self._trainer, savers_only=True).keys() if moved else ()

@@ -238,7 +238,9 @@ class Loops:
             self._epoch.on_advance_end(self._fetcher)
         else:
             self.step_plateau_schedulers("step")
-            self._epoch._batches_that_stepped += 1
+            # A batch within an accumulation gets here only if those before it need not run again.
+            is_within = self.is_accumulating and (self.is_stopping or self._fit._skip_backward)
+            self._epoch._batches_that_stepped += not is_within
 
     def step_plateau_schedulers(self, interval: str) -> None:
         self._epoch.update_lr_schedulers(interval, update_plateau_schedulers=True)

@@ -204,7 +204,8 @@ class LoopPatches:
         outer = connector._loaded_checkpoint, connector._ckpt_path
         with self._session.trial():
             run()
-        connector._loaded_checkpoint, connector._ckpt_path = outer
+            connector._loaded_checkpoint, connector._ckpt_path = outer
+            connector.restore_callbacks()  # one that applies its state later has just saved an empty one
         Restart(self._trainer).undo()
 
     def _own(self, stage: str, combined: CombinedLoader) -> CombinedLoader:
