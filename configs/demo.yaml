@@ -10,10 +10,11 @@ trainer:
   enable_model_summary: false
   callbacks:
     - class_path: lightning_seeds.SeedCallback
+      init_args: {logical_ranks: 2, exact_weights: true} # the same weights on 1 device and on 2
 model:
   class_path: lightning_seeds.demo.model.Reconstructor
 data:
   class_path: lightning_seeds.demo.data.Digits
   init_args:
-    global_batch_size: 32
+    batch_size: 16
     num_workers: 0

@@ -30,6 +30,11 @@ def check_count(name: str, value: object, least: int) -> None:
         raise SeedError(f"{name} is {value!r}. Pass a whole number of at least {least}.")
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise SeedError(f"{name} is {value!r}. Pass True or False.")
+
+
 def any_member(path: str) -> str:
     """The pattern for `path` in each member of its lists: `datasets[3].rng` gives `datasets[*].rng`."""
     return re.sub(r"\[\d+\]", "[*]", path)

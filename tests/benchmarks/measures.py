@@ -20,7 +20,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_seeds import SeedCallback, TraceCallback, seed_loader
 from tests.benchmarks import pipelines as P
-from tests.kit import QUIET
+from tests.kit import QUIET, on_ranks, trainer
 
 
 class Figure(NamedTuple):
@@ -294,6 +294,20 @@ def trace():
     yield Figure("A traced step of ResNet-18, batch 32", traced, plain, "ms", "no trace", 1.03)
 
 
+def exact_weights():
+    def job():
+        dataset = TensorDataset(torch.rand(64 * 8, 3, 32, 32), torch.randint(10, (64 * 8,)))
+        rivals = {"stock": False, "exact": {"seed": 1, "exact_weights": True}}
+        times = {name: [] for name in rivals}
+        for name in [*rivals] * 5:
+            trainer(rivals[name], max_epochs=1).fit(ResNet(times[name]), stock(dataset, 32))
+        return {name: statistics.median(values) * 1e3 for name, values in times.items()}
+
+    times = on_ranks(2, job)[0]
+    work = "A step of ResNet-18 with exact_weights, 2 ranks, batch 32"
+    yield Figure(work, times["exact"], times["stock"], "ms", "stock DDP", 1.15)
+
+
 MEASURES = [
     per_sample,
     further_generators,
@@ -304,4 +318,5 @@ MEASURES = [
     search,
     many_ranks,
     trace,
+    exact_weights,
 ]

@@ -24,11 +24,7 @@ _CONFIG = (
 )
 _TWO_RANKS = ("--trainer.devices=2", "--trainer.strategy=ddp_fork", "--data.num_workers=2")
 _NO_CALLBACK = "--trainer.callbacks=[]"
-_QUIET = (
-    _NO_CALLBACK,
-    "--trainer.callbacks+=lightning_seeds.SeedCallback",
-    "--trainer.callbacks.verbose=false",
-)
+_QUIET = "--trainer.callbacks.verbose=false"
 
 
 def _row(title: str, result: Result) -> None:
@@ -53,19 +49,20 @@ def main() -> int:
             config, scratch, *_TWO_RANKS, _NO_CALLBACK, "--data=lightning_seeds.demo.data.StockDigits"
         )
         _row("no plugin, 2 ranks, 2 workers", stock)
-        one = run(config, scratch, *_QUIET)
+        stop = two.samples[-1][0] * 3 // 5
+        first = run(config, scratch, _QUIET, *_TWO_RANKS, f"--trainer.max_steps={stop}")
+        one = run(config, scratch, _QUIET)
         _row("plugin, 1 rank, 0 workers", one)
-        stop = one.samples[-1][0] * 3 // 5
-        first = run(config, scratch, *_QUIET, f"--trainer.max_steps={stop}")
-        resumed = run(config, scratch, *_QUIET, "--data.num_workers=2", resume=first.checkpoint)
+        resumed = run(config, scratch, _QUIET, resume=first.checkpoint)
         resumed.samples = first.samples + resumed.samples
-        _row(f"  stopped at step {stop}, resumed, 2 workers", resumed)
+        _row(f"plugin, 2 ranks to step {stop}, then 1 rank", resumed)
     checks = {
-        "Same data on 1 rank with 0 workers and on 2 ranks with 2 workers": one.data == two.data,
-        "Same data and weights after a stop and resume": (one.data, one.weights)
-        == (resumed.data, resumed.weights),
+        "Same data and weights on 1 rank with 0 workers and on 2 ranks with 2 workers": one.equals(two),
+        "Same data and weights after a stop on 2 ranks and a resume on 1": one.equals(resumed),
     }
     print("", *(f"{claim}: {'yes' if holds else 'NO'}" for claim, holds in checks.items()), sep="\n")
+    if all(checks.values()):
+        print(f"All three runs with the plugin end on the weights {one.weights}.")
     print(
         f"Validation error: {one.metrics['val_input_error']:.3f} at the input, "
         f"{one.metrics['val_error']:.3f} after the model"

@@ -62,20 +62,22 @@ class StockDigits(lightning.pytorch.LightningDataModule):
     Args:
         global_batch_size: Samples in a step, over all ranks.
         num_workers: For each rank.
+        batch_size: Samples of each rank, real or logical. It takes the place of `global_batch_size`.
     """
 
-    def __init__(self, global_batch_size: int = 32, num_workers: int = 0) -> None:
+    def __init__(
+        self, global_batch_size: int = 32, num_workers: int = 0, batch_size: int | None = None
+    ) -> None:
         super().__init__()
-        self.global_batch_size, self.num_workers = global_batch_size, num_workers
+        self.global_batch_size, self.num_workers, self.batch_size = global_batch_size, num_workers, batch_size
 
     def setup(self, stage: str) -> None:
         self.train, self.val = random_split(Slices(), [1600, 197])
 
     def _loader(self, dataset: Dataset[dict[str, Any]], shuffle: bool) -> DataLoader[dict[str, Any]]:
         ranks = self.trainer.world_size if self.trainer else 1
-        return DataLoader(
-            dataset, self.global_batch_size // ranks, shuffle=shuffle, num_workers=self.num_workers
-        )
+        size = self.batch_size or self.global_batch_size // ranks
+        return DataLoader(dataset, size, shuffle=shuffle, num_workers=self.num_workers)
 
     def train_dataloader(self) -> DataLoader[dict[str, Any]]:
         return self._loader(self.train, shuffle=True)

@@ -53,6 +53,9 @@ class Result:
         steps = sorted((step, index, content) for step, _, index, content, _ in self.samples)
         return fingerprint([repr(steps).encode()])
 
+    def equals(self, other: "Result") -> bool:
+        return (self.data, self.weights) == (other.data, other.weights)
+
     @property
     def repeated_masks(self) -> int:
         return len(self.samples) - len({tuple(sample[4]) for sample in self.samples})

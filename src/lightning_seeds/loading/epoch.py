@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tqdm.auto import tqdm
 
 from lightning_seeds.loading.passes import Failed
-from lightning_seeds.loading.readers import Batches, Reader
+from lightning_seeds.loading.readers import Reader, Rounds
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.loading.state import Cursor, PassCursor, Tail, Witness
 from lightning_seeds.loading.witness import OTHER_ORDER, OTHER_VALUES, Excerpt, Place, Seen, place_of
@@ -28,7 +28,7 @@ def place_after(done: int, length: int | None) -> tuple[int, int]:
     return ((done - 1) // length, (done - 1) % length + 1) if length else (0, done)
 
 
-def _peeked(batches: Batches) -> Batches | None:
+def _peeked(batches: Rounds) -> Rounds | None:
     """`batches` with the first one already fetched, or None if there is none."""
     first = list(itertools.islice(batches, 1))
     return (item for item in itertools.chain(first, batches)) if first else None
@@ -38,7 +38,8 @@ class Epoch:
     """Counts an epoch's batches, and keeps a cursor for each of the last `history` of them.
 
     It starts after `done` batches, through `cursor` if that helps. `cycles` says that the loader is started
-    again whenever it runs out, as a short one among several is.
+    again whenever it runs out, as a short one among several is. Where a device plays several logical
+    ranks, the counts are those of one of them, and so is the witness.
     """
 
     def __init__(
@@ -56,8 +57,8 @@ class Epoch:
         self.has_begun = self.has_run_out = False
         self._cycle, self._offset = -1, 0
         self._start = (cursor or Cursor()) if done else None  # until the first pass has gone there
-        self._resumed: Batches | None = None
-        self._sought: Batches | None = None  # the batches after `_start`, once `seek` has found them
+        self._resumed: Rounds | None = None
+        self._sought: Rounds | None = None  # the batches after `_start`, once `seek` has found them
         self._recent: dict[int, _Done] = {}  # by count
         self._expected = cursor.witness if cursor else None  # compared when its batch comes by
         self.last_read_again: list[Any] = []  # the batch before `_start`, if `seek` has read it
@@ -68,11 +69,11 @@ class Epoch:
         return self._counted()
 
     def _counted(self) -> Generator[Any, None, None]:
-        for batch, within in self._open():
+        for batches, within in self._open():
             self.count, self._offset = self.count + 1, self._offset + 1
-            self._note(batch, within)
+            self._note(batches[0], within)
             self._recent.pop(self.count - self._history, None)
-            yield batch
+            yield from batches
         self.has_run_out = True
 
     def _note(self, batch: Any, within: PassCursor | None) -> None:
@@ -94,7 +95,7 @@ class Epoch:
         if self._start is not None and self._sought is None:
             self._sought = self._skip_to(self._start)
 
-    def _open(self) -> Batches | tuple[()]:
+    def _open(self) -> Rounds | tuple[()]:
         if (start := self._start) is None:
             batches, self._resumed = self._resumed or self._read_from_start(), None
             return batches
@@ -109,11 +110,11 @@ class Epoch:
         self._resumed = rest
         return ()
 
-    def _read_from_start(self) -> Batches:
+    def _read_from_start(self) -> Rounds:
         self._cycle, self._offset = self._cycle + 1, 0
-        return self._reader.read(self._epoch, self._cycle)
+        return self._reader.rounds(self._epoch, self._cycle)
 
-    def _skip_to(self, start: Cursor) -> Batches | None:
+    def _skip_to(self, start: Cursor) -> Rounds | None:
         """The batches after `start`, if the reader can get there without reading those before."""
         reader, done = self._reader, self.count
         if not reader.can_skip(start.within):
@@ -128,16 +129,16 @@ class Epoch:
             return None
         self._recent[done] = _Done(self._cycle, self._offset, start.within)
         if reader.order is None or self._expected is None:  # an iterable's workers check their own cursors
-            return reader.read(self._epoch, self._cycle, self._offset, start.within)
+            return reader.rounds(self._epoch, self._cycle, self._offset, start.within)
         # A worker's first batch cannot show that it remembers. Until one has given two, all are read again.
         first = self._offset - 1 if self._offset > reader.num_workers else 0
-        batches = reader.read(self._epoch, self._cycle, first, start.within)
-        for batch, within in itertools.islice(batches, self._offset - first - 1, self._offset - first):
+        batches = reader.rounds(self._epoch, self._cycle, first, start.within)
+        for (batch, *_), within in itertools.islice(batches, self._offset - first - 1, self._offset - first):
             self._note(batch, within)
             self.last_read_again = [] if type(batch) is Failed else [batch]
         return batches
 
-    def _fast_forward(self, start: Cursor) -> Batches:
+    def _fast_forward(self, start: Cursor) -> Rounds:
         """Read the batches that were done, and drop them."""
         loader_id, left = self._reader.loader_id, self.count
         last: tuple[Any, PassCursor | None] = None, None
@@ -147,9 +148,10 @@ class Epoch:
         ) as bar:
             while left:
                 if (item := next(batches, None)) is not None:
-                    if type(item[0]) is Failed:
-                        raise item[0].error
-                    last, left, self._offset = item, left - 1, self._offset + 1
+                    for batch in item[0]:
+                        if type(batch) is Failed:
+                            raise batch.error
+                    last, left, self._offset = (item[0][0], item[1]), left - 1, self._offset + 1
                     bar.update()
                 elif self._cycles and self._offset:
                     batches = self._read_from_start()

@@ -35,7 +35,7 @@ class IterableReader(Reader):
         self.is_opaque, self._order_is_checked = is_opaque, False
         self._has_state = has_own_state(loader.dataset if self.torch_loader else loader)
 
-    def __len__(self) -> int:
+    def microbatches(self) -> int:
         if self.loader_id.stage == "predict" and self.torch_loader and self.loader.drop_last:
             return -(-len(self.loader.dataset) // int(self.loader.batch_size))
         return len(self.loader)

@@ -17,6 +17,22 @@ class LoaderId:
     world_size: int = 1
     shard: bool = True  # whether we deal the samples out to the ranks
     first_epoch: int = 0  # the one at which the loader was built
+    # A device may play several logical ranks. `rank` is then the first of them, and `world_size` counts all.
+    plays: int = 1
+    pads: bool = True  # whether samples are repeated to give each rank as many
+
+    @property
+    def devices(self) -> int:
+        return self.world_size // self.plays
+
+    @property
+    def ranks(self) -> range:
+        """Those that this device plays, in their order within a batch."""
+        return range(self.rank, self.world_size, self.devices)
+
+    def playing(self, turn: int) -> "LoaderId":
+        """That of one of `ranks`, as it would be on a device of its own."""
+        return self if self.plays == 1 else replace(self, rank=self.ranks[turn], plays=1)
 
     def __str__(self) -> str:
         return f"{self.stage} loader" + ("" if self.name == "0" else f" {self.name!r}")

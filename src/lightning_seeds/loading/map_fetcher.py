@@ -17,10 +17,10 @@ from lightning_seeds.keys.counter import spread
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading.contents import content_digest
+from lightning_seeds.loading.dealing import Step
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.members import Members, fetches_batches
-from lightning_seeds.loading.order import Step
 from lightning_seeds.loading.sequences import length_of, position_of
 
 _RULE = Rule("augment", "sample")
@@ -39,6 +39,7 @@ class MapRequest(NamedTuple):
     cycle: int
     number: int
     step: Step
+    turn: int = 0  # which of the device's logical ranks it is for
 
 
 class _Plan(NamedTuple):
@@ -145,15 +146,17 @@ class MapFetcher(Fetcher):
         )
 
     def _bind(self, refs: list[GeneratorRef], request: MapRequest, use: str) -> _Plan:
+        loader_id = self.loader_id.playing(request.turn)
+
         def bound(*scopes: str) -> Reseeder:
             chosen = (ref for ref in refs if ref.scope in scopes)
-            return Reseeder(chosen, lambda s: (*self._key(s.scope, request, self.loader_id.of(s)), use))
+            return Reseeder(chosen, lambda s: (*self._key(s.scope, request, loader_id.of(s)), use))
 
         return _Plan(bound("sample"), bound("worker"), bound("rank", "shared") or None)
 
     def _plan(self, member: int | str | None, request: MapRequest) -> _Plan:
         """For a leaf's number, None for all leaves, "global" or "collate"."""
-        if (plan := self._live_plans.get(member)) is None:
+        if (plan := self._live_plans.get((member, request.turn))) is None:
             if member == "global":
                 plan = self._bind(self._live_globals.refs, request, "fetch")
             elif member == "collate":
@@ -163,7 +166,7 @@ class MapFetcher(Fetcher):
                 sets = [self.sets[member]] if isinstance(member, int) else self.sets[: self._live_leaves]
                 held = [ref for generators in sets for ref in generators.refs]
                 plan = self._plan("global", request) + self._bind(held, request, "fetch")
-            self._live_plans[member] = plan
+            self._live_plans[member, request.turn] = plan
         return plan
 
     def _counter(self, index: Any, epoch: int) -> int:
@@ -173,7 +176,7 @@ class MapFetcher(Fetcher):
 
     def _tree(self, load: _Load, scope: str) -> SeedTree:
         request, root = load.request, self.search_context.settings.root("augment")
-        tree = root.child("current", scope, *self._key(scope, request, self.loader_id))
+        tree = root.child("current", scope, *self._key(scope, request, self.loader_id.playing(request.turn)))
         if scope == "sample":
             return tree.child(self._counter(load.index, request.epoch), load.repeat, load.use)
         return tree.child(request.number, load.use) if scope == "worker" else tree
@@ -204,7 +207,7 @@ class MapFetcher(Fetcher):
         return batch
 
     def _seed_as_first_sample(self, load: _Load, plan: _Plan) -> None:
-        indices, repeats = load.request.step
+        indices, repeats, _ = load.request.step
         load.index, load.repeat = (indices[0], repeats[0]) if indices else (None, 0)
         plan.sample.apply(self._counter(load.index, load.request.epoch), load.repeat)
         plan.batch.apply(load.request.number)
@@ -244,7 +247,7 @@ class MapFetcher(Fetcher):
         return None
 
     def _one_by_one(self, load: _Load, plans: list[_Plan]) -> list[Any]:
-        indices, repeats = load.request.step
+        indices, repeats, _ = load.request.step
         epoch, size, dataset, getitems = load.request.epoch, self._size, self.dataset, self._getitems
         # Between two samples the caches are cold, so whatever can be is worked out beforehand.
         counters = (

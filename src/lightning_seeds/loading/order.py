@@ -6,9 +6,8 @@ Rank r of W takes every W-th unit from the r-th on, so a step holds the same uni
 
 import copy
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
@@ -19,19 +18,13 @@ from lightning_seeds.generators.registry import package_of
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.shuffle import Shuffle
 from lightning_seeds.loading import self_resume
+from lightning_seeds.loading.dealing import Step, Tally, deal, evened, joined
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.samplers import SamplerRunner, shards_itself
-from lightning_seeds.loading.sequences import length_of, position_of, unchanged
+from lightning_seeds.loading.sequences import length_of, unchanged
 
 _CHUNK = 4096  # positions shuffled at once
 FIRST_UNITS = 32
-
-
-class Step(NamedTuple):
-    """One rank's batch, as indices."""
-
-    indices: list[Any]
-    repeats: list[int]  # how often each index has come up before in this pass
 
 
 def _is_stock(obj: object, cls: type) -> bool:
@@ -48,25 +41,8 @@ class Openings(dict[tuple[int, int], str]):
         self[epoch, cycle] = digest(first).hex()
 
 
-class _Tally:
-    """Counts indices, in four bytes each while they are positions in the dataset."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size if size < 2**31 else 0
-        self._counts = np.zeros(self._size, dtype=np.uint32).data
-        self._others: Counter[bytes] = Counter()
-
-    def __call__(self, index: Any) -> int:
-        position = position_of(index, self._size)
-        counts: Any = self._others if position is None else self._counts
-        key = digest(index) if position is None else position
-        before: int = counts[key]
-        counts[key] = before + 1
-        return before
-
-
 class Order:
-    """The steps of a map-style loader on one rank."""
+    """The steps of a map-style loader on one device."""
 
     def __init__(
         self, loader: DataLoader[Any], search_context: Callable[[], SearchContext], loader_id: LoaderId
@@ -92,6 +68,8 @@ class Order:
         self.shuffled: bool | None = None  # None: only the sampler itself knows its order
         if type(sampler) is DistributedSampler:
             self.rank, self.world_size = sampler.rank, sampler.num_replicas
+            if (self.rank, self.world_size) == (loader_id.rank, loader_id.devices):
+                self.world_size = loader_id.world_size
             self.shuffled, self._pad, self._trim = bool(sampler.shuffle), True, sampler.drop_last
         else:
             if loader_id.shard and not shards_itself(sampler):
@@ -100,6 +78,12 @@ class Order:
                 self.shuffled = False
             elif _is_stock(sampler, RandomSampler) and not sampler.replacement:
                 self.shuffled = True if len(sampler) == len(sampler.data_source) else None
+        self.ranks = loader_id.ranks if self.world_size == loader_id.world_size else range(0)
+        if len(self.ranks) < 2:
+            self.ranks = range(self.rank, self.rank + 1)
+        # In place of padding, the last batches are cut so that each rank has one.
+        self._evens = not (loader_id.pads or predicting or self._drop_last or self._trim)
+        self._evens &= self.world_size > 1
         # Each rank has a sequence of its own, in which an index may mean anything.
         self.per_rank = self.world_size < loader_id.world_size
         # We, and not the sampler, share the samples out between ranks.
@@ -124,52 +108,77 @@ class Order:
         self._resumed_opening: str | None = None  # how it began then
 
     @property
+    def splits_batches(self) -> bool:
+        """Whether neighbouring samples of the order go to different ranks."""
+        return self._loader.batch_sampler is not None and not self._whole_batches
+
+    @property
     def batch_size(self) -> int:
         """In units. Progressive resizing changes it between epochs."""
         batches: Any = self._loader.batch_sampler
-        return 1 if batches is None or self._whole_batches else int(batches.batch_size)
+        return int(batches.batch_size) if self.splits_batches else 1
 
     def units(self) -> int:
         sized: Any = self.sampler.dataset if type(self.sampler) is DistributedSampler else self.runner
         return len(sized)
 
-    def _share(self, units: int) -> int:
-        """How many of `units` this rank takes."""
+    def _share(self, units: int, rank: int) -> int:
+        """How many of `units` that rank takes."""
         if self._drop_last:
             return units // (self.world_size * self.batch_size) * self.batch_size
         if self._trim:
             return units // self.world_size
-        return -(-units // self.world_size) if self._pad else len(range(self.rank, units, self.world_size))
+        return -(-units // self.world_size) if self._pad else len(range(rank, units, self.world_size))
+
+    def _steps_of(self, units: int, rank: int) -> int:
+        return -(-self._share(units, rank) // self.batch_size)
 
     def __len__(self) -> int:
-        return -(-self._share(self.units()) // self.batch_size)
+        return self._steps_of(self.units(), self.rank)
+
+    def microbatches(self) -> int:
+        """The steps of all ranks that this device plays."""
+        units = self.units()
+        return sum(self._steps_of(units, rank) for rank in self.ranks)
 
     @property
     def last_length(self) -> int | None:
         """The length as a custom sampler has last given it."""
         units = self.runner.last_length
-        return None if units is None else -(-self._share(units) // self.batch_size)
+        return None if units is None else self._steps_of(units, self.rank)
 
     def steps(self, epoch: int, cycle: int, skip: int, warn: Callable[[str], None]) -> Iterator[Step]:
         """This rank's steps of one pass, after the first `skip`."""
         if self.shuffled is None:
             return itertools.islice(self._drawn(epoch, cycle, warn), skip, None)
-        return self._computed(epoch, cycle, skip)
+        shuffle = self._shuffle(epoch, cycle)
+        if self._evens:
+            return itertools.islice(self._dealt(self._chunks(shuffle), epoch, cycle, warn), skip, None)
+        rounds = itertools.zip_longest(*(self._computed(shuffle, skip, rank) for rank in self.ranks))
+        return (joined([step for step in steps if step]) for steps in rounds)
 
-    def _computed(self, epoch: int, cycle: int, skip: int) -> Iterator[Step]:
-        units, size = self.units(), self.batch_size
+    def _shuffle(self, epoch: int, cycle: int) -> Shuffle | None:
         self.runner.search()
         scope = "rank" if any(ref.scope == "rank" for ref in self.runner.generators.refs) else "shared"
         key = self.runner.loader_id.key(scope, epoch, cycle)
         tree = self._settings.root("order", ["sampler", "sampler.generator"]).child("shuffle", *key)
-        shuffle = Shuffle(units, tree) if self.shuffled else None
-        share, chunk = self._share(units), max(1, _CHUNK // size) * size
+        return Shuffle(self.units(), tree) if self.shuffled else None
+
+    def _chunks(self, shuffle: Shuffle | None) -> Iterator[list[Any]]:
+        """The indices of each round, for all ranks."""
+        units, width = self.units(), self.batch_size * self.world_size
+        for start in range(0, units, width):
+            positions = np.arange(start, min(start + width, units), dtype=np.uint64)
+            yield (shuffle.at(positions) if shuffle else positions).tolist()
+
+    def _computed(self, shuffle: Shuffle | None, skip: int, rank: int) -> Iterator[Step]:
+        """One rank's steps, in a time that does not depend on the other ranks or on `skip`."""
+        units, size = self.units(), self.batch_size
+        share, chunk = self._share(units, rank), max(1, _CHUNK // size) * size
         for start in range(skip * size, share, chunk):
             mine = np.arange(start, min(start + chunk, share), dtype=np.uint64)
             # Padding wraps round to the start of the pass, so its lap is its repeat count.
-            laps, positions = np.divmod(
-                mine * np.uint64(self.world_size) + np.uint64(self.rank), np.uint64(units)
-            )
+            laps, positions = np.divmod(mine * np.uint64(self.world_size) + np.uint64(rank), np.uint64(units))
             indices, repeats = (shuffle.at(positions) if shuffle else positions).tolist(), laps.tolist()
             for first in range(0, len(indices), size):
                 yield Step(indices[first : first + size], repeats[first : first + size])
@@ -179,7 +188,7 @@ class Order:
         grown = self_resume.growth(self.runner.first_numbers, self.runner.numbers())
         chunks, saved = self.runner.chunks(epoch, cycle, width, keep, warn), self.saved_pass
         if saved is None or (saved.epoch, saved.cycle) != (epoch, cycle):
-            for number, step in enumerate(self._dealt(chunks, epoch, cycle)):
+            for number, step in enumerate(self._dealt(chunks, epoch, cycle, warn)):
                 if (
                     not number
                     and self.has_resumed_itself
@@ -190,7 +199,7 @@ class Order:
             return
         head = list(itertools.islice(chunks, -(-saved.width // width)))
         begins_alike = digest(list(itertools.chain(*head))[: saved.width]).hex() == saved.opening
-        steps = self._dealt(itertools.chain(head, chunks), epoch, cycle)
+        steps = self._dealt(itertools.chain(head, chunks), epoch, cycle, warn)
         if not begins_alike:
             world_size = self._loader_id.world_size
             done, steps = self_resume.done_before(
@@ -200,12 +209,26 @@ class Order:
                 self._resumed_opening = self.openings.get((epoch, cycle))
                 self.has_resumed_itself, self.openings[epoch, cycle] = True, saved.opening
                 first = list(itertools.islice(steps, 1))
-                yield from ([saved.last_step] if saved.last_step else first) * done
+                yield from (
+                    [joined([saved.last_step] * len(self.ranks))] if saved.last_step else first
+                ) * done
                 steps = self_resume.minding_repeats(saved, itertools.chain(first, steps), warn)
         yield from steps
 
-    def _dealt(self, chunks: Iterator[list[Any]], epoch: int, cycle: int) -> Iterator[Step]:
-        tally = _Tally(length_of(self._loader.dataset) or 0)
+    def _dealt(
+        self, chunks: Iterator[list[Any]], epoch: int, cycle: int, warn: Callable[[str], None]
+    ) -> Iterator[Step]:
+        tally, world = Tally(length_of(self._loader.dataset) or 0), self.world_size
+        ranks = range(world) if self._evens else self.ranks
+        rounds = (
+            deal(units, tally, ranks, world, whole_batches=self._whole_batches)
+            for units in self._padded(chunks, epoch, cycle)
+        )
+        if self._evens:
+            rounds = ([steps[rank] for rank in self.ranks] for steps in evened(rounds, world, tally, warn))
+        return (joined(steps) for steps in rounds if steps)
+
+    def _padded(self, chunks: Iterator[list[Any]], epoch: int, cycle: int) -> Iterator[list[Any]]:
         world, head, width = self.world_size, list[Any](), self.batch_size * self.world_size
         self.first_units = []
         for units in chunks:
@@ -214,13 +237,8 @@ class Order:
                 return
             if not head:
                 head = units[:world]
-                self.openings.note(epoch, cycle, units)
-            if self._pad:
+                if self.shuffled is None:
+                    self.openings.note(epoch, cycle, units)
+            if self._pad and not self._evens:
                 units += itertools.islice(itertools.cycle(head), -len(units) % world)
-            if self._whole_batches:
-                steps = [Step(batch, [tally(index) for index in batch]) for batch in units]
-                yield from steps[self.rank :: world]
-            else:
-                repeats = [tally(index) for index in units]
-                if self.rank < len(units):
-                    yield Step(units[self.rank :: world], repeats[self.rank :: world])
+            yield units

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
@@ -16,9 +17,10 @@ from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.relations import Relations
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading import map_fetcher, shuffles
+from lightning_seeds.loading.dealing import Step
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.order import Openings, Order, Step
+from lightning_seeds.loading.order import Openings, Order
 from lightning_seeds.loading.passes import Failed, surviving
 from lightning_seeds.loading.rows import Rows
 from lightning_seeds.loading.sequences import unchanged
@@ -31,6 +33,8 @@ _WATCHED_BATCHES = 4
 
 # Each batch, or a `Failed`, with what a reader needs besides the count to go on after it.
 Batches = Generator[tuple[Any, PassCursor | None], None, None]
+# The same, with a batch for each logical rank that the device plays.
+Rounds = Generator[tuple[list[Any], PassCursor | None], None, None]
 
 
 @dataclass
@@ -44,7 +48,7 @@ class Observed:
     # By worker, from an iterable's first pass.
     shards: dict[int, shuffles.Shard] = field(default_factory=dict)
     indices: list[list[Any]] = field(default_factory=list)  # of each batch of `predict`, for its writers
-    step: Step | None = None  # of the latest batch
+    step: Step | None = None  # of the latest round
     pulled: int = 0  # batches that a subclass has taken from beneath it
     remembers: bool = False  # these two are as in `Cursor`
     keeps_iterator: bool = False
@@ -70,7 +74,12 @@ class Reader(ABC):
         self._persistent: Workers | None = None
 
     @abstractmethod
-    def __len__(self) -> int: ...
+    def microbatches(self) -> int:
+        """The batches of a pass, for all the logical ranks that this device plays."""
+
+    def __len__(self) -> int:
+        """As Lightning counts: training takes a round at a time, and evaluation a batch."""
+        return self.microbatches() // (self.loader_id.plays if self.loader_id.stage == "train" else 1)
 
     @abstractmethod
     def fetcher(self) -> Fetcher:
@@ -78,7 +87,21 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None) -> Batches:
-        """The batches after the first `skip`, where `cursor` stands."""
+        """The batches after the first `skip` rounds, where `cursor` stands."""
+
+    def rounds(self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None) -> Rounds:
+        batches = self.read(epoch, cycle, skip, cursor)
+        while taken := list(itertools.islice(batches, self.loader_id.plays)):
+            yield [batch for batch, _ in taken], taken[-1][1]
+
+    @property
+    def undivided(self) -> str | None:
+        """Why a device's share of this loader cannot be divided among logical ranks, if it cannot."""
+        if self.order is None:
+            return "is iterable"
+        if self.order.world_size != self.loader_id.world_size:
+            return "is shared out by code of its own, or not at all, as under use_distributed_sampler=False"
+        return None
 
     def can_skip(self, cursor: PassCursor | None) -> bool:
         """Whether `read` can start in the middle, given `cursor`."""
@@ -198,12 +221,6 @@ class Reader(ABC):
         self._persistent = None
 
 
-def _noted(steps: Iterator[Step], sent: collections.deque[Step]) -> Iterator[Step]:
-    for step in steps:
-        sent.append(step)
-        yield step
-
-
 class MapReader(Reader):
     """Sends each step of the loader's `Order` to a fetcher."""
 
@@ -216,8 +233,8 @@ class MapReader(Reader):
         self.order = Order(loader, self.search_context, loader_id)
         self.openings = self.order.openings
 
-    def __len__(self) -> int:
-        return len(self.order)
+    def microbatches(self) -> int:
+        return self.order.microbatches()
 
     def fetcher(self) -> map_fetcher.MapFetcher:
         loader = self.loader
@@ -236,14 +253,20 @@ class MapReader(Reader):
 
     def read_steps(self, epoch: int, cycle: int, first: int, steps: Iterator[Step]) -> Batches:
         """The batches of `steps`, numbered from `first`."""
-        sent: collections.deque[Step] = collections.deque()
-        numbered = enumerate(_noted(steps, sent), first)
-        requests = (map_fetcher.MapRequest(epoch, cycle, number, step) for number, step in numbered)
-        with self._running(requests, (epoch, cycle)) as results:
+        sent: collections.deque[tuple[Step, int]] = collections.deque()
+
+        def requests() -> Iterator[map_fetcher.MapRequest]:
+            for number, step in enumerate(steps, first):
+                for turn, (indices, repeats, _) in enumerate(step.each()):
+                    sent.append((step, turn))
+                    yield map_fetcher.MapRequest(epoch, cycle, number, Step(indices, repeats), turn)
+
+        with self._running(requests(), (epoch, cycle)) as results:
             for result in results:
-                self.observed.step = step = sent.popleft() if sent else None  # or the sampler has raised
+                step, turn = sent.popleft() if sent else (None, 0)  # or the sampler has raised
+                self.observed.step = step
                 if step and self.loader_id.stage == "predict":
-                    self.observed.indices.append(step.indices)
+                    self.observed.indices.append(step.each()[turn].indices)
                 if type(result) is not Failed:
                     self._receive(result)
                 yield result if type(result) is Failed else result.batch, None

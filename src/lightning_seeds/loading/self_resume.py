@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lightning_seeds.loading.order import Step
+    from lightning_seeds.loading.dealing import Step
 
 _MOST_LISTED = 2_000_000  # indices
 

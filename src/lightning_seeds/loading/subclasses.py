@@ -26,6 +26,7 @@ from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.contents import content_digest
 from lightning_seeds.loading.fetcher import Fetcher
 from lightning_seeds.loading.iterable_fetcher import IterableFetcher, has_own_state, load_own_state
+from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.order import Order
 from lightning_seeds.loading.passes import Failed, Pass, surviving
 from lightning_seeds.loading.readers import Batches, Reader
@@ -88,12 +89,12 @@ class _Indices:
     reader: Reader
 
     def __len__(self) -> int:
-        return len(self.order)
+        return self.order.microbatches()
 
     def __iter__(self) -> Iterator[Any]:
         self.supply.took_indices, is_batched = True, self.reader.loader.batch_sampler is not None
         steps = self.order.steps(self.supply.epoch, self.supply.cycle, 0, self.reader.warn)
-        return (step.indices if is_batched else step.indices[0] for step in steps)
+        return (step.indices if is_batched else step.indices[0] for first in steps for step in first.each())
 
 
 class _InnerPass(Pass):
@@ -126,7 +127,7 @@ class SubclassReader(Reader):
         indices = None if self.order is None else _Indices(self.order, supply, self.inner)
         return torch_private.over_our_batches(self.loader, lambda: self._inner_pass(supply), indices)
 
-    def __len__(self) -> int:
+    def microbatches(self) -> int:
         return len(self._view(_Supply(0, 0, 0, None)))
 
     def fetcher(self) -> Fetcher:
@@ -153,7 +154,7 @@ class SubclassReader(Reader):
                 "in the way. Set num_workers to 1 or more."
             )
         lap, supply.laps, inner = supply.laps, supply.laps + 1, self.inner
-        skip, cursor = (0, None) if lap else (supply.pulled, supply.cursor)
+        skip, cursor = (0, None) if lap else (supply.pulled // self.loader_id.plays, supply.cursor)
 
         def batches() -> Generator[Any, None, None]:
             cycle = supply.cycle + (lap << 32)
@@ -167,7 +168,7 @@ class SubclassReader(Reader):
                 if supply.has_ended:
                     return
 
-        self._inner_passes.add(result := _InnerPass(batches, inner.__len__))
+        self._inner_passes.add(result := _InnerPass(batches, inner.microbatches))
         return result
 
     def _load(self, state: Any, epoch: int, skip: int) -> IterableCursor:
@@ -182,7 +183,7 @@ class SubclassReader(Reader):
     def read(self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None) -> Batches:
         inner, own = (cursor.inner, cursor.own) if isinstance(cursor, SubclassCursor) else (None, None)
         if own is None or self.inner.can_skip(inner):
-            yield from self._batches(_Supply(epoch, cycle, skip, inner))
+            yield from self._batches(_Supply(epoch, cycle, skip * self.loader_id.plays, inner))
             return
         is_tested = own.suffices and own.before is not None
         state, skip = (own.before, skip - 1) if is_tested else (own.state, skip)
@@ -213,6 +214,12 @@ class SubclassReader(Reader):
                     supply.parts = None if carries_more or number > skip + _WATCHED_BATCHES else supply.parts
                 # Skipping is right only while the subclass yields one batch for each that it takes.
                 is_even = supply.laps == 1 and supply.pulled == number + 1 and not carries_more
+                if not is_even and self.loader_id.plays > 1:
+                    self.warn(
+                        f"{self._name} reads ahead, or keeps something from batch to batch. The logical "
+                        "ranks of a device share one pass over it, so anything that it draws, counts or "
+                        "leaves out depends on the number of devices. If it only prefetches, all is well."
+                    )
                 yield batch, SubclassCursor(supply.cursor, self._own(supply, batch)) if is_even else None
         finally:
             # A loader forgets a state that it has loaded when its pass runs out, and Lightning stops short.
@@ -236,20 +243,27 @@ class SubclassReader(Reader):
         return self.inner.fetcher().sets[0].search.loader_needs_fast_forward
 
     def _seeding(self, supply: _Supply, skip: int) -> Callable[[int, int], Any]:
-        """Makes the contexts in which the subclass's own code runs, from a counter and a repeat count."""
+        """Makes the contexts in which the subclass's own code runs, from a batch and a repeat count."""
         refs, root = self._own_generators().refs, self.settings.root("augment")
-        seeds = Reseeder(refs, lambda ref: self.loader_id.of(ref).key(ref.scope, supply.epoch, supply.cycle))
+        ids = [self.loader_id.playing(turn) for turn in range(self.loader_id.plays)]
+
+        def bound(loader_id: LoaderId) -> Reseeder:
+            return Reseeder(refs, lambda ref: loader_id.of(ref).key(ref.scope, supply.epoch, supply.cycle))
+
+        seeds = list(map(bound, ids))
         doubtful = list(filter(self._ranks_may_have_to_agree, refs))
 
         @contextlib.contextmanager
-        def seeded(counter: int, repeat: int) -> Iterator[None]:
+        def seeded(number: int, repeat: int) -> Iterator[None]:
+            counter, turn = divmod(number, len(ids))
+
             def tree(scope: str) -> SeedTree:
-                key = self.loader_id.key(scope, supply.epoch, supply.cycle)
+                key = ids[turn].key(scope, supply.epoch, supply.cycle)
                 return root.child("current", "loader", scope, *key, counter, repeat)
 
             with Saved(refs), SeedContext("a DataLoader subclass", ("rank", "shared"), tree):
-                seeds.apply(counter, repeat)
-                activity = Activity(doubtful if counter < skip + _WATCHED_BATCHES else ())
+                seeds[turn].apply(counter, repeat)
+                activity = Activity(doubtful if number < skip + _WATCHED_BATCHES else ())
                 yield
                 for ref in activity.drawn() if supply.laps else ():  # or they are the dataset's own draws
                     self.warn(

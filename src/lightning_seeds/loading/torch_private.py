@@ -126,6 +126,18 @@ def writes_to(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def copy_all(targets: list[Any], sources: list[Any]) -> None:
+    """Copies many tensors, on a GPU with few kernels."""
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources)
+
+
+def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
+    """The names of the parameters and buffers that the user has told DDP to leave alone."""
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
 def is_batch_norm(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._NormBase)
 

@@ -13,7 +13,7 @@ import torch
 from lightning_seeds.errors import note
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.contents import SCALARS, members_of
-from lightning_seeds.loading.order import Step
+from lightning_seeds.loading.dealing import Step
 from lightning_seeds.loading.state import Witness
 
 _ELEMENTS = 2048  # of an array, that stand for all of it

@@ -129,6 +129,8 @@ class Workers:
         self.fetcher, self.busy = fetcher, False
         self._feed, self._pid = _Feed(), os.getpid()
         self._iterator: Any = None
+        # A round is taken at once, so the workers must have the whole of the next one in hand.
+        ahead = (loader.prefetch_factor or 2) + (fetcher.loader_id.plays - 1) // max(1, loader.num_workers)
         self._engine: DataLoader[FetchResult] = DataLoader(
             _Carrier(fetcher, loader.worker_init_fn, first, self._pid),
             batch_size=None,
@@ -140,7 +142,7 @@ class Workers:
             pin_memory=loader.pin_memory,
             timeout=loader.timeout,
             multiprocessing_context=loader.multiprocessing_context if loader.num_workers else None,
-            prefetch_factor=(loader.prefetch_factor or 2) if loader.num_workers else None,
+            prefetch_factor=ahead if loader.num_workers else None,
             persistent_workers=loader.persistent_workers and loader.num_workers > 0,
         )
 

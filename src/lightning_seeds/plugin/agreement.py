@@ -33,7 +33,7 @@ def check_dealing(trainer: Trainer, reader: Reader) -> None:
                 "dealing it out would lose samples. If each rank already holds its own share, pass "
                 "Trainer(use_distributed_sampler=False)."
             )
-        if loader_id.stage == "train" and not overfits(trainer):
+        if loader_id.stage == "train" and loader_id.devices > 1 and not overfits(trainer):
             _warn_if_unshuffled(reader, order)
     if not order.per_rank and (difference := _difference(trainer, reader)):
         text = (

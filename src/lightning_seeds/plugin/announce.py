@@ -14,6 +14,7 @@ from lightning_seeds.generators.settings import Settings, refuse_unmatched
 from lightning_seeds.loading.readers import Reader
 from lightning_seeds.plugin import ranks
 from lightning_seeds.plugin.hooks import datamodule_generators
+from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.loops.trainer import datamodule_of
 from lightning_seeds.plugin.options import Options
 from lightning_seeds.plugin.patches import Patch
@@ -24,6 +25,7 @@ def announce(
     trainer: Trainer,
     settings: Settings,
     options: Options | None,
+    layout: Layout,
     readers: list[Reader],
     model: GeneratorSet | None,
 ) -> None:
@@ -47,7 +49,7 @@ def announce(
     if trainer.state.fn == "fit":
         refuse_unmatched(unmatched, paths)
     if options and options.verbose and trainer.is_global_zero:
-        print(summary(settings, options.seed is not None, sections), flush=True)
+        print(summary(settings, options.seed is not None, layout, sections), flush=True)
 
 
 def _hyperparameters(settings: Settings) -> dict[str, int]:

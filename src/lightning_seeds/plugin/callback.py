@@ -6,6 +6,7 @@ from typing import Any
 import lightning.pytorch
 import pytorch_lightning
 
+from lightning_seeds.errors import check_count, check_flag
 from lightning_seeds.generators.settings import check_scopes, check_streams
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.plugin.options import HasOptions, Options
@@ -34,6 +35,12 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
         seed: By default, the seed of `seed_everything`.
         streams: Another seed for `split`, `order`, `augment`, `model`, or the generators at a path pattern.
         scopes: For a path pattern, who shares its draws: `sample`, `worker`, `rank`, `shared` or `off`.
+        logical_ranks: Train and evaluate as so many data-parallel ranks would, on any number of devices that
+            divides it. A loader's `batch_size` is then that of one logical rank: do not divide it by the
+            number of devices.
+        exact_weights: Add the ranks' gradients in one order, so that the weights are equal bit for bit on
+            each such number. For one device and DDP. On the CPU, it trains with one thread.
+        pad_eval: If False, validation and test count each sample once, with smaller batches at the end.
         vary_eval: Draw anew in each epoch's validation too.
         vary_predict: Draw anew in each call of `predict` that has this callback, as Monte Carlo dropout and
             test-time augmentation need. A rerun of the program gives the same series of passes.
@@ -48,6 +55,9 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
         *,
         streams: Mapping[str, int | str] | None = None,
         scopes: Mapping[str, str | bool] | None = None,
+        logical_ranks: int | None = None,
+        exact_weights: bool = False,
+        pad_eval: bool = True,
         vary_eval: bool = False,
         vary_predict: bool = False,
         strict_resume: bool = True,
@@ -55,8 +65,21 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
     ) -> None:
         root = None if seed is None else check_seed(seed)
         predictions = PredictionCount() if vary_predict else None
+        if logical_ranks is not None:
+            check_count("logical_ranks", logical_ranks, 1)
+        check_flag("exact_weights", exact_weights)
+        check_flag("pad_eval", pad_eval)
         self.seed_options = Options(
-            root, check_streams(streams), check_scopes(scopes), vary_eval, strict_resume, verbose, predictions
+            root,
+            check_streams(streams),
+            check_scopes(scopes),
+            vary_eval,
+            strict_resume,
+            verbose,
+            predictions,
+            logical_ranks,
+            exact_weights,
+            pad_eval,
         )
 
     @property

@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 
 from lightning_seeds.loading.torch_private import writes_to
 from lightning_seeds.plugin import attributes, listeners
+from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.loops import moments
 from lightning_seeds.plugin.loops.callbacks import is_a
 from lightning_seeds.plugin.loops.counters import Loops
@@ -42,11 +43,12 @@ class CatchUp:
         logged: Logged,
         restored: Restored,
         state: RunState,
+        layout: Layout,
         model: ModelStream | None,
         warn: Callable[[str], None],
     ) -> None:
         self._loops, self._trainer, self._logged, self._warn = loops, loops.trainer, logged, warn
-        self._restored, self.state, self._model = restored, state, model
+        self._restored, self.state, self._layout, self._model = restored, state, layout, model
         self._snapshot: Snapshot | None = None  # while the run is behind the checkpoint
 
     @property
@@ -124,8 +126,11 @@ class CatchUp:
         position, trainer = self.state.position, self._trainer
         is_before_backward = position.is_in_step and position.hook in STEP_HOOKS[:3]
         has_forward = position.is_in_step and position.hook != STEP_HOOKS[0]
-        step_map = self.state.records.step_map
-        is_comparable = position.gradients and step_map and step_map.world_size == trainer.world_size
+        records, layout = self.state.records, self._layout
+        was = records.step_map and (records.step_map.world_size, records.summed_by)
+        # Within a step, the gradients are those of some of a device's turns.
+        is_whole = layout.plays == 1 or not position.is_in_step
+        is_comparable = position.gradients and was == (layout.size, layout.summed_by) and is_whole
         is_equal, moved = None, snapshot.moved()  # on each rank, as a `state_dict` may gather
         # Under `dataloader_iter`, Lightning clears the earlier step's gradients a batch late.
         is_comparable = is_comparable and position.fetched is None

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 
 import torch
 
+from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.position import VALIDATION_HOOKS
 from lightning_seeds.plugin.run_state import RunState
 
 
-def reasons(loops: Loops, state: RunState, restored: set[str], *, is_swapped_back: bool) -> Iterator[str]:
+def reasons(
+    loops: Loops, state: RunState, layout: Layout, restored: set[str], *, is_swapped_back: bool
+) -> Iterator[str]:
     """`restored` is `Restored.paths`. `is_swapped_back`: weights that a validation put aside are in place."""
     trainer, position, records = loops.trainer, state.position, state.records
     if position.inside_step:
@@ -55,11 +58,13 @@ def reasons(loops: Loops, state: RunState, restored: set[str], *, is_swapped_bac
             "change. For an exact resume, use an every_n_train_steps checkpoint."
         )
     is_ddp = isinstance(trainer.strategy.model, torch.nn.parallel.DistributedDataParallel)
-    if is_ddp and trainer.world_size > 2 and trainer.global_step and not loops.finds_unused_parameters:
+    has_one_order = layout.is_exact or loops.finds_unused_parameters
+    if is_ddp and trainer.world_size > 2 and trainer.global_step and not has_one_order:
         yield (
             "With three or more ranks, DDP sums gradients in another order at the first step of a "
             "process. The data is exact, but weights can differ in their last bits. For equal bits, "
-            "run with strategy='ddp_find_unused_parameters_true' from the start."
+            "run with SeedCallback(exact_weights=True) or strategy='ddp_find_unused_parameters_true' from "
+            "the start."
         )
 
 

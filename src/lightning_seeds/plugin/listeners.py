@@ -11,15 +11,13 @@ from lightning_seeds.errors import note
 from lightning_seeds.plugin.loops.callbacks import is_a, is_onlooker
 from lightning_seeds.plugin.loops.moments import Moment, listeners
 from lightning_seeds.plugin.loops.trainer import imported
-from lightning_seeds.plugin.patches import Around, Patch
+from lightning_seeds.plugin.patches import Around, Patch, unpatched
 
 
 def has_code(trainer: Trainer, listener: Any, hook: str) -> bool:
     core = imported(trainer, "core")
     empty = (imported(trainer, "callbacks").Callback, core.LightningModule, core.LightningDataModule)
-    method = getattr(listener, hook, None)
-    while isinstance(method, Patch):
-        method = method.original
+    method = unpatched(listener, hook)
     function = getattr(method, "__func__", method)
     return callable(function) and not any(function is getattr(base, hook, None) for base in empty)
 

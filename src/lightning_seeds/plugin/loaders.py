@@ -16,9 +16,9 @@ from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.pairs import Pairs
 from lightning_seeds.loading.readers import Reader
 from lightning_seeds.loading.views import viewed
-from lightning_seeds.plugin import ranks
 from lightning_seeds.plugin.agreement import check_dealing
 from lightning_seeds.plugin.by_rank import seeded_by_rank
+from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.loops.combined import COMBINED, combine, leaf_names, mode_of, recombine
 from lightning_seeds.plugin.loops.counters import Loops
 
@@ -34,7 +34,8 @@ class DriverFactory:
     ) -> None:
         self._like, self._warn, self._names = like, warn, leaf_names(combined)
         self._settings = [settings_for(leaf, settings) for leaf in combined.flattened]
-        self._pairs = Pairs(zipped=mode_of(combined) != "sequential") if len(self._names) > 1 else None
+        self.is_zipped = len(self._names) > 1 and mode_of(combined) != "sequential"
+        self._pairs = Pairs(zipped=self.is_zipped) if len(self._names) > 1 else None
 
     def __len__(self) -> int:
         return len(self._names)
@@ -43,6 +44,14 @@ class DriverFactory:
         """For the leaf at `position`, or for what Lightning has made of it."""
         loader_id = dataclasses.replace(self._like, name=self._names[position])
         driver = LoaderDriver(unwrap(loader), self._settings[position], loader_id, self._warn)
+        is_alone = loader_id.stage != "train" and not self.is_zipped
+        if loader_id.plays > 1 and is_alone and (why := driver.reader.undivided):
+            driver.reader.warn(
+                f"It {why}, so each device reads it as one rank, and its draws depend on the number of "
+                "devices. For the same results on any number, use a DataLoader with no sampler."
+            )
+            loader_id = dataclasses.replace(loader_id, world_size=loader_id.devices, plays=1)
+            driver = LoaderDriver(unwrap(loader), self._settings[position], loader_id, self._warn)
         if self._pairs:
             self._pairs.add(driver.reader)
         return driver
@@ -57,10 +66,15 @@ class Loaders:
     """The drivers of one run, by stage. `by_rank` has the global generators that the user seeded by rank."""
 
     def __init__(
-        self, loops: Loops, settings: Settings, by_rank: Mapping[str, int], warn: Callable[[str], None]
+        self,
+        loops: Loops,
+        settings: Settings,
+        layout: Layout,
+        by_rank: Mapping[str, int],
+        warn: Callable[[str], None],
     ) -> None:
         self._loops, self._trainer, self._settings, self._warn = loops, loops.trainer, settings, warn
-        self._by_rank = by_rank
+        self._layout, self._by_rank = layout, by_rank
         self._factories: dict[str, DriverFactory] = {}
         self._drivers: dict[str, list[LoaderDriver]] = {}
         self._borrowed: dict[str, tuple[CombinedLoader, list[Any]]] = {}  # with the leaves that it came with
@@ -80,8 +94,9 @@ class Loaders:
         return [d for d in self.drivers() if d.reader.order is not None and shown & _samplers(d.original)]
 
     def _factory(self, stage: str, combined: CombinedLoader, *, shard: bool) -> DriverFactory:
-        rank, size = ranks.data_parallel_layout(self._trainer)
-        like = LoaderId(stage, "", rank, size, shard, self._trainer.current_epoch)
+        layout, epoch = self._layout, self._trainer.current_epoch
+        pads = layout.pads_eval or stage == "train"
+        like = LoaderId(stage, "", layout.rank, layout.size, shard, epoch, layout.plays, pads)
         return DriverFactory(combined, self._settings, like, self._warn)
 
     def receive(self, stage: str, loaders: Any) -> CombinedLoader:
@@ -120,6 +135,9 @@ class Loaders:
 
     def _prepare(self, driver: LoaderDriver) -> None:
         reader = driver.reader
+        if (reader.loader_id.stage == "train" or reader.loader_id.plays > 1) and (why := reader.undivided):
+            fix = "Use a DataLoader with no sampler or with torch's own, over a dataset that all ranks share."
+            self._layout.object_to(f"the {reader.loader_id} {why}. {fix}", self._warn)
         if reader.loader_id.stage != "predict":
             reader.rows()  # before any hook or pass changes them, as a resumed run will see them
         if reader.loader_id.world_size > 1:

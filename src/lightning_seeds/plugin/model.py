@@ -68,7 +68,7 @@ def model_generators(
 
 
 @dataclass
-class _Step:
+class ModelStep:
     """The step that is running, and its switches between the rank's stream and the one that ranks share."""
 
     where: tuple[str | int, ...]
@@ -80,6 +80,10 @@ class _Step:
         default_factory=dict
     )  # put aside while the ranks draw alike
     since_switch: Activity | None = None
+
+
+def _key(where: tuple[str | int, ...], rank: int, scope: str) -> tuple[str | int, ...]:
+    return where if scope == "shared" else (*where, rank)
 
 
 class ModelStream:
@@ -96,7 +100,7 @@ class ModelStream:
         warn: Callable[[str], None],
     ) -> None:
         self._settings, self._rank, self._by_rank, self._warn = settings, rank, by_rank, warn
-        self._step: _Step | None = None
+        self._step: ModelStep | None = None
         self._search_context = SearchContext(settings)
         self.generators = model_generators(module, datamodule, device, self._search_context, warn)
         self._bound: dict[tuple[str | int, ...], Reseeder] = {}
@@ -110,21 +114,34 @@ class ModelStream:
     def saved(self) -> Saved:
         return Saved(self.generators.refs)
 
-    def _key(self, where: tuple[str | int, ...], scope: str) -> tuple[str | int, ...]:
-        return where if scope == "shared" else (*where, self._rank)
+    def _tree(self, where: tuple[str | int, ...], rank: int, step: int, scope: str) -> SeedTree:
+        return self._settings.root("model").child("current", scope, *_key(where, rank, scope), step)
 
-    def _tree(self, where: tuple[str | int, ...], step: int, scope: str) -> SeedTree:
-        return self._settings.root("model").child("current", scope, *self._key(where, scope), step)
-
-    def at(self, *where: str | int, step: int = 0) -> SeedContext:
-        """Reseed, and return the context in which `current_seeds` answers for this step."""
-        if (seeds := self._bound.get(where)) is None:
-            seeds = Reseeder(self.generators.refs, lambda ref: self._key(where, ref.scope))
-            self._bound[where] = seeds
+    def at(self, *where: str | int, step: int = 0, rank: int | None = None) -> SeedContext:
+        """Reseed, and return the context in which `current_seeds` answers for this step of a logical rank."""
+        played = self._rank if rank is None else rank
+        if (seeds := self._bound.get((played, *where))) is None:
+            seeds = Reseeder(self.generators.refs, lambda ref: _key(where, played, ref.scope))
+            self._bound[(played, *where)] = seeds
         seeds.apply(step)
-        context = SeedContext("a step", ("rank", "shared"), functools.partial(self._tree, where, step))
-        self._step = _Step(where, step, context)
-        return context
+        tree = functools.partial(self._tree, where, played, step)
+        self._step = ModelStep(where, step, SeedContext("a step", ("rank", "shared"), tree))
+        return self._step.context
+
+    @property
+    def step(self) -> ModelStep:
+        assert self._step
+        return self._step
+
+    def again_as(self, rank: int) -> SeedContext:
+        """As `at`, for another logical rank's turn at the running step."""
+        return self.at(*self.step.where, step=self.step.number, rank=rank)
+
+    def go_on(self, step: ModelStep) -> SeedContext:
+        """Return to a turn that was left while the ranks drew alike."""
+        self._step = step
+        self.forget_draws()
+        return step.context
 
     def _is_by_rank(self, ref: GeneratorRef) -> bool:
         return rank_key(ref) in self._by_rank
@@ -190,7 +207,7 @@ class ModelStream:
 
         self.rescan()
         Reseeder(self.generators.refs, key).apply()
-        tree = functools.partial(self._tree, where, 0)
+        tree = functools.partial(self._tree, where, self._rank, 0)
         return SeedContext("an epoch's hooks", ("shared", "rank"), tree, lambda: tree("rank"))
 
     def after_step(self) -> None:

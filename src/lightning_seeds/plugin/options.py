@@ -27,6 +27,9 @@ class Options:
     strict_resume: bool
     verbose: bool
     predictions: PredictionCount | None = None  # with `vary_predict`
+    logical_ranks: int | None = None
+    exact_weights: bool = False
+    pad_eval: bool = True
 
 
 class Onlooker:

@@ -14,6 +14,7 @@ class Patch:
     def __init__(self, owner: object, name: str, around: Around) -> None:
         self._owner, self._name, self._around = owner, name, around
         self.original, self._was_own = getattr(owner, name), name in vars(owner)
+        self._is_spent = False
         setattr(owner, name, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -24,11 +25,20 @@ class Patch:
 
     def undo(self) -> None:
         if vars(self._owner).get(self._name) is not self:  # someone has wrapped it since, and still calls it
-            self._around = lambda run, *args: run()
+            self._around, self._is_spent = lambda run, *args: run(), True
         elif self._was_own:
             setattr(self._owner, self._name, self.original)
+            if isinstance(self.original, Patch) and self.original._is_spent:
+                self.original.undo()
         else:
             delattr(self._owner, self._name)
+
+
+def unpatched(owner: object, name: str) -> Any:
+    method = getattr(owner, name, None)
+    while isinstance(method, Patch):
+        method = method.original
+    return method
 
 
 class SharedPatch:

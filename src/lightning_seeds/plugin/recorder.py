@@ -10,6 +10,7 @@ from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.state import DataState, LoaderState
 from lightning_seeds.plugin import attributes, batch_end, listeners
+from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.loops import callbacks, moments
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.logged import Logged, Running
@@ -54,11 +55,13 @@ class Recorder:
         self,
         loops: Loops,
         settings: Settings,
+        layout: Layout,
         mailbox: Mailbox,
         generators: Callable[[], list[GeneratorRef]],
         warn: Callable[[str], None],
     ) -> None:
         self._loops, self._trainer, self._settings, self._mailbox = loops, loops.trainer, settings, mailbox
+        self._layout = layout
         self.tracker, self.logged = Tracker(loops), Logged(self._trainer)
         self.batch_end, self._stop = batch_end.BatchEnd(self._trainer, generators, warn), Stop(self._trainer)
         self.switches: Switches | None = None
@@ -192,6 +195,7 @@ class Recorder:
             omitted=dataclasses.replace(omitted, stopped_by=stoppers),
             stop_effects=effects,
             limits=limits_of(self._loops),
+            summed_by=self._layout.summed_by,
         )
         loaders = {driver.loader_id.name: driver.save(done) for driver in self.drivers}
         return _Share(position, loaders, records, log.running)

@@ -13,6 +13,7 @@ from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.loader import driver_of
 from lightning_seeds.plugin import attributes, batch_end, inexact, listeners
 from lightning_seeds.plugin.catch_up import CatchUp
+from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.loops import callbacks
 from lightning_seeds.plugin.loops.combined import mode_of, recombine
 from lightning_seeds.plugin.loops.counters import Loops
@@ -38,14 +39,15 @@ class Resumer:
         self,
         loops: Loops,
         settings: Settings,
+        layout: Layout,
         mailbox: Mailbox,
         model: Callable[[], ModelStream | None],
         warn: Callable[[str], None],
     ) -> None:
         self._loops, self._trainer, self._settings, self._warn = loops, loops.trainer, settings, warn
-        self._model = model
+        self._layout, self._model = layout, model
         self._recorder = Recorder(
-            loops, settings, mailbox, lambda: m.generators.refs if (m := model()) else [], warn
+            loops, settings, layout, mailbox, lambda: m.generators.refs if (m := model()) else [], warn
         )
         self.restored = Restored(self._trainer)
         self._data: ResumedData | None = None  # until the checkpoint's epoch is open
@@ -69,6 +71,9 @@ class Resumer:
             not loaded.position.has_started or loaded.position.hook == "on_train_epoch_start"
         )
         return loaded.at(tracker.at_start(loaded.position)) if is_starting else loaded
+
+    def changes_state_at_batch_end(self, listener: str) -> bool:
+        return self._recorder.batch_end.changes_state(listener)
 
     def hear(self, hook: str) -> None:
         self._recorder.tracker.hear(hook)
@@ -103,7 +108,10 @@ class Resumer:
         is_swapped_back = self._put_back(data.state)
         data.state = data.state.at(self._finish_earlier_epoch(data.state.at(position)))
         data.build(drivers)
-        for text in inexact.reasons(loops, data.state, self.restored.paths, is_swapped_back=is_swapped_back):
+        restored = self.restored.paths
+        for text in inexact.reasons(
+            loops, data.state, self._layout, restored, is_swapped_back=is_swapped_back
+        ):
             self._warn(text)
         if loops.is_done:
             data.state = data.state.at(self._finish_run(data.state, self._restart))
@@ -185,7 +193,7 @@ class Resumer:
         loops.pass_over(position.batches, position.total_batches, is_last=position.is_last)
         data.verify_between_epochs(drivers())
         self._catch_up = CatchUp(
-            loops, self._recorder.logged, self.restored, data.state, self._model(), self._warn
+            loops, self._recorder.logged, self.restored, data.state, self._layout, self._model(), self._warn
         )
         with (
             data.watching_start_hooks(drivers()),

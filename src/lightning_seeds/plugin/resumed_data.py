@@ -160,7 +160,13 @@ class ResumedData:
         changes: list[str] = []
         for driver, entry in self._entries(drivers) if at.is_within_epoch else ():
             changes += driver.layout_changes(entry, is_traded=is_traded)
-            size = entry.global_batch_size
+            size, devices = entry.global_batch_size, driver.loader_id.devices
+            is_fewer = entry.world_size != driver.loader_id.world_size and entry.world_size % devices == 0
+            if changes and is_fewer and not driver.reader.undivided:
+                changes[0] += (
+                    f" To go on as its {entry.world_size} ranks would have, keep their batch_size and pass "
+                    f"SeedCallback(logical_ranks={entry.world_size})."
+                )
             if changes and was and size and not entry.per_rank and size != global_batch_size(driver.reader):
                 changes[0] += (
                     " Or keep batch_size times ranks times "

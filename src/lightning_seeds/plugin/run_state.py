@@ -35,6 +35,7 @@ class Records:
     omitted: Omitted | None = stored.optional()
     stop_effects: StopEffects | None = stored.optional()
     limits: dict[str, Any] | None = stored.optional()  # max_epochs and max_steps
+    summed_by: str | None = stored.optional()  # as in `Layout`
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
+import torch
 from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import SeedError, Warner
@@ -24,12 +25,16 @@ from lightning_seeds.plugin.by_rank import seeded_by_rank
 from lightning_seeds.plugin.guards import Guards
 from lightning_seeds.plugin.hooks import reload_epoch, split_stream
 from lightning_seeds.plugin.loaders import Loaders
+from lightning_seeds.plugin.logical.evaluation import Evaluation
+from lightning_seeds.plugin.logical.layout import Layout, check_training
+from lightning_seeds.plugin.logical.turns import Turns
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.patches import LoopPatches
 from lightning_seeds.plugin.loops.trainer import datamodule_of, doubt_of_versions
+from lightning_seeds.plugin.loops.turns import heeding_sync_dist
 from lightning_seeds.plugin.mailbox import Mailbox
 from lightning_seeds.plugin.model import ModelStream
-from lightning_seeds.plugin.options import options_of, resolve
+from lightning_seeds.plugin.options import Options, options_of, resolve
 from lightning_seeds.plugin.resume import Resumer
 from lightning_seeds.plugin.run_state import STATE_KEY, RunState
 from lightning_seeds.plugin.update import Update
@@ -69,6 +74,15 @@ def _agreed_settings(trainer: Trainer) -> Settings:
     return dataclasses.replace(everyone[0], predictions=earlier)
 
 
+def _agreed_layout(trainer: Trainer, options: Options | None) -> Layout:
+    layouts = ranks.on_all_ranks(trainer, lambda: dataclasses.replace(Layout.of(trainer, options), rank=0))
+    if len(set(layouts)) > 1:
+        raise SeedError(
+            "The ranks have different logical_ranks, exact_weights or pad_eval. Give all the same."
+        )
+    return Layout.of(trainer, options)
+
+
 class Session:
     """One call of `fit`, `validate`, `test` or `predict`.
 
@@ -79,9 +93,10 @@ class Session:
         self.trainer, self.settings = trainer, _agreed_settings(trainer)
         self.options = options_of(trainer)
         self.warn = Warner(trainer.global_rank)
-        self._loops = Loops(trainer)
+        self.layout = layout = _agreed_layout(trainer, self.options)
+        self._loops = Loops(trainer, layout.plays)
         self._by_rank: dict[str, int] = {}  # as in `Relations`, for the global generators and the model's
-        self._loaders = Loaders(self._loops, self.settings, self._by_rank, self.warn)
+        self._loaders = Loaders(self._loops, self.settings, layout, self._by_rank, self.warn)
         self._guards = Guards(self._loops, self.warn)
         self._is_fit = trainer.state.fn == "fit"
         self._mailbox = Mailbox(trainer)
@@ -90,21 +105,38 @@ class Session:
         self._fits = self._eval_steps = 0  # calls of `fit` that are running; steps of this evaluation
         self._is_trial = False
         self._announced = self._has_opened = self._epoch_is_new = self._model_has_drawn = False
-        has_replicas = self._is_fit and self.options and ranks.data_parallel_layout(trainer)[1] > 1
-        update = Update(trainer, lambda: cast(ModelStream, self._model), self.warn) if has_replicas else None
+        self._evaluation = Evaluation(trainer, layout, self.warn)
+        self.turns: Turns | None = None
+        update = None
+        if self._is_fit and self.options:
+            check_training(trainer, layout, self.warn)
+        if self._is_fit and self.options and layout.size > 1:
+            update = Update(trainer, self._model_stream, self.warn)
+            if layout.plays > 1 or layout.is_exact:
+                self.turns = Turns(trainer, layout, self._model_stream, self._changes_state, self.warn)
         if earlier is None and (doubt := doubt_of_versions(trainer)):
             self.warn(doubt)
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self._loaders.end_run)
         self._cleanup.callback(LoopPatches(self, update).undo)
         self._cleanup.enter_context(running_job())
+        if layout.is_exact and trainer.strategy.root_device.type == "cpu":
+            # Launchers share the cores out among the ranks, and a kernel's bits depend on its threads.
+            self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
         self.is_open = True
 
     def __reduce__(self) -> Any:
         return type(None), ()
 
     def _new_resumer(self) -> Resumer:
-        return Resumer(self._loops, self.settings, self._mailbox, lambda: self._model, self.warn)
+        return Resumer(self._loops, self.settings, self.layout, self._mailbox, lambda: self._model, self.warn)
+
+    def _model_stream(self) -> ModelStream:
+        return cast(ModelStream, self._model)
+
+    def _changes_state(self, listener: str) -> bool:
+        return self.resumer.changes_state_at_batch_end(listener)
 
     def close(self) -> None:
         if self.is_open and self._is_fit:
@@ -172,12 +204,12 @@ class Session:
         with self._model.between_steps(*where):
             return run()
 
-    def _step(self, run: Callable[[], None], step: int, *where: str | int) -> None:
+    def _step(self, run: Callable[[], None], step: int, *where: str | int, turn: int = 0) -> None:
         if (model := self._model) is None:
             return run()
         if step == 0 and where[0] != "train":  # the hooks before it may have made generators
             model.rescan()
-        context = model.at(*where, step=step)
+        context = model.at(*where, step=step, rank=self.layout.rank_of(turn))
         is_watched = where[0] == "predict" and step < _WATCHED_STEPS and not self._model_has_drawn
         activity = Activity(model.generators.refs) if is_watched else None
         with context:
@@ -213,19 +245,27 @@ class Session:
         return self._loaders.drivers("train")
 
     def _fit(self, run: Callable[[], None]) -> None:
+        check_training(self.trainer, self.layout, self.warn)  # configure_model may have added layers
         self.resumer.enter(self._training_drivers)
         if not (self._announced or self._is_trial):
             self._loops.set_up_training_data()
             self._loops.set_up_validation_data(even_if_not_due=bool(self.settings.unmatched(())))
             self._announce("train", "val")
+        self._heed_sync_dist()
         with self._model.saved() if self._model else contextlib.nullcontext():
             run()
         self._guards.note_training_rows(self._loaders.readers("train"))
 
+    def _heed_sync_dist(self) -> None:
+        """From the first loop on. Earlier, `BatchSizeFinder` would take the run for a distributed one."""
+        if self.turns:
+            self._cleanup.enter_context(heeding_sync_dist(self.trainer))
+
     def _announce(self, *stages: str) -> None:
         if not self._announced:
             self._announced, model = True, self._model.generators if self._model else None
-            announce(self.trainer, self.settings, self.options, self._loaders.readers(*stages), model)
+            readers = self._loaders.readers(*stages)
+            announce(self.trainer, self.settings, self.options, self.layout, readers, model)
 
     def start_epoch(self, run: Callable[[], None]) -> None:
         self._find_seeds_by_rank()
@@ -267,6 +307,8 @@ class Session:
         self._epoch_is_new = True
         if self._model:
             self._model.rescan()
+        if self.turns:
+            self.turns.open_epoch()
 
     def end_epoch(self, run: Callable[[], None]) -> None:
         def end() -> None:
@@ -293,17 +335,19 @@ class Session:
     def evaluate(self, stage: str, run: Callable[[], Any]) -> Any:
         if self._is_fit and not self.trainer.sanity_checking:
             return self.resumer.validate(functools.partial(self._evaluate, stage, run))
+        self._heed_sync_dist()
         self._find_seeds_by_rank()
         return self._evaluate(stage, run)
 
     def _evaluate(self, stage: str, run: Callable[[], Any]) -> Any:
         self._eval_steps = 0
         self._loaders.spare_passes(stage)
-        with self._model.saved() if self._model else contextlib.nullcontext():
+        with self._model.saved() if self._model else contextlib.nullcontext(), self._evaluation.running():
             result = self._seeded(run, stage, self._eval_epoch(stage), "start")
         self._loaders.end_epoch(stage)
         if stage == "predict":
             self._warn_if_predict_repeats()
+            return self._evaluation.in_order(result, self._loaders.readers(stage))
         return result
 
     def _warn_if_predict_repeats(self) -> None:
@@ -324,7 +368,9 @@ class Session:
     def eval_step(self, stage: str, loader: int, batch: int, run: Callable[[], None], *, reads: bool) -> None:
         """A step that `reads` from `dataloader_iter` comes with the numbers of an earlier batch."""
         batch, self._eval_steps = self._eval_steps if reads else batch, self._eval_steps + 1
-        self._step(run, batch, stage, self._eval_epoch(stage), "step", loader)
+        number, turn = self._evaluation.place(self._loaders.readers(stage)[loader : loader + 1], batch)
+        self._step(run, number, stage, self._eval_epoch(stage), "step", loader, turn=turn)
+        self._evaluation.after_step(stage)
         if batch == 0 and stage != "predict":  # there, a rank may have no batch
             check_openings(
                 self.trainer, self._loaders.readers(stage)[loader : loader + 1], self._eval_epoch(stage)

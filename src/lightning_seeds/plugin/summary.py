@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from lightning_seeds.errors import any_member, printable
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.settings import Settings
+from lightning_seeds.plugin.logical.layout import Layout
 
 _MOST_ROWS = 16  # for one loader
 
@@ -42,12 +43,18 @@ def _rows(refs: list[GeneratorRef]) -> Iterator[tuple[str, str]]:
         yield f"and {len(rows) - _MOST_ROWS} more", ""
 
 
-def summary(settings: Settings, explicit: bool, sections: Mapping[str, list[GeneratorRef]]) -> str:
+def summary(
+    settings: Settings, explicit: bool, layout: Layout, sections: Mapping[str, list[GeneratorRef]]
+) -> str:
     arguments = [f"seed={settings.seed}"] if explicit else []
     arguments += [f"streams={dict(settings.streams)}"] if settings.streams else []
+    arguments += [f"logical_ranks={layout.size}"] if layout.is_logical else []
+    arguments += ["exact_weights=True"] if layout.is_exact else []
     repeat = [] if explicit else [f"seed_everything({settings.seed})"]
     repeat += [f"SeedCallback({', '.join(arguments)})"] if arguments else []
     lines = [f"lightning-seeds: repeat this run with {' and '.join(repeat)}"]
+    if layout.plays > 1:
+        lines += [f"  each device plays {layout.plays} logical ranks, each with a batch of batch_size"]
     tables = {title: list(_rows(refs)) for title, refs in sections.items()}
     width = min(60, max((len(path) for rows in tables.values() for path, _ in rows), default=0))
     for title, rows in tables.items():

@@ -14,10 +14,10 @@ import torch
 from lightning_seeds.errors import SeedError, Warner, nearest
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.compatibility import global_batch_size
+from lightning_seeds.loading.dealing import Step
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.map_fetcher import MapRequest
-from lightning_seeds.loading.order import Step
 from lightning_seeds.loading.readers import MapReader
 from lightning_seeds.loading.sequences import length_of, unchanged
 from lightning_seeds.plugin.loaders import DriverFactory

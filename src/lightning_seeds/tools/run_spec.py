@@ -117,7 +117,8 @@ class RunSpec:
         if run["seed"] is None:
             raise SeedError("No seed is given. Pass the run's checkpoint, config or seed.")
         streams, scopes = check_streams(run.get("streams")), check_scopes(run.get("scopes"))
-        world_size = run["world_size"] if "world_size" in run else math.prod(config.layout())
+        logical = options and options.logical_ranks
+        world_size = run["world_size"] if "world_size" in run else logical or math.prod(config.layout())
         accumulate = run.get("accumulate_grad_batches")
         accumulate = 1 if accumulate is None else accumulate
         for name, value in {"world_size": world_size, "accumulate_grad_batches": accumulate}.items():

@@ -31,14 +31,15 @@ class Counters(NamedTuple):
 class Loops:
     """Reads and sets the state of a Trainer's loops."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
+    def __init__(self, trainer: Trainer, plays: int = 1) -> None:
+        """`plays`: a training step takes so many batches from the loaders, one for each logical rank."""
+        self.trainer, self._plays = trainer, plays
         self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
 
     @property
     def shards(self) -> bool:
         connector = self.trainer._accelerator_connector
-        return bool(connector.use_distributed_sampler and connector.is_distributed)
+        return bool(connector.use_distributed_sampler and (connector.is_distributed or self._plays > 1))
 
     @property
     def finds_unused_parameters(self) -> bool:
@@ -218,6 +219,9 @@ class Loops:
         """Start this epoch's pass over what Lightning holds, after `done` batches, reading `drop` of them."""
         fetcher: Any = self._fetcher
         iter(fetcher)
+        done, drop = done * self._plays, drop * self._plays
+        if fetcher.length is not None:
+            fetcher.length *= self._plays
         batches = getattr(fetcher, "iterator_wrapper", fetcher)  # for a step that takes `dataloader_iter`
         collections.deque(map(next, itertools.repeat(batches, drop)), maxlen=0)
         fetcher.fetched += done - drop

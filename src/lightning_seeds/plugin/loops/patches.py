@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_seeds import versions
+from lightning_seeds.plugin.loops import turns
 from lightning_seeds.plugin.loops.moments import CALLERS
 from lightning_seeds.plugin.loops.restart import Restart
 from lightning_seeds.plugin.loops.trainer import callbacks_of, datamodule_of, imported, package_of
 from lightning_seeds.plugin.patches import Around, Patch, SharedPatch
 
 if TYPE_CHECKING:
+    from lightning_seeds.plugin.logical.turns import Turns
     from lightning_seeds.plugin.session import Session
     from lightning_seeds.plugin.update import Update
 
@@ -40,6 +42,7 @@ _NEEDED = (
     *(f"{_EPOCH}.{name}" for name in ("_batches_that_stepped", "_results", "_num_ready_batches_reached")),
     *(f"{_EPOCH}.{name}" for name in ("_should_check_val_epoch", "_on_before_fetch", "_on_after_fetch")),
 )
+_NEEDED_FOR_TURNS = ("strategy._forward_redirection", "_accelerator_connector._layer_sync")
 _NEEDED_OF_COMBINED = ("_SUPPORTED_MODES", "CombinedLoader._state_dicts", "CombinedLoader._load_state_dicts")
 
 
@@ -76,11 +79,14 @@ class LoopPatches:
         tellers = (
             ("loops.fit_loop", "loops.evaluation_loop") if is_fit else ("trainer.connectors.data_connector",)
         )
-        self._require(self._trainer, *_NEEDED, *methods)
+        beneath = self._turns(session.turns) if session.turns else {}
+        if session.layout.plays > 1:
+            beneath[f"{loop}.setup_data"] = functools.partial(self._set_up_evaluation, stage, loop)
+        self._require(self._trainer, *_NEEDED, *beneath, *methods, *(_NEEDED_FOR_TURNS if beneath else ()))
         self._require(self._lightning, *(f"{module}._set_sampler_epoch" for module in tellers))
         self._require(self._lightning, *(f"trainer.call.{name}" for name in CALLERS))
         self._require(self._combined_home, *_NEEDED_OF_COMBINED)
-        for path, around in methods.items():
+        for path, around in (*beneath.items(), *methods.items()):
             owner, _, name = path.rpartition(".")
             self._patches.append(
                 Patch(attrgetter(owner)(self._trainer) if owner else self._trainer, name, around)
@@ -178,7 +184,7 @@ class LoopPatches:
             f"{_FIT}.on_advance_start": session.start_epoch,
             f"{_FIT}.on_advance_end": session.end_epoch,
             f"{_EPOCH}.on_run_start": lambda run, _: session.open_epoch(),
-            f"{_EPOCH}.advance": lambda run, _: session.train_step(run),
+            f"{_EPOCH}.advance": self._advance,
             f"{_FIT}.on_run_end": session.end_run,
             "_checkpoint_connector.dump_checkpoint": lambda run, *_: session.dump_checkpoint(run),
             "_checkpoint_connector._restore_modules_and_callbacks": lambda run, path, *_: session.restore(
@@ -197,6 +203,32 @@ class LoopPatches:
                 ),
             }
         return methods
+
+    def _advance(self, run: Any, fetcher: Any) -> None:
+        session = self._session
+        session.train_step(
+            functools.partial(session.turns.batch, run.func, fetcher) if session.turns else run
+        )
+
+    def _turns(self, player: Turns) -> dict[str, Around]:
+        """These lie beneath those of `Update`, which switches streams in each turn."""
+        loop = f"{_EPOCH}.automatic_optimization"
+        return {
+            f"{loop}._make_closure": lambda run, kwargs, *others: turns.closure_of_turns(
+                run.func, kwargs, others, player.play
+            ),
+            f"{loop}._optimizer_step": lambda run, *_: player.optimizer_step(run),
+            f"{loop}._on_before_zero_grad": lambda run, *_: player.before_zero_grad(run),
+            f"{loop}._optimizer_zero_grad": lambda run, *_: player.zero_grad(run),
+            "strategy.precision_plugin.backward": lambda run, *args: player.backward(
+                run.func, *args, **run.keywords
+            ),
+            "strategy.precision_plugin.post_backward": lambda run, loss, *_: player.after_backward(run, loss),
+        }
+
+    def _set_up_evaluation(self, stage: str, loop: str, run: Callable[[], None]) -> None:
+        run()
+        turns.scale_limits(self._trainer, attrgetter(loop)(self._trainer), stage)
 
     def _restore_after_trial(self, run: Callable[[], None], *args: Any) -> None:
         """A finder goes back to a checkpoint of its own. That drops the one that the run resumes from."""

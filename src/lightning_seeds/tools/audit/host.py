@@ -1,7 +1,6 @@
 """What both kinds of audit run share: the target, and a real Trainer for one rank of it."""
 
 import contextlib
-import copy
 import dataclasses
 import importlib
 import warnings
@@ -46,7 +45,11 @@ def trainer_for(
     if job.has_plugin and not is_standalone:
         ours = SeedCallback(verbose=False)
         if job.config.options:
-            ours.seed_options = dataclasses.replace(copy.copy(job.config.options), verbose=False)
+            # Each of its ranks is a real one, and it needs no weights.
+            size = job.config.options.logical_ranks and job.ranks
+            ours.seed_options = dataclasses.replace(
+                job.config.options, verbose=False, logical_ranks=size, exact_weights=False
+            )
         callbacks = [ours, *callbacks]
     # Each namespace has a copy of this class. Naming it keeps a SLURM job's variables out.
     environment = importlib.import_module(f"{pl.__name__}.plugins.environments").LightningEnvironment()

@@ -59,11 +59,11 @@ class Indices:
         if getattr(loader, "in_order", True):
             self._patches.append(Patch(loader, torch_private.MAKES_ITERATOR, start))
 
-    def take(self, loader: Any, iterator: Any) -> list[Any] | None:
+    def take(self, loader: Any, iterator: Any, turn: int) -> list[Any] | None:
         """Call it once for each batch that `iterator` gives. A hook may have a pass of its own open."""
         if driver := driver_of(loader):
             step = driver.reader.observed.step
-            return None if step is None else step.indices
+            return None if step is None else step.each()[turn].indices
         taken = next((queue for known, queue in self._taken.items() if known is iterator), None)
         return taken.popleft() if taken else None
 

@@ -1,4 +1,4 @@
-"""Follows the steps of one `fit` on one rank, and writes them down."""
+"""Follows the steps of one `fit` on one device, and writes them down for each rank that it plays."""
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -15,11 +15,14 @@ from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.loops.combined import live_iterator, split_batch
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.trainer import callbacks_of, datamodule_of
 from lightning_seeds.plugin.model import model_generators
+from lightning_seeds.plugin.options import options_of
 from lightning_seeds.plugin.patches import Patch
+from lightning_seeds.plugin.session import session_of
 from lightning_seeds.tools.trace import digests
 from lightning_seeds.tools.trace.format import (
     IN_TRANSFER,
@@ -48,31 +51,41 @@ class Recording:
 
     def __init__(self, trainer: Trainer, owner: object, folder: Path, every: Mapping[str, int]) -> None:
         self._trainer, self._loops, self._owner, self._every = trainer, Loops(trainer), owner, every
-        writers: list[Writer] = []
-        ranks.on_all_ranks(trainer, lambda: writers.append(self._open(folder)))
-        self._writer, self._indices = writers[0], Indices()
-        self._step: Step | None = None  # the one under way
-        self._batch: Batch | None = None
-        self._losses: list[torch.Tensor] = []
+        self._layout, self._indices = Layout.of(trainer, options_of(trainer)), Indices()
+        self._writers: list[Writer] = []  # these four are by turn
+        self._steps: list[Step] = []  # the one under way
+        self._batches: dict[int, Batch] = {}
+        self._losses: dict[int, list[torch.Tensor]] = {}
+        ranks.on_all_ranks(trainer, lambda: self._open(folder))
         self._activity: Activity | None = None
         self._has_started = self._is_in_step = False
         self._refs: list[Any] = []
         self._last_weights: str | None = None
-        if self._writer.goes_on:
-            self._writer.write(Begin(afresh=False))
+        self._mark_begin(afresh=False)
         # No public hook has a batch as its loader gave it, or a loader before it is started.
         self._patches = [
             Patch(trainer.strategy, "process_dataloader", self._see_loader),
             Patch(trainer.precision_plugin, "convert_input", self._see_batch),
         ]
 
-    def _open(self, folder: Path) -> Writer:
+    def _open(self, folder: Path) -> None:
+        rank, size = self._trainer.global_rank, self._trainer.world_size
         try:
-            return Writer(folder, self._trainer.global_rank)
+            self._writers += (Writer(folder, turn * size + rank) for turn in range(self._layout.plays))
         except OSError as error:
             raise SeedError(
                 f"TraceCallback cannot write to {folder}: {error}. Give it another folder."
             ) from None
+
+    def _mark_begin(self, *, afresh: bool) -> None:
+        for writer in self._writers:
+            if writer.goes_on:
+                writer.write(Begin(afresh))
+
+    @property
+    def _turn(self) -> int:
+        session = session_of(self._trainer)
+        return session.turns.turn if session and session.turns else 0
 
     def __reduce__(self) -> Any:
         return type(None), ()
@@ -84,18 +97,16 @@ class Recording:
         return result
 
     def _see_batch(self, run: Callable[[], Any], batch: Any) -> Any:
-        trainer = self._trainer
-        if (
-            trainer.training and not self._is_in_step and self._owner in callbacks_of(trainer)
-        ):  # or a finder runs
+        trainer, is_new = self._trainer, not (self._is_in_step and self._turn in self._batches)
+        if trainer.training and is_new and self._owner in callbacks_of(trainer):  # or a finder runs
             self._begin_batch()
             self._note_parts(batch)
         return run()
 
     def begin_training(self) -> None:
         """Should it fail before its first step, an earlier run's steps must not pass for this one's."""
-        if self._writer.goes_on and not self._trainer.global_step:
-            self._writer.write(Begin(afresh=True))
+        if not self._trainer.global_step:
+            self._mark_begin(afresh=True)
 
     def begin_epoch(self) -> None:
         trainer = self._trainer
@@ -107,73 +118,78 @@ class Recording:
         if not self._has_started:
             self._has_started = True
             self.begin_epoch()  # stock Lightning skips that hook after a resume
-            data_rank, weights = (
-                ranks.data_parallel_layout(trainer)[0],
-                digests.weights_of(trainer.lightning_module),
-            )
-            self._writer.write(
-                Start(TRACE_VERSION, number, trainer.world_size, data_rank, weights, settings_of(trainer))
-            )
-        if self._step is None or (self._step.step, self._step.epoch) != (number, trainer.current_epoch):
-            self._step = Step(number, trainer.current_epoch, [])
-        self._batch, self._losses = Batch(self._loops.batches_taken, {}, {}, []), []
+            layout, weights = self._layout, digests.weights_of(trainer.lightning_module)
+            files, settings = trainer.world_size * layout.plays, settings_of(trainer, layout)
+            for turn, writer in enumerate(self._writers):
+                writer.write(Start(TRACE_VERSION, number, files, layout.rank_of(turn), weights, settings))
+        if not self._steps or (self._steps[0].step, self._steps[0].epoch) != (number, trainer.current_epoch):
+            self._steps = [Step(number, trainer.current_epoch, []) for _ in self._writers]
+        if not (turn := self._turn):
+            self._batches = {}
+        # Lightning counts a batch after its first turn's transfer, and one that a step reads before it.
+        is_counted = turn > 0 or self._loops.fetched is not None
+        self._batches[turn], self._losses[turn] = (
+            Batch(self._loops.batches_taken - is_counted, {}, {}, []),
+            [],
+        )
         self._activity = Activity(self._refs)
 
     def _is_due(self, what: str) -> bool:
-        return self._step is not None and self._step.step % self._every[what] == 0
+        return bool(self._steps) and self._steps[0].step % self._every[what] == 0
 
     def _note_parts(self, batch: Any) -> None:
-        assert self._batch
-        for name, loader, part in split_batch(self._loops.training_data, batch):
+        combined, turn = self._loops.training_data, self._turn
+        for name, loader, part in split_batch(combined, batch):
             indices = (
-                None
-                if part is None
-                else self._indices.take(loader, live_iterator(self._loops.training_data, loader))
+                None if part is None else self._indices.take(loader, live_iterator(combined, loader), turn)
             )
-            self._batch.parts[name] = part_of(loader, part, indices, with_data=self._is_due("data"))
+            self._batches[turn].parts[name] = part_of(loader, part, indices, with_data=self._is_due("data"))
 
     def begin_step(self) -> None:
         if self._loops.fetched is not None:  # the step reads its own batches
-            number = self._loops.batches_taken - 1
             self._begin_batch()
-            self._batch = Batch(number, {}, {}, [])
         self._note_draws(IN_TRANSFER)
         self._is_in_step = True
 
     def _note_draws(self, where: str = "") -> None:
-        for ref, states in self._activity.moved().items() if self._activity and self._batch else ():
-            assert self._batch
-            earlier = self._batch.draws.get(ref.path + where, "")
-            self._batch.draws[ref.path + where] = f"{zlib.crc32(digest((earlier, states))):08x}"
+        batches = [batch for turn, batch in self._batches.items() if turn == self._turn or where == IN_UPDATE]
+        for ref, states in self._activity.moved().items() if self._activity and batches else ():
+            for batch in batches:
+                earlier = batch.draws.get(ref.path + where, "")
+                batch.draws[ref.path + where] = f"{zlib.crc32(digest((earlier, states))):08x}"
 
     def before_backward(self, loss: torch.Tensor) -> None:
-        self._losses.append(loss.detach())
+        self._losses.setdefault(self._turn, []).append(loss.detach())
         self._note_draws()
 
     def after_backward(self) -> None:
-        if self._activity and self._trainer.world_size > 1:  # SeedCallback has reseeded for the update
+        if (
+            self._activity and self._trainer.world_size * self._layout.plays > 1
+        ):  # SeedCallback has reseeded for the update
             self._activity = Activity(self._refs)
 
-    def _loss_values(self) -> Iterator[str]:
+    def _loss_values(self, turn: int) -> Iterator[str]:
         """Lightning has divided each by the number of batches that it accumulates."""
         scale = self._trainer.accumulate_grad_batches
-        return (repr(loss.double().sum().item() * scale) for loss in self._losses)
+        return (repr(loss.double().sum().item() * scale) for loss in self._losses[turn])
 
     def end_step(self, last_batch: Any) -> None:
         self._is_in_step = False
-        if self._batch is None or self._step is None:
+        if not (self._batches and self._steps):
             return
-        self._note_draws(IN_UPDATE if self._losses else "")
+        self._note_draws(IN_UPDATE if any(self._losses.values()) else "")
         if self._loops.fetched is not None:
             for name, loader, part in split_batch(self._loops.training_data, last_batch):
-                self._batch.parts[name] = part_of(loader, part, None, with_data=self._is_due("data"))
-        self._batch.losses.extend(self._loss_values())
-        self._step.batches.append(self._batch)
-        self._batch = self._activity = None
+                self._batches[0].parts[name] = part_of(loader, part, None, with_data=self._is_due("data"))
+        for turn, batch in self._batches.items():
+            batch.losses.extend(self._loss_values(turn))
+            self._steps[turn].batches.append(batch)
+        self._batches, self._activity = {}, None
         if not self._loops.is_accumulating:
             weights = digests.weights_of(self._trainer.lightning_module) if self._is_due("weights") else None
-            self._writer.write(Step(self._step.step, self._step.epoch, self._step.batches, weights))
-            self._step = None
+            for writer, step in zip(self._writers, self._steps, strict=True):
+                writer.write(Step(step.step, step.epoch, step.batches, weights))
+            self._steps = []
 
     def leave_step(self) -> None:
         """A hook may end an epoch before on_train_batch_end."""
@@ -183,10 +199,12 @@ class Recording:
         self._last_weights = digests.weights_of(self._trainer.lightning_module)
 
     def end(self) -> None:
-        self._writer.write(End(weights=self._last_weights))
+        for writer in self._writers:
+            writer.write(End(weights=self._last_weights))
 
     def close(self) -> None:
         while self._patches:
             self._patches.pop().undo()
         self._indices.undo()
-        self._writer.close()
+        for writer in self._writers:
+            writer.close()

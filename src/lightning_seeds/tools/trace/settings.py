@@ -11,8 +11,8 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_seeds.loading.loader import unwrap
-from lightning_seeds.plugin import ranks
 from lightning_seeds.plugin.listeners import has_code
+from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.loops.combined import leaf_names, mode_of
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.trainer import datamodule_of, reload_interval
@@ -64,7 +64,7 @@ def _seeds(trainer: Trainer) -> dict[str, Any]:
     return {**found, **ours, "SeedCallback": session.options is not None}
 
 
-def settings_of(trainer: Trainer) -> dict[str, Any]:
+def settings_of(trainer: Trainer, layout: Layout) -> dict[str, Any]:
     device, combined, datamodule = (
         trainer.strategy.root_device,
         Loops(trainer).training_data,
@@ -73,7 +73,9 @@ def settings_of(trainer: Trainer) -> dict[str, Any]:
     module = trainer.lightning_module
     settings = {
         **_seeds(trainer),
-        "world_size": ranks.data_parallel_layout(trainer)[1],
+        "world_size": layout.size,
+        **({"devices": layout.devices} if layout.is_logical else {}),
+        **({"exact_weights": True} if layout.is_exact else {}),
         "num_nodes": trainer.num_nodes,
         "accumulate_grad_batches": trainer.accumulate_grad_batches,
         "reload_dataloaders_every_n_epochs": reload_interval(trainer),

@@ -1,0 +1,85 @@
+"""Deals the units of one order out to the ranks, a round at a time. A round has one batch for each rank."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_seeds.keys.digest import digest
+from lightning_seeds.loading.sequences import position_of
+
+_TOO_FEW = (
+    "pad_eval=False needs a sample for each rank's last batch, and there are too few, so {count} counted "
+    "twice. Use a larger batch_size, fewer ranks or more samples."
+)
+
+
+class Step(NamedTuple):
+    """One rank's batch, as indices."""
+
+    indices: list[Any]
+    repeats: list[int]  # how often each index has come up before in this pass
+    others: tuple["Step", ...] = ()  # those of the further logical ranks that the same device plays
+
+    def each(self) -> tuple["Step", ...]:
+        return self, *self.others
+
+
+def joined(steps: list[Step]) -> Step:
+    """One device's steps of a round, as the first of them."""
+    return steps[0]._replace(others=tuple(steps[1:])) if len(steps) > 1 else steps[0]
+
+
+class Tally:
+    """Counts indices, in four bytes each while they are positions in the dataset."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size if size < 2**31 else 0
+        self._counts = np.zeros(self._size, dtype=np.uint32).data
+        self._others: Counter[bytes] = Counter()
+
+    def __call__(self, index: Any) -> int:
+        position = position_of(index, self._size)
+        counts: Any = self._others if position is None else self._counts
+        key = digest(index) if position is None else position
+        before: int = counts[key]
+        counts[key] = before + 1
+        return before
+
+
+def deal(units: list[Any], tally: Tally, ranks: range, size: int, *, whole_batches: bool) -> list[Step]:
+    """The steps of `ranks`, among `size` in all. The last of them get none if the units run out."""
+    if whole_batches:
+        steps = [Step(batch, [tally(index) for index in batch]) for batch in units]
+        return [steps[rank] for rank in ranks if rank < len(units)]
+    repeats = [tally(index) for index in units]
+    return [Step(units[rank::size], repeats[rank::size]) for rank in ranks if rank < len(units)]
+
+
+def evened(
+    rounds: Iterator[list[Step]], size: int, tally: Tally, warn: Callable[[str], None]
+) -> Iterator[list[Step]]:
+    """`rounds`, with a step for each of `size` ranks in the last one too, and no sample added if possible.
+
+    The missing steps are halves of the largest ones in the last two rounds.
+    """
+    tail: list[Step] = []
+    for steps in rounds:
+        if len(steps) == size and tail:
+            yield tail
+            tail = []
+        tail += steps
+    padded = 0
+    while len(tail) % size:
+        place = max(reversed(range(len(tail))), key=lambda n: len(tail[n].indices))
+        indices, repeats, _ = tail[place]
+        if half := len(indices) // 2:
+            tail[place] = Step(indices[:-half], repeats[:-half])
+            tail.append(Step(indices[-half:], repeats[-half:]))
+        else:
+            again, padded = tail[padded].indices, padded + 1
+            tail.append(Step(again, [tally(index) for index in again]))
+    if padded:
+        warn(_TOO_FEW.format(count="1 is" if padded == 1 else f"{padded} are"))
+    yield from (tail[first : first + size] for first in range(0, len(tail), size))

@@ -1,0 +1,1 @@
+"""Logical ranks: a device plays several ranks in turn, and Lightning counts their batches as one."""

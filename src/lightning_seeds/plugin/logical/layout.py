@@ -1,0 +1,109 @@
+"""Which logical ranks a device plays, and the runs in which it cannot."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_seeds.errors import SeedError
+from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin.loops import strategies
+from lightning_seeds.plugin.options import Options
+
+
+@dataclass(frozen=True)
+class Layout:
+    """In each turn of a batch, the devices play consecutive logical ranks."""
+
+    rank: int  # the device's, and so that of its first logical rank
+    devices: int
+    size: int  # of the logical world
+    is_logical: bool = False  # the user has asked for that size
+    is_exact: bool = False
+    pads_eval: bool = True
+
+    @classmethod
+    def of(cls, trainer: Trainer, options: Options | None) -> "Layout":
+        rank, devices = ranks.data_parallel_layout(trainer)
+        if options is None:
+            return cls(rank, devices, devices)
+        size = options.logical_ranks or devices
+        if size % devices:
+            counts = ", ".join(str(count) for count in range(1, size + 1) if size % count == 0)
+            raise SeedError(
+                f"logical_ranks={size} cannot be shared out evenly among {devices} data-parallel devices. "
+                f"Use one of these counts of devices, over all nodes: {counts}."
+            )
+        is_logical = options.logical_ranks is not None
+        return cls(rank, devices, size, is_logical, options.exact_weights, options.pad_eval)
+
+    @property
+    def plays(self) -> int:
+        return self.size // self.devices
+
+    @property
+    def summed_by(self) -> str | None:
+        """Equal in two runs of one size whose gradients have the same bits. None is a plain run's."""
+        return "logical order" if self.is_exact else f"{self.devices} devices" if self.plays > 1 else None
+
+    def rank_of(self, turn: int) -> int:
+        return turn * self.devices + self.rank
+
+    def object_to(self, obstacle: str, warn: Callable[[str], None]) -> None:
+        """Something needs a device for each rank. Where there is one, the user still hears of it early."""
+        if self.plays > 1:
+            raise SeedError(
+                f"With logical_ranks={self.size}, each device must play {self.plays} ranks, but {obstacle} "
+                f"Or run on {self.size} devices, or without logical_ranks."
+            )
+        if self.is_logical and self.size > 1:
+            warn(f"This run cannot go on with fewer devices than its {self.size} logical ranks: {obstacle}")
+
+
+_MANUAL = "the module steps its optimizers by itself (manual optimisation). Use automatic_optimization=True."
+
+
+def _obstacles_to_turns(trainer: Trainer) -> Iterator[str]:
+    module: Any = trainer.lightning_module
+    if not module.automatic_optimization:
+        yield _MANUAL
+    if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+        yield "training_step takes dataloader_iter, and so reads its own batches. Let it take a batch."
+    if trainer.strategy.handles_gradient_accumulation:
+        yield f"{type(trainer.strategy).__name__} counts the backward passes by itself. Use DDP or FSDP."
+    if strategies.syncs_batch_norm(trainer) or any(
+        isinstance(part, torch.nn.SyncBatchNorm) for part in module.modules()
+    ):
+        yield "SyncBatchNorm needs the batches of all ranks at once. Use plain BatchNorm, or GroupNorm."
+
+
+def _obstacles_to_exact_sums(trainer: Trainer) -> Iterator[str]:
+    module = trainer.lightning_module
+    if not strategies.keeps_whole_replicas(trainer):
+        yield f"{type(trainer.strategy).__name__} sums the gradients in its own way. Use one device or DDP."
+    if not module.automatic_optimization:
+        yield _MANUAL
+    if option := strategies.own_reduction(trainer):
+        yield f"DDP has {option}, which changes how the gradients are summed. Remove that."
+    for name, part in module.named_modules():
+        if isinstance(part, (torch.nn.Embedding, torch.nn.EmbeddingBag)) and part.sparse:
+            yield f"{name} has sparse gradients. Pass sparse=False to it."
+
+
+def check_training(trainer: Trainer, layout: Layout, warn: Callable[[str], None]) -> None:
+    for obstacle in _obstacles_to_exact_sums(trainer) if layout.is_exact else ():
+        raise SeedError(f"exact_weights=True cannot hold here: {obstacle} Or leave exact_weights out.")
+    for obstacle in _obstacles_to_turns(trainer) if layout.is_logical else ():
+        layout.object_to(obstacle, warn)
+    if (
+        layout.is_exact
+        and trainer.strategy.root_device.type == "cuda"
+        and (torch.backends.cudnn.benchmark or not torch.are_deterministic_algorithms_enabled())
+    ):
+        warn(
+            "exact_weights=True sums the gradients in one order, but some of a GPU's kernels give other "
+            "bits at each call. Pass Trainer(deterministic=True), without benchmark=True."
+        )

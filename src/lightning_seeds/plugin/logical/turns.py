@@ -1,0 +1,212 @@
+"""Runs a training batch as a turn for each logical rank of this device.
+
+Lightning sees one batch, that of the first turn, so all that it counts is as on a real rank. The further
+turns run inside that batch's closure, each with its transfer hooks, start hooks, forward and backward.
+"""
+
+import contextlib
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_seeds.plugin import listeners
+from lightning_seeds.plugin.logical import hooks
+from lightning_seeds.plugin.logical.buffers import Buffers
+from lightning_seeds.plugin.logical.gradient_sum import GradientSum
+from lightning_seeds.plugin.logical.layout import Layout
+from lightning_seeds.plugin.logical.watch import StepWatch
+from lightning_seeds.plugin.loops import strategies, turns
+from lightning_seeds.plugin.model import ModelStep, ModelStream
+
+_WATCHED = (1, 2, 3, 8, 64, 512)  # batches of this process. An average of the weights starts out still
+
+
+@dataclass
+class _Round:
+    """The batch under way. Its lists and dicts are by turn."""
+
+    logs: turns.StepLogs
+    watch: StepWatch | None
+    loaded: list[Any] = field(default_factory=list)
+    moved: dict[int, Any] = field(default_factory=dict)  # on the device, for as long as they are needed
+    steps: dict[int, ModelStep] = field(default_factory=dict)
+    outputs: list[Any] = field(default_factory=list)
+    is_finished: bool = False
+
+
+class Turns:
+    """For one `fit`. `LoopPatches` calls the public methods, and each `run` is Lightning's own part."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        layout: Layout,
+        model: Callable[[], ModelStream],
+        changes_state: Callable[[str], bool],
+        warn: Callable[[str], None],
+    ) -> None:
+        """`changes_state` says whether a listener's on_train_batch_end was seen to change saved state."""
+        self._trainer, self._layout, self._model = trainer, layout, model
+        self._changes_state, self._warn = changes_state, warn
+        self.turn = self._batches = 0
+        self._repeats_closure: bool | None = None  # the optimizer calls it twice, as LBFGS and SAM do
+        self._sum: GradientSum | None = None
+
+    def _weights(self) -> Iterator[torch.Tensor]:
+        return itertools.chain(self._trainer.lightning_module.parameters(), self._optimized())
+
+    def _optimized(self) -> Iterator[torch.Tensor]:
+        return (w for o in self._trainer.optimizers for group in o.param_groups for w in group["params"])
+
+    def open_epoch(self) -> None:
+        trainer = self._trainer
+        self._ddp, self._buffers = strategies.ddp_of(trainer), Buffers(trainer.lightning_module)
+        self._readers = hooks.batch_readers(trainer) if self._layout.plays > 1 else {}
+        self._further_start = hooks.further_starts(trainer)
+        if self._layout.is_exact:
+            self._sum = self._sum or GradientSum(self._layout.size, self._ddp and self._ddp.process_group)
+            self._sum.note(self._weights())
+
+    def batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
+        trainer, plays = self._trainer, self._layout.plays
+        self._batches += 1
+        watch = StepWatch(trainer, plays, self._warn) if plays > 1 and self._batches in _WATCHED else None
+        self._round = _Round(turns.StepLogs(trainer), watch)
+        if plays > 1:
+            self._buffers.begin()
+            fetcher = turns.RoundFetcher(fetcher, plays, self._round.loaded)
+        readers = [(it, functools.partial(self._end_each, name)) for name, it in self._readers.items()]
+        try:
+            with listeners.wrapped(hooks.END, list(readers)):
+                advance(fetcher)
+        finally:
+            self.turn = 0
+            self._buffers.end()
+            del self._round
+
+    @property
+    def _is_last(self) -> bool:
+        return self.turn == self._layout.plays - 1
+
+    def play(self, first: Any, step: Callable[[Any], Any]) -> Any:
+        """The batch's closure. `step` runs Lightning's for one batch, and `first` is the one that it has."""
+        now, results = self._round, []
+        if now.is_finished:
+            self._repeats_closure, now.is_finished, now.watch = True, False, None
+            self._buffers.begin()
+        now.moved[0] = first
+        for turn in range(self._layout.plays):
+            self.turn = turn
+            with contextlib.ExitStack() as stack:
+                if now.watch and self._is_last:
+                    stack.enter_context(now.watch.last_turn())
+                batch = self._begin_turn(stack)
+                if self._sum:
+                    stack.enter_context(strategies.without_ddp(self._trainer))
+                elif not self._is_last:
+                    stack.enter_context(strategies.without_sync(self._trainer))
+                results.append(step(batch))
+                del batch
+            now.logs.note()
+        self._finish()
+        now.logs.merge()
+        now.outputs = [{} if result.loss is None else result.asdict() for result in results]
+        return _together(results)
+
+    def _begin_turn(self, stack: contextlib.ExitStack) -> Any:
+        """Enter the turn's seeds, and return its batch."""
+        now, turn, model, trainer = self._round, self.turn, self._model(), self._trainer
+        if turn:
+            self._buffers.next_turn()
+        if turn in now.steps:
+            stack.enter_context(model.go_on(now.steps[turn]))
+        elif turn:
+            stack.enter_context(model.again_as(self._layout.rank_of(turn)))
+        now.steps[turn] = model.step
+        if turn in now.moved:
+            if now.outputs:
+                turns.attend_to(trainer, now.moved[turn])
+            return now.moved[turn]
+        with self._further_start():
+            batch = turns.start_turn(trainer, now.loaded[turn], trainer.fit_loop.epoch_loop.batch_idx)
+        model.draw_alike(even_by_rank=True)  # as `Update` does at this point of the first turn
+        if self._readers or self._repeats_closure is not False:
+            now.moved[turn] = batch
+        return batch
+
+    def optimizer_step(self, run: Callable[[], None]) -> None:
+        run()
+        self._repeats_closure = bool(self._repeats_closure)
+
+    def zero_grad(self, run: Callable[[], None]) -> None:
+        if not self.turn:
+            run()
+
+    def before_zero_grad(self, run: Callable[[], None]) -> None:
+        """On real ranks it comes after all forward passes, which matters if it moves a teacher's weights."""
+        if self._is_last:
+            if watch := self._round.watch:
+                watch.check_weights(
+                    then_only=(weight for weight in self._optimized() if weight.requires_grad)
+                )
+            run()
+
+    def backward(self, backward: Callable[..., None], loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        if self._round.watch:
+            self._round.watch.check_weights()
+        if self._sum:
+            if not self._sum.is_open:
+                self._sum.begin(self._weights())
+            backward(loss, *args, **kwargs)
+            self._sum.add()
+        else:
+            backward(loss / self._layout.plays, *args, **kwargs)
+        if self._is_last:
+            self._finish()
+
+    def after_backward(self, run: Callable[[], Any], loss: torch.Tensor) -> Any:
+        """`on_after_backward` sees the gradients of all ranks, as it does under DDP."""
+        return run() if self._is_last else loss.detach()
+
+    def _finish(self) -> None:
+        if self._round.is_finished:
+            return
+        self._round.is_finished = True
+        self._buffers.end()
+        if self._sum:
+            self._sum.finish()
+        if self._ddp and (self._sum or self._ddp.broadcast_buffers):
+            self._buffers.broadcast(self._ddp.process_group)
+
+    def _end_each(self, name: str, run: Any, *args: Any) -> None:
+        """Around one listener's on_train_batch_end."""
+        now, head, number = self._round, args[:-3], args[-1]
+        if not now.outputs:
+            return run()  # type: ignore[no-any-return]
+        now.logs = turns.StepLogs(self._trainer)
+        for turn, outputs in enumerate(now.outputs):
+            if turn and self._changes_state(name):
+                self._warn(hooks.runs_once(name))
+                break
+            turns.attend_to(self._trainer, now.moved[turn])
+            with self._model().saved() if turn else contextlib.nullcontext():
+                run.func(*head, outputs, now.moved[turn], number)
+            now.logs.note()
+        now.logs.merge()
+        return None
+
+
+def _together(results: list[Any]) -> Any:
+    """The first turn's result, with the loss that the gradients are of. A line search needs that."""
+    results = [result for result in results if result.loss is not None] or results[:1]
+    if len(results) == 1:
+        return results[0]
+    first = copy.copy(results[0])
+    first.loss = torch.stack([result.loss for result in results]).mean(0)
+    return first

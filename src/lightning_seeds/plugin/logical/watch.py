@@ -1,0 +1,108 @@
+"""Warns of a step that does otherwise when one device takes the turns of several ranks."""
+
+import contextlib
+import dis
+import functools
+import inspect
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_seeds.errors import note
+from lightning_seeds.plugin import attributes
+from lightning_seeds.plugin.loops import strategies
+from lightning_seeds.plugin.patches import Patch, SharedPatch
+from lightning_seeds.plugin.replicas import checksum, is_plain
+
+_COLLECTIVES = ("all_gather", "all_gather_into_tensor", "all_gather_single", "all_reduce", "all_to_all")
+# Their own collectives are for logging, or for a model that is sharded.
+_HOSTS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics")
+_GATHERS = (
+    "training_step exchanges tensors with the other ranks ({}). That reaches the devices and not the logical "
+    "ranks, so whatever is computed from them, such as a contrastive loss, depends on the number of devices. "
+    "For the same run, compute the loss from one rank's batch."
+)
+_CHANGES = (
+    "A training step changes {}, and a device now takes {} turns at each step. So the run depends on the "
+    "number of devices. {}"
+)
+
+
+@functools.lru_cache(maxsize=256)
+def _consulted(cls: type) -> set[str]:
+    """The attributes that a step's methods may read for more than to add to them."""
+    names: set[str] = set()
+    for base in cls.__mro__:
+        for name, member in vars(base).items():
+            function = member.fget if isinstance(member, property) else member
+            is_summary = name.startswith("on_") and name != "on_train_batch_start"
+            if (
+                inspect.isfunction(function)
+                and not is_summary
+                and base.__module__.split(".")[0] not in _HOSTS
+            ):
+                steps = list(dis.get_instructions(inspect.unwrap(function)))
+                loads, stores = (
+                    Counter(step.argval for step in steps if step.opname == kind)
+                    for kind in ("LOAD_ATTR", "STORE_ATTR")
+                )
+                names.update(loads - stores)
+    return names
+
+
+def _counters(module: torch.nn.Module) -> dict[str, Any]:
+    return {
+        path: slot.get()
+        for name, part in module.named_modules(prefix="self")
+        for path, slot in attributes.slots_in(vars(part), name, 0)
+        if slot.key in _consulted(type(part))  # type: ignore[arg-type]
+    }
+
+
+class StepWatch:
+    """For one batch. It looks at the last turn, by when a change that needs no repeating has been made."""
+
+    def __init__(self, trainer: Trainer, plays: int, warn: Callable[[str], None]) -> None:
+        self._trainer, self._plays, self._warn = trainer, plays, warn
+        self._weights: dict[str, tuple[torch.Tensor, bytes]] = {}
+        self._at_start = _counters(trainer.lightning_module)
+
+    def _see_collective(self, name: str, run: Callable[[], Any], *args: Any) -> Any:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        caller = next(module for module in modules if not module.startswith("lightning_seeds."))
+        if caller.split(".")[0] not in _HOSTS or caller.startswith("torch.distributed.nn") or "self" in name:
+            self._warn(note(_GATHERS.format(name), "a collective in a step"))
+        return run()
+
+    @contextlib.contextmanager
+    def last_turn(self) -> Iterator[None]:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        between = _counters(module)
+        named = module.named_parameters() if strategies.keeps_whole_replicas(trainer) else ()
+        self._weights = {name: (w, checksum(w.data)) for name, w in named if is_plain(w) and w.numel()}
+        with contextlib.ExitStack() as patches:
+            see = functools.partial(self._see_collective, "self.all_gather")
+            patches.callback(Patch(trainer.strategy, "all_gather", see).undo)
+            for name in filter(functools.partial(hasattr, torch.distributed), _COLLECTIVES):
+                see = functools.partial(self._see_collective, name)
+                patches.callback(SharedPatch(torch.distributed, name, see).undo)
+            yield
+        for path, now in _counters(module).items():
+            was, first = between.get(path, now), self._at_start.get(path, now)
+            if first < was < now or first > was > now:
+                self._changes(path, "If it is a count of steps, derive it from self.global_step.")
+
+    def _changes(self, what: str, fix: str) -> None:
+        self._warn(note(_CHANGES.format(what, self._plays, fix), "a step changes the module"))
+
+    def check_weights(self, then_only: Iterable[torch.Tensor] = ()) -> None:
+        """Warn of one that has changed within the turn. Only `then_only` are watched from here on."""
+        for name, (weight, was) in self._weights.items():
+            if checksum(weight.data) != was:
+                self._changes(f"the weight {name}", "Change it in on_train_batch_end, which runs once.")
+        kept = set(map(id, then_only))
+        self._weights = {name: entry for name, entry in self._weights.items() if id(entry[0]) in kept}
