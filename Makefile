@@ -5,7 +5,7 @@ PYTHON_ANNBATCH ?= python3.12
 BIN := .venv/bin
 PYTEST := pytest pytest-timeout pytest-xdist
 
-.PHONY: test test-quick lint demo bench test-compat test-oldest test-annbatch test-ffcv test-mosaic
+.PHONY: test test-quick test-gpu lint demo bench test-compat test-oldest test-annbatch test-ffcv test-mosaic
 
 .venv/.%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -17,6 +17,9 @@ test: .venv/.test
 
 test-quick: .venv/.test
 	$(BIN)/pytest -n 2 -m "not slow"
+
+test-gpu: .venv/.test
+	LIGHTNING_SEEDS_TEST_GPU=1 $(BIN)/pytest -n 2 tests/gpu
 
 lint: .venv/.lint
 	$(BIN)/ruff check

@@ -10,6 +10,10 @@ os.environ.update(
     LITDATA_DISABLE_VERSION_CHECK="1",
     TOKENIZERS_PARALLELISM="false",
 )
+if "LIGHTNING_SEEDS_TEST_GPU" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = (
+        ""  # even a Trainer on the CPU would start CUDA, which no fork survives
+    )
 
 import logging
 

@@ -236,8 +236,10 @@ def _rank(job, rank, ranks, port, folder):
 
 def on_ranks(ranks, job, errors=False, timeout=240):
     """Each rank's result of `job()`. With `errors`, an exception is a result."""
-    if ranks == 1:
-        return [job()]
+    return [job()] if ranks == 1 else in_processes(ranks, job, errors, timeout)
+
+
+def in_processes(ranks, job, errors=False, timeout=240):
     with tempfile.TemporaryDirectory() as name:
         folder, port = Path(name), free_port()
         context = multiprocessing.get_context("fork")

@@ -198,13 +198,13 @@ def test_the_threads_of_the_launcher_do_not_matter():
 
 
 def test_any_gradients_are_summed_in_logical_order(monkeypatch):
-    monkeypatch.setattr(gradient_sum, "_PIECE", 200)
+    monkeypatch.setattr(gradient_sum, "_LARGEST_PIECE", 200)
 
     def case(seed, group):
         draw, devices = random.Random(seed), group.size() if group else 1
         kinds = [torch.float32, torch.float32, torch.bfloat16, torch.float64]
         weights = [
-            torch.zeros(draw.randint(0, 30), draw.randint(1, 9), dtype=draw.choice(kinds))
+            torch.zeros(draw.randint(1, 30), draw.randint(1, 9), dtype=draw.choice(kinds))
             .t()
             .requires_grad_()
             for _ in range(draw.randint(1, 6))
@@ -220,7 +220,7 @@ def test_any_gradients_are_summed_in_logical_order(monkeypatch):
                         expected[n] = gradient / 6 + (0 if expected[n] is None else expected[n])
                         weight.grad = gradient if logical % devices == rank() else weight.grad
                 if logical % devices == devices - 1:
-                    total.add()
+                    total.add(is_last=logical == 5)
             total.finish()
         return all(
             w.grad is None if e is None else w.grad.equal(e) for w, e in zip(weights, expected, strict=True)

@@ -146,14 +146,6 @@ def test_ranks_start_equal_and_draw_their_own_noise(plugin):
     assert all_distinct(a.draws() + b.draws()) == plugin
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_noise_on_the_gpu_follows_the_model_stream():
-    def run(stream, **options):
-        return fit(loader(), accelerator="gpu", plugin={"streams": {"model": stream}}, **options).draws()[::4]
-
-    assert run(1) == run(1, val=loader(shuffle=False)) and all_distinct(run(1) + run(2))
-
-
 def test_tensor_parallel_peers_see_and_draw_the_same():
     class Parallel(Model):
         def configure_model(self):

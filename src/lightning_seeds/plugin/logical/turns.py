@@ -164,7 +164,7 @@ class Turns:
             if not self._sum.is_open:
                 self._sum.begin(self._weights())
             backward(loss, *args, **kwargs)
-            self._sum.add()
+            self._sum.add(is_last=self._is_last)
         else:
             backward(loss / self._layout.plays, *args, **kwargs)
         if self._is_last:
