@@ -151,6 +151,62 @@ class Annealing(Model):
         return super().training_step(batch, batch_idx) * min(1, self.steps / 100)
 
 
+class Reducing(Model):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + self.trainer.strategy.reduce(batch.mean())
+
+
+class Scheduling(Model):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
+
+
+class CountingInATensor(Annealing):
+    def __init__(self):
+        super().__init__()
+        self.steps = torch.zeros(())
+
+
+class Shadow(L.Callback):
+    def on_train_start(self, host, module):
+        self.shadow = [weight.detach().clone() for weight in module.parameters()]
+
+    def update(self, module):
+        for ours, weight in zip(self.shadow, module.parameters(), strict=True):
+            ours.lerp_(weight.detach(), 0.1)
+
+
+class ShadowAtStart(Shadow):
+    def on_train_batch_start(self, host, module, batch, batch_idx):
+        self.update(module)
+
+
+class ShadowByBatchSize(Shadow):
+    def on_train_batch_end(self, host, module, outputs, batch, batch_idx):
+        self.rows = len(batch)
+        self.update(module)
+
+
+@pytest.mark.parametrize("callback", [ShadowAtStart, ShadowByBatchSize])
+def test_an_average_that_moves_in_each_turn_gets_a_warning(callback):
+    _, said = warned(1, plugin=FOUR, callbacks=[callback()], max_epochs=3)
+    assert len(said) == 1 and f"{callback.__name__}.shadow" in said[0]
+
+
+class Observing(Model):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("largest", torch.zeros(()))
+
+    def validation_step(self, batch, batch_idx):
+        self.largest.lerp_(batch.max().float(), 0.1)
+
+
+def test_a_buffer_that_validation_changes_gets_a_warning():
+    _, said = warned(1, loader(), loader(), model=Observing, plugin=FOUR)
+    assert len(said) == 1 and "self.largest" in said[0]
+
+
 @pytest.mark.parametrize(
     ("devices", "model", "cause"),
     [
@@ -158,6 +214,9 @@ class Annealing(Model):
         (2, Centred, "all_reduce"),
         (1, Teacher, "the weight teacher.weight"),
         (1, Annealing, "self.steps"),
+        (1, CountingInATensor, "self.steps"),
+        (1, Scheduling, "the learning rate"),
+        (2, Reducing, "all_reduce"),
     ],
 )
 def test_a_step_that_cannot_follow_gets_one_warning(devices, model, cause):

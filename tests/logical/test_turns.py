@@ -152,6 +152,27 @@ def test_predict_returns_its_rows_in_the_order_of_the_dataset():
     assert len(said) == 1 and "4 apart" in said[0]
 
 
+@pytest.mark.parametrize(
+    ("shape", "first", "is_clear"),
+    [
+        (lambda rows: (rows, rows + 100), lambda output: output[0], True),
+        (lambda rows: [row[:3] for row in rows], torch.stack, True),
+        (lambda rows: [rows, rows + 100], lambda output: output[0], False),  # two outputs, or two samples
+        (lambda rows: (rows, rows.sum()), lambda output: output[0], False),
+    ],
+)
+def test_predict_never_guesses_whether_items_are_samples(shape, first, is_clear):
+    class Shaped(Model):
+        def predict_step(self, batch):
+            return shape(batch)
+
+    with seed_warnings() as said:
+        outputs = evaluate("predict", FOUR, size=16, model=Shaped)[1]
+    rows = torch.cat(list(map(first, outputs)))[:, 0].tolist()
+    assert sorted(rows) == list(range(16))
+    assert (rows == sorted(rows), not said) == (is_clear, is_clear)
+
+
 def test_a_prediction_writer_gets_each_batch_under_its_own_number():
     class Writer(L.callbacks.BasePredictionWriter):
         def write_on_batch_end(self, host, module, prediction, indices, batch, batch_idx, dataloader_idx):

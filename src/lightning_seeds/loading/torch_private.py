@@ -142,5 +142,10 @@ def is_batch_norm(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._NormBase)
 
 
+def buffers_of(owner: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """Its own, and also those that are still None."""
+    return owner._buffers
+
+
 def is_saved_buffer(owner: torch.nn.Module, name: str) -> bool:
     return name not in owner._non_persistent_buffers_set

@@ -5,15 +5,24 @@ has a `batch_idx` of its own too, by which a step or a writer may name its files
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_seeds.errors import note
 from lightning_seeds.loading.readers import Reader
+from lightning_seeds.loading.torch_private import is_saved_buffer
 from lightning_seeds.plugin.logical import predictions
 from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.loops import turns
+from lightning_seeds.plugin.replicas import checksum, is_plain
+
+_MOVES_BUFFER = (
+    "Validation changes the buffer {}, and a device now validates for several ranks. If it does so from the "
+    "batches, as a quantisation observer does, the run depends on the number of devices. Switch that off in "
+    "on_validation_start."
+)
 
 
 class Evaluation:
@@ -21,9 +30,26 @@ class Evaluation:
 
     def __init__(self, trainer: Trainer, layout: Layout, warn: Callable[[str], None]) -> None:
         self._trainer, self._layout, self._warn = trainer, layout, warn
+        self._runs = 0
 
-    def running(self) -> contextlib.AbstractContextManager[None]:
-        return turns.scaled_sanity_check(self._trainer, self._layout.plays)
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        is_watched = self._layout.plays > 1 and self._trainer.state.fn == "fit" and self._runs < 2
+        self._runs += 1
+        before = self._saved_buffers() if is_watched else {}
+        with turns.scaled_sanity_check(self._trainer, self._layout.plays):
+            yield
+        for name, now in self._saved_buffers().items() if is_watched else ():
+            if before.get(name, now) != now:
+                self._warn(note(_MOVES_BUFFER.format(name), "validation changes a buffer"))
+
+    def _saved_buffers(self) -> dict[str, bytes]:
+        return {
+            f"{path}.{name}": checksum(buffer)
+            for path, owner in self._trainer.lightning_module.named_modules(prefix="self")
+            for name, buffer in owner.named_buffers(recurse=False)
+            if is_plain(buffer) and buffer.numel() and is_saved_buffer(owner, name)
+        }
 
     def place(self, readers: list[Reader], batch: int) -> tuple[int, int]:
         """The number that a batch has on its logical rank, and that rank's turn."""

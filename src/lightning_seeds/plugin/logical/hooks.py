@@ -8,7 +8,7 @@ import contextlib
 import dis
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -20,7 +20,7 @@ from lightning_seeds.plugin.loops.trainer import package_of
 from lightning_seeds.plugin.options import Onlooker
 from lightning_seeds.plugin.patches import unpatched
 
-START, END = "on_train_batch_start", "on_train_batch_end"
+START, ZERO_GRAD, END = "on_train_batch_start", "on_before_zero_grad", "on_train_batch_end"
 
 
 def _is_lightnings(trainer: Trainer, method: Any) -> bool:
@@ -29,9 +29,17 @@ def _is_lightnings(trainer: Trainer, method: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _loaded_names(code: CodeType) -> set[str]:
-    loads = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname)
-    names = {name for load in loads for name in (load if isinstance(load, tuple) else (load,))}
-    return names | set(code.co_cellvars)
+    """The variables that `code` reads, other than to pass them to the same hook of `super()`."""
+    names, follows_super, is_passing = set(code.co_cellvars), False, False
+    for step in dis.get_instructions(code):
+        if "LOAD_FAST" in step.opname and not is_passing:
+            names.update(step.argval if isinstance(step.argval, tuple) else (step.argval,))
+        elif step.opname.startswith("LOAD_") and step.argval == END:
+            is_passing, follows_super = follows_super, False
+        elif step.opname.startswith("CALL"):
+            is_passing = False
+        follows_super |= step.argval == "super"
+    return names
 
 
 def _reads_batch(method: Any, *, is_module: bool) -> bool:
@@ -44,13 +52,26 @@ def _reads_batch(method: Any, *, is_module: bool) -> bool:
     return bool(holders & _loaded_names(code))
 
 
+def _bodies(listener: Any) -> Iterator[Any]:
+    """Its `END`, and those of its base classes that this may reach through `super()`."""
+    method = unpatched(listener, END)
+    for base in (base for base in type(listener).__mro__ if END in vars(base)):
+        yield method
+        if "super" not in getattr(getattr(inspect.unwrap(method), "__code__", None), "co_names", ()):
+            return
+        method = getattr(super(base, listener), END, None)
+
+
 def batch_readers(trainer: Trainer) -> dict[str, Any]:
     """The listeners, by name, that are to get `END` for each logical rank."""
     return {
         name: listener
         for name, listener in moments.listeners(trainer).items()
-        if not (isinstance(listener, Onlooker) or _is_lightnings(trainer, unpatched(listener, END)))
-        if _reads_batch(unpatched(listener, END), is_module=name == moments.MODULE)
+        if not isinstance(listener, Onlooker)
+        if any(
+            not _is_lightnings(trainer, body) and _reads_batch(body, is_module=name == moments.MODULE)
+            for body in _bodies(listener)
+        )
     }
 
 
@@ -63,6 +84,23 @@ def further_starts(trainer: Trainer) -> Callable[[], contextlib.AbstractContextM
         and _is_lightnings(trainer, unpatched(listener, START))
     ]
     return lambda: listeners.wrapped(START, list(muted))
+
+
+def kept_by_step(module: Any, before: dict[str, Any]) -> dict[str, Any]:
+    """The attributes that a turn has set, as `self.last_logits = logits` does for a callback."""
+    return {name: value for name, value in vars(module).items() if value is not before.get(name)}
+
+
+@contextlib.contextmanager
+def as_kept(module: Any, kept: dict[str, Any], last: dict[str, Any]) -> Iterator[None]:
+    """Show what one turn has kept in place of what the last one has, unless a hook has changed that."""
+    own = vars(module)
+    shown = [name for name in kept.keys() & last.keys() if own.get(name) is last[name]]
+    own.update({name: kept[name] for name in shown})
+    try:
+        yield
+    finally:
+        own.update({name: last[name] for name in shown if own.get(name) is kept[name]})
 
 
 def runs_once(name: str) -> str:

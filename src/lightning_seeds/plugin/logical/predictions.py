@@ -1,5 +1,6 @@
 """Puts what `predict` returns into the order that it has without logical ranks."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,14 +29,38 @@ def _undealt(parts: list[Any], sizes: list[int]) -> list[Any]:
         columns = {key: _undealt([part[key] for part in parts], sizes) for key in first}
         if type(first) is dict:
             return [{key: column[n] for key, column in columns.items()} for n in range(len(parts))]
-    if isinstance(first, (tuple, list)) and first and all(len(part) == len(first) for part in parts):
-        try:
-            rows = zip(*(_undealt(list(column), sizes) for column in zip(*parts, strict=True)), strict=True)
-            return [getattr(type(first), "_make", type(first))(row) for row in rows]
-        except _NoRows:
-            pass  # it has an item for each sample, if anything
-    is_array = isinstance(first, (torch.Tensor, np.ndarray))
-    if not (type(first) in (tuple, list) or (is_array and first.ndim)) or list(map(len, parts)) != sizes:
+    if not isinstance(first, (tuple, list)):
+        return _by_sample(parts, sizes)
+    # It has an item for each output or for each sample. Where it could have either, a guess may mix them up.
+    readings = []
+    for read in (_by_output, _by_sample):
+        with contextlib.suppress(_NoRows):
+            readings.append(read(parts, sizes))
+    if len(readings) != 1:
+        raise _NoRows
+    return readings[0]
+
+
+def _by_output(parts: list[Any], sizes: list[int]) -> list[Any]:
+    first = parts[0]
+    if not first or any(len(part) != len(first) for part in parts):
+        raise _NoRows
+    rows = zip(*(_undealt(list(column), sizes) for column in zip(*parts, strict=True)), strict=True)
+    return [getattr(type(first), "_make", type(first))(row) for row in rows]
+
+
+def _has_samples(part: Any) -> bool:
+    """Samples are of one kind. A tuple holds them only as names do that `default_collate` has passed on."""
+    if isinstance(part, (torch.Tensor, np.ndarray)):
+        return part.ndim > 0
+    if type(part) is tuple:
+        return all(isinstance(item, (str, bytes, int, float)) for item in part)
+    return type(part) is list and len({(type(item), getattr(item, "ndim", 0)) for item in part}) == 1
+
+
+def _by_sample(parts: list[Any], sizes: list[int]) -> list[Any]:
+    first, is_array = parts[0], isinstance(parts[0], (torch.Tensor, np.ndarray))
+    if not all(map(_has_samples, parts)) or list(map(len, parts)) != sizes:
         raise _NoRows
     if is_array and any(part.shape[1:] != first.shape[1:] for part in parts):
         raise _NoRows

@@ -18,6 +18,7 @@ from lightning.pytorch import Trainer
 from lightning_seeds.plugin import listeners
 from lightning_seeds.plugin.logical import hooks
 from lightning_seeds.plugin.logical.buffers import Buffers
+from lightning_seeds.plugin.logical.gradient_mean import GradientMean
 from lightning_seeds.plugin.logical.gradient_sum import GradientSum
 from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.logical.watch import StepWatch
@@ -37,6 +38,7 @@ class _Round:
     moved: dict[int, Any] = field(default_factory=dict)  # on the device, for as long as they are needed
     steps: dict[int, ModelStep] = field(default_factory=dict)
     outputs: list[Any] = field(default_factory=list)
+    kept: list[dict[str, Any]] = field(default_factory=list)  # see `hooks.kept_by_step`
     is_finished: bool = False
 
 
@@ -57,6 +59,7 @@ class Turns:
         self.turn = self._batches = 0
         self._repeats_closure: bool | None = None  # the optimizer calls it twice, as LBFGS and SAM do
         self._sum: GradientSum | None = None
+        self._mean: GradientMean | None = None  # with neither, the strategy holds the gradients
 
     def _weights(self) -> Iterator[torch.Tensor]:
         return itertools.chain(self._trainer.lightning_module.parameters(), self._optimized())
@@ -72,6 +75,9 @@ class Turns:
         if self._layout.is_exact:
             self._sum = self._sum or GradientSum(self._layout.size, self._ddp and self._ddp.process_group)
             self._sum.note(self._weights())
+        elif strategies.keeps_whole_replicas(trainer):
+            self._mean = GradientMean(self._layout.plays, self._weights)
+        self._hears_zero_grad = self._layout.plays > 1 and bool(listeners.acting(trainer, hooks.ZERO_GRAD))
 
     def batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         trainer, plays = self._trainer, self._layout.plays
@@ -79,7 +85,7 @@ class Turns:
         watch = StepWatch(trainer, plays, self._warn) if plays > 1 and self._batches in _WATCHED else None
         self._round = _Round(turns.StepLogs(trainer), watch)
         if plays > 1:
-            self._buffers.begin()
+            self._buffers.before_hooks(0)
             fetcher = turns.RoundFetcher(fetcher, plays, self._round.loaded)
         readers = [(it, functools.partial(self._end_each, name)) for name, it in self._readers.items()]
         try:
@@ -99,14 +105,19 @@ class Turns:
         now, results = self._round, []
         if now.is_finished:
             self._repeats_closure, now.is_finished, now.watch = True, False, None
-            self._buffers.begin()
-        now.moved[0] = first
+        now.moved[0], now.kept, module = first, [], self._trainer.lightning_module
+        self._broadcast_buffers()
         for turn in range(self._layout.plays):
             self.turn = turn
             with contextlib.ExitStack() as stack:
                 if now.watch and self._is_last:
                     stack.enter_context(now.watch.last_turn())
+                before = dict(vars(module))
                 batch = self._begin_turn(stack)
+                if self._layout.plays > 1:
+                    self._buffers.before_step(turn)
+                if self._mean and turn:
+                    self._mean.set_aside()
                 if self._sum:
                     stack.enter_context(strategies.without_ddp(self._trainer))
                 elif not self._is_last:
@@ -114,6 +125,7 @@ class Turns:
                 results.append(step(batch))
                 del batch
             now.logs.note()
+            now.kept.append(hooks.kept_by_step(module, before) if self._readers else {})
         self._finish()
         now.logs.merge()
         now.outputs = [{} if result.loss is None else result.asdict() for result in results]
@@ -123,7 +135,7 @@ class Turns:
         """Enter the turn's seeds, and return its batch."""
         now, turn, model, trainer = self._round, self.turn, self._model(), self._trainer
         if turn:
-            self._buffers.next_turn()
+            self._buffers.before_hooks(turn)
         if turn in now.steps:
             stack.enter_context(model.go_on(now.steps[turn]))
         elif turn:
@@ -145,7 +157,8 @@ class Turns:
         self._repeats_closure = bool(self._repeats_closure)
 
     def zero_grad(self, run: Callable[[], None]) -> None:
-        if not self.turn:
+        """Where earlier turns' gradients are out of its way, it drops what this turn's step has left."""
+        if self._sum or self._mean or not self.turn:
             run()
 
     def before_zero_grad(self, run: Callable[[], None]) -> None:
@@ -155,7 +168,8 @@ class Turns:
                 watch.check_weights(
                     then_only=(weight for weight in self._optimized() if weight.requires_grad)
                 )
-            run()
+            with self._buffers.of_first_turn() if self._hears_zero_grad else contextlib.nullcontext():
+                run()
 
     def backward(self, backward: Callable[..., None], loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         if self._round.watch:
@@ -165,6 +179,9 @@ class Turns:
                 self._sum.begin(self._weights())
             backward(loss, *args, **kwargs)
             self._sum.add(is_last=self._is_last)
+        elif self._mean:
+            self._mean.before_backward()
+            backward(loss, *args, **kwargs)
         else:
             backward(loss / self._layout.plays, *args, **kwargs)
         if self._is_last:
@@ -179,10 +196,13 @@ class Turns:
             return
         self._round.is_finished = True
         self._buffers.end()
-        if self._sum:
-            self._sum.finish()
+        if gradients := self._sum or self._mean:
+            gradients.finish()
+        self._broadcast_buffers()
+
+    def _broadcast_buffers(self) -> None:
         if self._ddp and (self._sum or self._ddp.broadcast_buffers):
-            self._buffers.broadcast(self._ddp.process_group)
+            self._buffers.broadcast(self._ddp.process_group, caches_too=self._ddp.broadcast_buffers)
 
     def _end_each(self, name: str, run: Any, *args: Any) -> None:
         """Around one listener's on_train_batch_end."""
@@ -195,7 +215,14 @@ class Turns:
                 self._warn(hooks.runs_once(name))
                 break
             turns.attend_to(self._trainer, now.moved[turn])
-            with self._model().saved() if turn else contextlib.nullcontext():
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(
+                    hooks.as_kept(self._trainer.lightning_module, now.kept[turn], now.kept[-1])
+                )
+                if turn:
+                    stack.enter_context(self._model().saved())
+                if turn == 1 and now.watch:
+                    stack.enter_context(now.watch.repeating())
                 run.func(*head, outputs, now.moved[turn], number)
             now.logs.note()
         now.logs.merge()

@@ -7,6 +7,10 @@ from lightning_seeds.tools.trace.compare import OTHER_START, Mismatch
 
 _LAYOUT = ("world_size", "accumulate_grad_batches", "loader.batch_size")
 _MACHINE = ("device", "cpu", "threads", "precision", "torch", "strategy")
+_ANY_COUNT = (
+    "For one run on any number of devices, give both one batch_size, and SeedCallback one logical_ranks and "
+    "exact_weights=True."
+)
 _UNSEEDED = {
     "order": "Sort file lists, and let a sampler's order depend only on set_epoch and on generators.",
     "data": (
@@ -36,11 +40,10 @@ def fix_for(found: Mismatch, a: Mapping[str, Any], b: Mapping[str, Any]) -> str:
             *(name for name in {**a, **b} if name.startswith(("optimizer", "model.", "gradient")))
         ):
             return f"Use the same {changed}."
-        if layout or differing(*_MACHINE):
-            return (
-                f"Sums are rounded otherwise under another {layout or differing(*_MACHINE)}. Keep that the "
-                "same."
-            )
+        if layout or differing("devices", "exact_weights"):
+            return f"The gradients are summed in another order. {_ANY_COUNT}"
+        if differing(*_MACHINE):
+            return f"Sums are rounded otherwise under another {differing(*_MACHINE)}. Keep that the same."
         if not (a.get("deterministic") and b.get("deterministic")) and a.get("device") != "cpu":
             return "Pass Trainer(deterministic=True). If they still differ, the model's code has changed."
         return (
@@ -49,7 +52,7 @@ def fix_for(found: Mismatch, a: Mapping[str, Any], b: Mapping[str, Any]) -> str:
     if not has_plugin:
         return "Add SeedCallback() to the Trainer's callbacks, and call seed_everything."
     if layout and found.cause == "draws":
-        return f"The model draws for each rank and batch, so keep {layout} the same."
+        return f"The model draws for each rank and batch, so keep {layout} the same. {_ANY_COUNT}"
     if layout:
         return (
             "Keep batch_size times ranks times accumulate_grad_batches the same. An epoch's last step is "
