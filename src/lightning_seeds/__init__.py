@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from lightning_seeds.plugin.callback import SeedCallback
     from lightning_seeds.plugin.mixin import SeededDataMixin, SeededDataModule
     from lightning_seeds.tools.audit.run import audit
-    from lightning_seeds.tools.replay import replay
+    from lightning_seeds.tools.replay.call import replay
     from lightning_seeds.tools.trace.callback import TraceCallback
     from lightning_seeds.tools.trace.diff import diff
 
@@ -43,7 +43,7 @@ _ON_FIRST_USE = {
     "TraceCallback": "tools.trace.callback",
     "audit": "tools.audit.run",
     "diff": "tools.trace.diff",
-    "replay": "tools.replay",
+    "replay": "tools.replay.call",
 }
 
 if not TYPE_CHECKING:

@@ -64,6 +64,10 @@ def _closed(cls: type) -> bool:
         return True
     if package_of(cls) == "lightning_seeds":
         return not cls.__module__.startswith("lightning_seeds.demo")
+    return is_trainer(cls)
+
+
+def is_trainer(cls: type) -> bool:
     return any(b.__name__ == "Trainer" and package_of(b).endswith("lightning") for b in cls.__mro__)
 
 

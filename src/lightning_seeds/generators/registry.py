@@ -26,7 +26,7 @@ class Structure(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """The arguments of `register_adapter`, and two more that only the built-in adapters use."""
+    """The arguments of `register_adapter`, and some more that only the built-in adapters use."""
 
     target: type | str
     seed: Callable[[Any, int], object] | None = None
@@ -41,6 +41,11 @@ class Adapter:
     given_seed: Callable[[Any], Any] | None = None
     # Called with the object and the number of data-parallel ranks.
     structure: Callable[[Any, int], Structure] | None = None
+    is_elastic: bool = False  # an iterable that shares itself out among any ranks and workers
+    # These two are for an iterable whose workers are dealt to logical ranks. The first makes a worker's copy
+    # heed its worker info alone. The second gives the user's code by which it still shards by rank, or None.
+    deal: Callable[[Any], None] | None = None
+    rank_code: Callable[[Any], str | None] | None = None
 
 
 _ADAPTERS: dict[type | str, Adapter] = {}

@@ -144,6 +144,7 @@ class Search:
     vacant: list[str] = field(default_factory=list)  # paths that a pattern may name in advance
     notes: list[str] = field(default_factory=list)
     iterables: list[tuple[str, Any]] = field(default_factory=list)
+    adapted: list[tuple[Any, Adapter]] = field(default_factory=list)  # other than generators
     keep_epoch: list[Any] = field(default_factory=list)  # objects whose `set_epoch` must not be called
     needs_fast_forward: bool = False  # a dataset's state is not exact
     loader_needs_fast_forward: bool = False  # and nor is that of its loader
@@ -211,6 +212,7 @@ class Search:
     def _adapt(self, node: _Node, adapter: Adapter) -> _Node:
         obj = node.edge.value
         self.needs_fast_forward |= adapter.replay
+        self.adapted += [] if adapter.get_state else [(obj, adapter)]
         structure = adapter.structure(obj, self.ranks) if adapter.structure else Structure()
         self.loader_needs_fast_forward |= adapter.replay and not structure.loader_resumes
         library = node.holders[0].path if node.holders else ""

@@ -22,7 +22,7 @@ def global_batch_size(reader: Reader) -> int | None:
 def describe(reader: Reader, cursor: Cursor) -> LoaderState:
     loader, order, loader_id = reader.loader, reader.order, reader.loader_id
     dataset = loader.dataset if isinstance(loader, DataLoader) else loader
-    per_rank = order is None or order.per_rank
+    per_rank, workers = order is None or order.per_rank, reader.workers
     split = None
     if isinstance(dataset, Subset):
         split = digest(list(map(plain_index, itertools.islice(dataset.indices, 1024)))).hex()
@@ -32,16 +32,18 @@ def describe(reader: Reader, cursor: Cursor) -> LoaderState:
         length=None if order is None else length_of(dataset),
         split=split,
         global_batch_size=global_batch_size(reader),
-        world_size=loader_id.world_size,
+        world_size=loader_id.devices if workers and not reader.is_dealt else loader_id.world_size,
         per_rank=per_rank,
         shuffled=None if order is None else order.shuffled,
-        workers=max(1, reader.num_workers) if order is None else None,
+        workers=max(1, workers.count) if workers else None,
         cursor=Cursor() if per_rank else cursor,
         own_cursors={str(loader_id.rank): cursor} if per_rank else {},
         members=now.members if now and first and now.members == first.members else None,
         order=now.order if now and first and now.order == first.order else None,
         is_opaque=reader.is_opaque,
         pass_length=None if order is None else order.last_length,
+        logical_workers=workers,
+        dealt_on=loader_id.devices if reader.is_dealt else None,
     )
 
 
@@ -89,6 +91,12 @@ def layout_changes(saved: LoaderState, reader: Reader, *, is_traded: bool = Fals
                 "until the epoch ends, or resume from an epoch-end checkpoint."
             )
             return
+    if saved.dealt_on and not now.dealt_on:
+        yield (
+            f"it was saved within an epoch, when the workers of the {reader.loader_id} were dealt to logical "
+            f"ranks. Pass SeedCallback(logical_ranks={saved.world_size}), or resume from an "
+            "epoch-end checkpoint."
+        )
     done = saved.cursor_of(reader.loader_id.rank).offset
     if done and now.pass_length and saved.pass_length == now.pass_length + done and not is_traded:
         yield (

@@ -11,8 +11,9 @@ from lightning_seeds.errors import SeedError, cause_of, note
 from lightning_seeds.generators.registry import adapter_for
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading import compatibility, continuation, stored, torch_private
+from lightning_seeds.loading.devices import Devices
 from lightning_seeds.loading.epoch import Epoch, place_after
-from lightning_seeds.loading.iterable_reader import IterableReader
+from lightning_seeds.loading.iterable.reader import IterableReader
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.passes import Failed, Pass
 from lightning_seeds.loading.readers import MapReader, Reader
@@ -92,6 +93,7 @@ class LoaderDriver:
         self.original, self.settings, self.loader_id = loader, settings, loader_id
         self.reader = _reader_for(loader, settings, loader_id, warn)
         self.clock: Callable[[], int] | None = None
+        self.devices: Callable[[], Devices | None] = lambda: None  # those that take a pass that starts now
         self.is_explicit = False  # the user made it, with `seed_loader`
         self._number, self._epoch = 0, Epoch(self.reader, self._varied(0))
         self._is_open = False  # an owner has opened `_epoch`, and has not ended it
@@ -113,7 +115,15 @@ class LoaderDriver:
     ) -> None:
         """The next pass begins epoch `number`, after `done` batches. See `Epoch` for the rest."""
         self._earlier_tail, self._earlier_witness = self._latest_tail(), self._latest_witness()
-        self._epoch = Epoch(self.reader, self._varied(number), done, cursor, cycles=cycles, history=history)
+        self._epoch = Epoch(
+            self.reader,
+            self._varied(number),
+            done,
+            cursor,
+            cycles=cycles,
+            history=history,
+            devices=self.devices(),
+        )
         self._number, self._is_open = number, True
 
     def seek(self) -> list[Any]:
@@ -135,7 +145,8 @@ class LoaderDriver:
             self.open_epoch(self._number + 1)
         epoch = self._epoch
         if self.clock and not (self._is_open and (epoch.has_run_out or not epoch.has_begun)):
-            epoch = Epoch(self.reader, self._varied(self.clock()))
+            devices = None if self.loader_id.stage == "train" else self.devices()
+            epoch = Epoch(self.reader, self._varied(self.clock()), devices=devices)
         batches = Pass(epoch.next_pass(), self.reader.__len__)
         if epoch is self._epoch or self.loader_id.stage != "train":  # evaluation opens no epochs
             self._passes.add(batches)
@@ -189,12 +200,13 @@ class LoaderDriver:
                 "left out so that the checkpoint loads with weights_only=True, and a resume reads the epoch "
                 "again."
             )
-            cursor = Cursor(witness=cursor.witness)
+            cursor = Cursor(witness=cursor.witness, is_collated_purely=cursor.is_collated_purely)
         seen, order = reader.observed, reader.order
         cursor = dataclasses.replace(
             cursor,
             remembers=seen.remembers,
             keeps_iterator=seen.keeps_iterator,
+            even_for=seen.even_for,
             sampler_numbers=None if order is None or order.runner.is_stock else order.runner.first_numbers,
         )
         return compatibility.describe(reader, cursor.sealed())
@@ -264,6 +276,7 @@ class LoaderDriver:
         be read from its start. `verifies`: test the witness of the pass under way.
         """
         reader, cursor = self.reader, saved.cursor_of(self.loader_id.rank)
+        reader.observed.even_for = saved.even_for() if reader.order is None else None
         witness = cursor.witness if verifies and not cursor.keeps_iterator else None
         if witness and not continuation.has_same_batches(saved, reader):
             continuation.read_again(saved, witness, reader, may_be_changed=False)
@@ -286,7 +299,8 @@ class LoaderDriver:
             if not ((cursor.cycle or is_own) and reader.can_skip(cursor.within)):
                 self._read_one(cursor.tail)
             self._earlier_tail, self._epoch = cursor.tail, Epoch(reader, self._varied(self._number))
-        return Cursor(cursor.cycle, cursor.offset, cursor.opening, cursor.within, witness=witness)
+        position = cursor.cycle, cursor.offset, cursor.opening, cursor.within
+        return Cursor(*position, witness=witness, is_collated_purely=cursor.is_collated_purely)
 
     def _read_one(self, at: Tail) -> None:
         """Read a batch again for what that does to the dataset."""

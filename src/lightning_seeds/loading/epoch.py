@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
+from lightning_seeds.loading.devices import Devices
 from lightning_seeds.loading.passes import Failed
-from lightning_seeds.loading.readers import Reader, Rounds
+from lightning_seeds.loading.readers import PassPlan, Reader, Rounds
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.loading.state import Cursor, PassCursor, Tail, Witness
 from lightning_seeds.loading.witness import OTHER_ORDER, OTHER_VALUES, Excerpt, Place, Seen, place_of
@@ -39,7 +40,8 @@ class Epoch:
 
     It starts after `done` batches, through `cursor` if that helps. `cycles` says that the loader is started
     again whenever it runs out, as a short one among several is. Where a device plays several logical
-    ranks, the counts are those of one of them, and so is the witness.
+    ranks, the counts are those of one of them, and so is the witness. `devices` is given if they all take
+    this epoch.
     """
 
     def __init__(
@@ -51,9 +53,10 @@ class Epoch:
         *,
         cycles: bool = False,
         history: int = 1,
+        devices: Devices | None = None,
     ) -> None:
         self._reader, self._epoch, self._cycles, self._history = reader, epoch, cycles, history
-        self.count = done
+        self._plan, self.count = PassPlan(devices), done
         self.has_begun = self.has_run_out = False
         self._cycle, self._offset = -1, 0
         self._start = (cursor or Cursor()) if done else None  # until the first pass has gone there
@@ -110,9 +113,10 @@ class Epoch:
         self._resumed = rest
         return ()
 
-    def _read_from_start(self) -> Rounds:
+    def _read_from_start(self, unread: int = 0, *, collates: bool = True) -> Rounds:
         self._cycle, self._offset = self._cycle + 1, 0
-        return self._reader.rounds(self._epoch, self._cycle)
+        plan = self._plan._replace(unread=unread, collates=collates)
+        return self._reader.rounds(self._epoch, self._cycle, plan=plan)
 
     def _skip_to(self, start: Cursor) -> Rounds | None:
         """The batches after `start`, if the reader can get there without reading those before."""
@@ -129,7 +133,7 @@ class Epoch:
             return None
         self._recent[done] = _Done(self._cycle, self._offset, start.within)
         if reader.order is None or self._expected is None:  # an iterable's workers check their own cursors
-            return reader.rounds(self._epoch, self._cycle, self._offset, start.within)
+            return reader.rounds(self._epoch, self._cycle, self._offset, start.within, self._plan)
         # A worker's first batch cannot show that it remembers. Until one has given two, all are read again.
         first = self._offset - 1 if self._offset > reader.num_workers else 0
         batches = reader.rounds(self._epoch, self._cycle, first, start.within)
@@ -139,10 +143,10 @@ class Epoch:
         return batches
 
     def _fast_forward(self, start: Cursor) -> Rounds:
-        """Read the batches that were done, and drop them."""
+        """Read the batches that were done, and drop them. An iterable's workers send only the last."""
         loader_id, left = self._reader.loader_id, self.count
         last: tuple[Any, PassCursor | None] = None, None
-        batches = self._read_from_start()
+        batches = self._read_from_start(left - 1, collates=not start.is_collated_purely)
         with tqdm(
             total=left, desc=f"Replaying the {loader_id}", unit="batch", disable=loader_id.rank > 0
         ) as bar:
@@ -154,7 +158,7 @@ class Epoch:
                     last, left, self._offset = (item[0][0], item[1]), left - 1, self._offset + 1
                     bar.update()
                 elif self._cycles and self._offset:
-                    batches = self._read_from_start()
+                    batches = self._read_from_start(left - 1, collates=not start.is_collated_purely)
                 else:
                     break
         self._compare_opening(start)
@@ -177,7 +181,8 @@ class Epoch:
             return Cursor()
         cycle, offset, within, _ = self._recent[count]
         opening = self._reader.openings.get((self._epoch, cycle))
-        return Cursor(cycle, offset, opening, within, witness=self.witness(count))
+        is_pure = self._reader.order is None and not self._reader.observed.collating_matters
+        return Cursor(cycle, offset, opening, within, witness=self.witness(count), is_collated_purely=is_pure)
 
     def last_witness(self) -> Witness | None:
         """Of the latest batch, if a later epoch can read that one again and may depend on it."""

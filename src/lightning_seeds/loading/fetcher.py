@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch.utils.data import get_worker_info
+
 from lightning_seeds.generators.generator_set import GeneratorSet, SearchContext
 from lightning_seeds.generators.naming import state_digest
 from lightning_seeds.loading.loader_id import LoaderId
@@ -36,7 +38,8 @@ class Fetcher(ABC):
             search_context,
             loader_id,
         )
-        self.worker: int | None = None
+        self.worker: int | None = None  # among those of its rank
+        self.is_dealt = False  # its worker info counts the workers of all ranks
         self.batches_to_watch = 0  # for so many more batches, `FetchResult.drawn` is filled in
 
     @abstractmethod
@@ -52,8 +55,9 @@ class Fetcher(ABC):
         if not self.sets:
             self.search()
         if init:
+            info = get_worker_info()
             before = {s.path: state_digest(s) for generators in self.sets for s in generators.listed}
-            init(worker)
+            init(info.id if info else worker)
             self.after_init(before)
 
     def after_init(self, before: dict[str, bytes | None]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
-from lightning_seeds.errors import SeedError, Warner, nearest
+from lightning_seeds.errors import SeedError, Warner, check_count, nearest
 from lightning_seeds.generators.relations import Relations
 from lightning_seeds.generators.settings import Settings, check_scopes, check_streams, refuse_unmatched
 from lightning_seeds.keys.tree import check_seed
@@ -18,7 +18,7 @@ from lightning_seeds.loading.continuation import is_restored_by_user
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.loader_id import STAGES, LoaderId
 from lightning_seeds.loading.sequences import unchanged
-from lightning_seeds.loading.state import Cursor, DataState
+from lightning_seeds.loading.state import Cursor, DataState, LogicalWorkers
 from lightning_seeds.loading.views import View
 
 
@@ -42,7 +42,7 @@ class SeededLoader:
         if driver.clock:  # pickled along with its Trainer
             return unchanged, (driver.original,)
         made_from = driver.original, driver.settings, driver.loader_id, driver.reader.relations
-        return _rebuild, (*made_from, driver.is_explicit, driver.upcoming())
+        return _rebuild, (*made_from, driver.is_explicit, driver.upcoming(), driver.reader.workers)
 
     def __copy__(self) -> Any:
         make, (original, *others) = self.__reduce_ex__(None)
@@ -70,6 +70,8 @@ class SeededLoader:
             raise SeedError(f"The state is that of another loader. Pass name={min(state.loaders)!r}.")
         driver.meet(saved)
         epoch, done = state.epoch, state.batches
+        if workers := saved.workers_then():
+            driver.reader.inherit(workers, is_within_epoch=done > 0)
         changes = [*state.seed_changes(driver.settings), *driver.data_changes(saved)]
         changes += driver.layout_changes(saved) if done else ()
         if changes:
@@ -187,6 +189,12 @@ def unwrap(loader: Any) -> Any:
     return driver.original if (driver := driver_of(loader)) else loader
 
 
+def workers_of(loader: object) -> int | None:
+    """The `logical_workers` that `seed_loader` was given."""
+    driver = driver_of(loader)
+    return driver.loader_id.workers if driver and driver.is_explicit else None
+
+
 def settings_for(loader: object, ours: Settings) -> Settings:
     """A run's settings for one of its loaders, which may come from `seed_loader` with scopes of its own."""
     if (driver := driver_of(loader)) is None:
@@ -207,10 +215,13 @@ def _rebuild(
     relations: Relations,
     is_explicit: bool,
     upcoming: tuple[int, int, Cursor],
+    workers: LogicalWorkers | None,
 ) -> SeededLoader:
     driver = LoaderDriver(loader, settings, loader_id, Warner(loader_id.rank))
     driver.is_explicit = is_explicit
     vars(driver.reader.relations).update(vars(relations))
+    if workers:
+        driver.reader.inherit(workers, is_within_epoch=False)
     driver.open_epoch(*upcoming)
     return seeded_loader(driver)
 
@@ -233,6 +244,7 @@ def seed_loader(
     rank: int | None = None,
     world_size: int | None = None,
     shard: bool = True,
+    logical_workers: int | None = None,
 ) -> SeededLoader:
     """Seed a loader for plain PyTorch or Fabric. It yields the batches that a Trainer with this seed would.
 
@@ -251,6 +263,7 @@ def seed_loader(
         name: The loader's position or key among those of its stage.
         rank: The data-parallel rank. Pass it with `world_size`; by default both come from torch.distributed.
         shard: False if the dataset already holds only this rank's samples.
+        logical_workers: As for `SeedCallback`.
     """
     settings = Settings(check_seed(seed), check_streams(streams), check_scopes(scopes))
     if stage not in STAGES:
@@ -263,7 +276,9 @@ def seed_loader(
         )
     if not isinstance(loader, Iterable):
         raise SeedError(f"seed_loader got a {type(loader).__name__}. Wrap the dataset in a DataLoader first.")
-    loader_id = LoaderId(stage, str(name), rank, world_size, shard)
+    if logical_workers is not None:
+        check_count("logical_workers", logical_workers, 1)
+    loader_id = LoaderId(stage, str(name), rank, world_size, shard, workers=logical_workers)
     driver = LoaderDriver(unwrap(loader), settings, loader_id, Warner(rank))
     driver.is_explicit = True
     driver.reader.rows()  # as it was built, which is how a resumed run will see it

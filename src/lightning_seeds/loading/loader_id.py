@@ -20,6 +20,8 @@ class LoaderId:
     # A device may play several logical ranks. `rank` is then the first of them, and `world_size` counts all.
     plays: int = 1
     pads: bool = True  # whether samples are repeated to give each rank as many
+    is_logical: bool = False  # the user has asked for `world_size` ranks, whatever the devices
+    workers: int | None = None  # the logical workers of an iterable, if the user has asked for a number
 
     @property
     def devices(self) -> int:

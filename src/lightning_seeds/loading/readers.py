@@ -7,7 +7,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import DataLoader
 
@@ -16,16 +16,18 @@ from lightning_seeds.generators.generator_set import SearchContext
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.relations import Relations
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.loading import map_fetcher, shuffles
+from lightning_seeds.loading import map_fetcher
 from lightning_seeds.loading.dealing import Step
+from lightning_seeds.loading.devices import Devices
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
+from lightning_seeds.loading.iterable import shuffles
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.order import Openings, Order
 from lightning_seeds.loading.passes import Failed, surviving
 from lightning_seeds.loading.rows import Rows
 from lightning_seeds.loading.sequences import unchanged
-from lightning_seeds.loading.state import PassCursor
-from lightning_seeds.loading.workers import Workers
+from lightning_seeds.loading.state import LogicalWorkers, PassCursor
+from lightning_seeds.loading.workers import Processes, Workers
 
 T = TypeVar("T")
 
@@ -35,6 +37,17 @@ _WATCHED_BATCHES = 4
 Batches = Generator[tuple[Any, PassCursor | None], None, None]
 # The same, with a batch for each logical rank that the device plays.
 Rounds = Generator[tuple[list[Any], PassCursor | None], None, None]
+
+
+class PassPlan(NamedTuple):
+    """What the taker of a pass knows about it. Only an iterable's reader needs that."""
+
+    devices: Devices | None = None  # if all of them take it
+    unread: int = 0  # so many rounds at its start are dropped, and may come as None
+    collates: bool = True  # those rounds too
+
+
+WHOLE = PassPlan()
 
 
 @dataclass
@@ -47,11 +60,14 @@ class Observed:
     doubt_if_globals_are_drawn: str | None = None
     # By worker, from an iterable's first pass.
     shards: dict[int, shuffles.Shard] = field(default_factory=dict)
+    order_is_checked: bool = False  # by those
     indices: list[list[Any]] = field(default_factory=list)  # of each batch of `predict`, for its writers
     step: Step | None = None  # of the latest round
     pulled: int = 0  # batches that a subclass has taken from beneath it
-    remembers: bool = False  # these two are as in `Cursor`
+    remembers: bool = False  # these three are as in `Cursor`
     keeps_iterator: bool = False
+    even_for: int | None = None
+    collating_matters: bool = False
     first_rows: Rows | None = None
     rows: Rows | None = None  # since the latest pass began
 
@@ -61,6 +77,7 @@ class Reader(ABC):
 
     order: Order | None = None  # of a map-style loader
     is_opaque = False  # we cannot do the loader's work, and iterate it as it is
+    is_dealt = False  # an iterable's workers are dealt to the logical ranks
 
     def __init__(
         self, loader: Any, settings: Settings, loader_id: LoaderId, warn: Callable[[str], None]
@@ -86,22 +103,43 @@ class Reader(ABC):
         """A fetcher for the dataset as it is now."""
 
     @abstractmethod
-    def read(self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None) -> Batches:
+    def read(
+        self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
+    ) -> Batches:
         """The batches after the first `skip` rounds, where `cursor` stands."""
 
-    def rounds(self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None) -> Rounds:
-        batches = self.read(epoch, cycle, skip, cursor)
-        while taken := list(itertools.islice(batches, self.loader_id.plays)):
+    def rounds(
+        self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
+    ) -> Rounds:
+        batches, plays = self.read(epoch, cycle, skip, cursor, plan), self.loader_id.plays
+        is_training = self.loader_id.stage == "train"
+        # Lightning takes these one by one, and whether there is another may depend on the step before.
+        size = 1 if self.is_dealt and not is_training else plays
+        while taken := list(itertools.islice(batches, size)):
+            if len(taken) < size and is_training and self.is_elastic:
+                self.warn(f"Its last batches were left, as they are too few for a step of {plays}.")
+                return
             yield [batch for batch, _ in taken], taken[-1][1]
 
     @property
     def undivided(self) -> str | None:
         """Why a device's share of this loader cannot be divided among logical ranks, if it cannot."""
-        if self.order is None:
-            return "is iterable"
-        if self.order.world_size != self.loader_id.world_size:
+        if self.order is not None and self.order.world_size != self.loader_id.world_size:
             return "is shared out by code of its own, or not at all, as under use_distributed_sampler=False"
         return None
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether it is an iterable that its library shares out among any ranks and workers."""
+        return False
+
+    @property
+    def workers(self) -> LogicalWorkers | None:
+        """Those that an iterable is read by, whatever processes run them."""
+        return None
+
+    def inherit(self, saved: LogicalWorkers, *, is_within_epoch: bool) -> None:  # noqa: B027
+        """Go on with the workers of a saved state, if the batches would change otherwise."""
 
     def can_skip(self, cursor: PassCursor | None) -> bool:
         """Whether `read` can start in the middle, given `cursor`."""
@@ -115,13 +153,20 @@ class Reader(ABC):
         """Called once an epoch's passes have been closed."""
 
     @property
+    def processes(self) -> Processes:
+        loader = self.loader
+        if not (self.torch_loader and loader.num_workers):
+            return Processes()
+        return Processes(loader.num_workers, bool(loader.persistent_workers), loader.prefetch_factor or 2)
+
+    @property
     def num_workers(self) -> int:
-        return self.loader.num_workers if self.torch_loader else 0
+        return self.processes.size
 
     @property
     def outlives_pass(self) -> bool:
         """Whether the next pass reads the same copy of the dataset as this one."""
-        return not self.num_workers or bool(self.loader.persistent_workers)
+        return not self.num_workers or self.processes.are_persistent
 
     @property
     def may_remember_passes(self) -> bool:
@@ -179,7 +224,7 @@ class Reader(ABC):
         for text in notes:
             self.warn(text)
 
-    def _receive(self, result: FetchResult) -> None:
+    def receive(self, result: FetchResult) -> None:
         self._say(result.notes)
         if result.drawn:
             self.observed.drawn |= result.drawn
@@ -190,10 +235,15 @@ class Reader(ABC):
 
     @contextlib.contextmanager
     def _running(
-        self, requests: Iterator[Any], first: tuple[int, int], prepare: Callable[[Any], None] = unchanged
+        self,
+        requests: Iterator[Any],
+        first: tuple[int, int],
+        prepare: Callable[[Any], None],
+        processes: Processes,
     ) -> Iterator[Iterator[Any]]:
         """Each request's `FetchResult` or `Failed`. A second pass at the same time gets its own workers."""
-        workers = self._persistent if self._persistent and not self._persistent.busy else None
+        kept = self._persistent if processes.are_persistent else None
+        workers = kept if kept and not kept.busy else None
         fetcher = workers.fetcher if workers else self.fetcher()
         prepare(fetcher)
         if self.loader_id.stage == "predict" or self.observed.doubt_if_globals_are_drawn:
@@ -201,11 +251,8 @@ class Reader(ABC):
         if self.observed.is_watching_draws and not self.observed.drawn:
             fetcher.batches_to_watch = sys.maxsize
         self._say(fetcher.search_context.take_notes())
-        if not (self.torch_loader and (self.loader.num_workers or self.loader.pin_memory)):
-            yield surviving(map(fetcher.fetch, requests))
-            return
-        workers = workers or Workers(self.loader, fetcher, first)
-        if self._persistent is None and self.num_workers and self.loader.persistent_workers:
+        workers = workers or Workers(self.loader if self.torch_loader else None, fetcher, first, processes)
+        if self._persistent is None and processes.are_persistent:
             self._persistent = workers
         workers.busy = True
         try:
@@ -247,7 +294,9 @@ class MapReader(Reader):
             per_rank=self.order.per_rank,
         )
 
-    def read(self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None) -> Batches:
+    def read(
+        self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
+    ) -> Batches:
         self.observed.indices, self.observed.rows = [], None
         yield from self.read_steps(epoch, cycle, skip, self.order.steps(epoch, cycle, skip, self.warn))
 
@@ -261,14 +310,14 @@ class MapReader(Reader):
                     sent.append((step, turn))
                     yield map_fetcher.MapRequest(epoch, cycle, number, Step(indices, repeats), turn)
 
-        with self._running(requests(), (epoch, cycle)) as results:
+        with self._running(requests(), (epoch, cycle), unchanged, self.processes) as results:
             for result in results:
                 step, turn = sent.popleft() if sent else (None, 0)  # or the sampler has raised
                 self.observed.step = step
                 if step and self.loader_id.stage == "predict":
                     self.observed.indices.append(step.each()[turn].indices)
                 if type(result) is not Failed:
-                    self._receive(result)
+                    self.receive(result)
                 yield result if type(result) is Failed else result.batch, None
 
     def rebuild(self, epoch: int, cycle: int, number: int) -> tuple[list[Any], Any]:

@@ -40,6 +40,23 @@ class IterableCursor:
 
 
 @dataclass(frozen=True)
+class DealtCursor:
+    """The same for each logical rank of a device, where the workers are dealt to those."""
+
+    ranks: dict[str, IterableCursor]
+
+
+@dataclass(frozen=True)
+class LogicalWorkers:
+    """The workers that each rank reads an iterable with."""
+
+    count: int  # with none, the dataset itself is read, in the main process
+    is_persistent: bool
+    prefetch: int
+    is_inherited: bool = False  # from a checkpoint, in place of the loader's own
+
+
+@dataclass(frozen=True)
 class OwnPosition:
     """The `state_dict` of an iterable's loader, after a batch."""
 
@@ -53,11 +70,20 @@ class OwnPosition:
 class SubclassCursor:
     """Where a DataLoader subclass stands that gives one batch for each that it takes."""
 
-    inner: IterableCursor | None
+    inner: IterableCursor | DealtCursor | None
     own: OwnPosition | None = optional()
 
 
-PassCursor = IterableCursor | SubclassCursor
+PassCursor = IterableCursor | DealtCursor | SubclassCursor
+
+
+def _joined(parts: list[PassCursor | None], ranks: int) -> PassCursor | None:
+    """One cursor for all `ranks` from those of the devices. None if a rank's is missing."""
+    if outer := [part for part in parts if isinstance(part, SubclassCursor)]:
+        inner = _joined([part.inner for part in outer], ranks)
+        return SubclassCursor(inner) if isinstance(inner, DealtCursor) else None
+    found = {rank: own for part in parts if isinstance(part, DealtCursor) for rank, own in part.ranks.items()}
+    return DealtCursor(found) if len(found) == ranks else None
 
 
 @dataclass(frozen=True)
@@ -98,6 +124,8 @@ class Cursor:
     # Release 0.1.0 saved none of the following.
     witness: Witness | None = optional()
     sampler_numbers: dict[str, int] | None = optional()  # see `SamplerRunner.first_numbers`
+    is_collated_purely: bool = optional(False)  # a fast-forward need not collate: see `CollateWatch`
+    even_for: int | None = optional()  # no pass so far had a worker end before so many batches
     seal: str | None = optional()  # of `within` and `tail`, since only their owner knows a state's keys
 
     def __post_init__(self) -> None:
@@ -134,6 +162,8 @@ class LoaderState:
     order: str | None = optional()
     is_opaque: bool | None = optional()  # it was iterated as it is, since we cannot do its work
     pass_length: int | None = optional()  # in batches, of a custom sampler
+    logical_workers: LogicalWorkers | None = optional()  # of an iterable
+    dealt_on: int | None = optional()  # the number of devices, if those workers are dealt to logical ranks
 
     def __post_init__(self) -> None:
         for cursor in (self.cursor, *self.own_cursors.values()):
@@ -141,7 +171,36 @@ class LoaderState:
 
     def cursor_of(self, rank: int) -> Cursor:
         """A rank that has none is fast-forwarded."""
-        return self.own_cursors.get(str(rank), self.cursor)
+        own, everyone = self.own_cursors.get(str(rank)), list(self.own_cursors.values())
+        if not (self.dealt_on and everyone):
+            return own or self.cursor
+        # The devices may have changed, and must all take the same way.
+        first, is_whole = everyone[0], len(everyone) == self.dealt_on
+        tails = _joined([cursor.tail.within for cursor in everyone if cursor.tail], self.world_size)
+        return Cursor(
+            first.cycle,
+            first.offset,
+            own.opening if own else None,
+            _joined([cursor.within for cursor in everyone], self.world_size),
+            first.tail and dataclasses.replace(first.tail, within=tails),
+            any(cursor.remembers for cursor in everyone),
+            first.keeps_iterator,
+            own.witness if own else None,
+            is_collated_purely=is_whole and all(cursor.is_collated_purely for cursor in everyone),
+        )
+
+    def even_for(self) -> int | None:
+        """That of all ranks. It is 0 where it is not on record."""
+        if not self.logical_workers or len(self.own_cursors) != (self.dealt_on or self.world_size):
+            return 0
+        return min((c.even_for for c in self.own_cursors.values() if c.even_for is not None), default=None)
+
+    def workers_then(self) -> LogicalWorkers | None:
+        """Release 0.1.0 saved their count alone. A dataset that went on shows that they were persistent."""
+        if self.logical_workers or not self.workers:
+            return self.logical_workers
+        has_gone_on = any(cursor.remembers or cursor.tail for cursor in self.own_cursors.values())
+        return LogicalWorkers(self.workers, has_gone_on, 2)
 
 
 @dataclass(frozen=True)

@@ -25,13 +25,21 @@ from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.contents import content_digest
 from lightning_seeds.loading.fetcher import Fetcher
-from lightning_seeds.loading.iterable_fetcher import IterableFetcher, has_own_state, load_own_state
+from lightning_seeds.loading.iterable.fetcher import IterableFetcher, has_own_state, load_own_state
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.order import Order
 from lightning_seeds.loading.passes import Failed, Pass, surviving
-from lightning_seeds.loading.readers import Batches, Reader
+from lightning_seeds.loading.readers import WHOLE, Batches, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of
-from lightning_seeds.loading.state import IterableCursor, OwnPosition, PassCursor, SubclassCursor
+from lightning_seeds.loading.state import (
+    DealtCursor,
+    IterableCursor,
+    LogicalWorkers,
+    OwnPosition,
+    PassCursor,
+    SubclassCursor,
+)
+from lightning_seeds.loading.workers import Processes
 
 _STOCK_ATTRIBUTES = frozenset(vars(DataLoader([0]))) - {"generator"}  # type: ignore[arg-type]
 _END = object()
@@ -71,7 +79,8 @@ class _Supply:
     epoch: int
     cycle: int
     pulled: int  # batches, counting those that were skipped
-    cursor: IterableCursor | None
+    cursor: IterableCursor | DealtCursor | None
+    plan: PassPlan = WHOLE
     own_state: Any = None  # the latest of the loader's own
     thread: threading.Thread = field(default_factory=threading.current_thread)
     laps: int = 0  # how many iterators it has asked for
@@ -116,10 +125,11 @@ class SubclassReader(Reader):
         super().__init__(inner.loader, inner.settings, inner.loader_id, inner.warn)
         self.inner, self.order, self.openings = inner, inner.order, inner.openings
         self.relations, self.observed = inner.relations, inner.observed
+        self.is_dealt = inner.is_dealt
         self._name = type(self.loader).__name__
         self._inner_passes: weakref.WeakSet[_InnerPass] = weakref.WeakSet()
         # A map-style loader's position is ours. An iterable's may be known to its loader alone.
-        self._may_keep_position = inner.order is None and has_own_state(self.loader)
+        self._may_keep_position = inner.order is None and has_own_state(self.loader) and not inner.is_dealt
         self._keeps_position = False  # its state has been seen to move
         self.observed.is_watching_draws |= self._may_keep_position
 
@@ -132,6 +142,29 @@ class SubclassReader(Reader):
 
     def fetcher(self) -> Fetcher:
         return self.inner.fetcher()
+
+    @property
+    def undivided(self) -> str | None:
+        return self.inner.undivided
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.inner.is_elastic
+
+    @property
+    def workers(self) -> LogicalWorkers | None:
+        return self.inner.workers
+
+    @property
+    def processes(self) -> Processes:
+        return self.inner.processes
+
+    @property
+    def outlives_pass(self) -> bool:
+        return self.inner.outlives_pass
+
+    def inherit(self, saved: LogicalWorkers, *, is_within_epoch: bool) -> None:
+        self.inner.inherit(saved, is_within_epoch=is_within_epoch)
 
     def can_skip(self, cursor: PassCursor | None) -> bool:
         if not isinstance(cursor, SubclassCursor):
@@ -158,9 +191,11 @@ class SubclassReader(Reader):
 
         def batches() -> Generator[Any, None, None]:
             cycle = supply.cycle + (lap << 32)
-            for batch, latest in () if supply.has_ended else inner.read(supply.epoch, cycle, skip, cursor):
+            for batch, latest in (
+                () if supply.has_ended else inner.read(supply.epoch, cycle, skip, cursor, supply.plan)
+            ):
                 supply.pulled += 1
-                supply.cursor = latest if isinstance(latest, IterableCursor) else None
+                supply.cursor = latest if isinstance(latest, (IterableCursor, DealtCursor)) else None
                 inner.observed.pulled += 1
                 if supply.parts is not None:
                     supply.parts = _parts(batch)
@@ -175,19 +210,22 @@ class SubclassReader(Reader):
         """Load the loader's own position, and return the cursor for `inner`."""
         cast(IterableFetcher, self.inner.fetcher()).seed_by_integer(epoch)
         load_own_state(self.loader, state)
-        self._keeps_position, workers = True, max(1, self.num_workers)
+        self._keeps_position, workers = True, max(1, self.workers.count if self.workers else 1)
         # The iterator that ours replaces would have gone on with the worker whose turn it is.
         turn = skip % workers if torch_private.iterator_is_superseded(self.loader) else 0
         return IterableCursor([None] * workers, turn)
 
-    def read(self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None) -> Batches:
+    def read(
+        self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
+    ) -> Batches:
         inner, own = (cursor.inner, cursor.own) if isinstance(cursor, SubclassCursor) else (None, None)
+        skip, plan = skip * self.loader_id.plays, PassPlan(plan.devices)  # its own code needs each batch
         if own is None or self.inner.can_skip(inner):
-            yield from self._batches(_Supply(epoch, cycle, skip * self.loader_id.plays, inner))
+            yield from self._batches(_Supply(epoch, cycle, skip, inner, plan))
             return
         is_tested = own.suffices and own.before is not None
         state, skip = (own.before, skip - 1) if is_tested else (own.state, skip)
-        batches = self._batches(_Supply(epoch, cycle, skip, self._load(state, epoch, skip), state))
+        batches = self._batches(_Supply(epoch, cycle, skip, self._load(state, epoch, skip), plan, state))
         if is_tested and _check(next(batches, (None,))[0]) != own.check:
             self.observed.doubt(
                 f"{self._name}'s own state_dict did not bring it back to the same batch, so the rest of the "
@@ -214,7 +252,7 @@ class SubclassReader(Reader):
                     supply.parts = None if carries_more or number > skip + _WATCHED_BATCHES else supply.parts
                 # Skipping is right only while the subclass yields one batch for each that it takes.
                 is_even = supply.laps == 1 and supply.pulled == number + 1 and not carries_more
-                if not is_even and self.loader_id.plays > 1:
+                if not is_even and self.loader_id.plays > 1 and not self.is_elastic:
                     self.warn(
                         f"{self._name} reads ahead, or keeps something from batch to batch. The logical "
                         "ranks of a device share one pass over it, so anything that it draws, counts or "

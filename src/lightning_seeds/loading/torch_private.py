@@ -1,5 +1,6 @@
 """Every use of torch's private names."""
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
+from torch.utils.data._utils import worker as _worker
 
 from lightning_seeds import versions
 from lightning_seeds.generators.registry import package_of
@@ -18,7 +20,8 @@ _SUPERSEDED = {("torchdata", "__iter__"), ("torchdata", "_get_iterator"), ("litd
 
 def check_names() -> None:
     iterator = "dataloader._MultiProcessingDataLoaderIter._shutdown_workers"
-    names = ("DataLoader._get_iterator", "DataLoader._index_sampler", iterator)
+    names: tuple[str, ...] = ("DataLoader._get_iterator", "DataLoader._index_sampler", iterator)
+    names += ("_utils.worker._worker_info", "_utils.worker.WorkerInfo")
     versions.require("torch", torch.__version__, torch.utils.data, names)
 
 
@@ -114,6 +117,40 @@ def end_workers(loader: DataLoader[Any], iterator: object) -> None:
     if shut_down := getattr(iterator, "_shutdown_workers", None):
         shut_down()
     loader._iterator = None
+
+
+class _WatchedInfo(_worker.WorkerInfo):
+    def __getattribute__(self, name: str) -> Any:
+        if name == "num_workers":
+            object.__setattr__(self, "_count_is_unread", False)
+        return super().__getattribute__(name)
+
+
+def worker_info(number: int, count: int, dataset: Any) -> Any:
+    """What `get_worker_info()` gives in worker `number` of `count`. Its seed is still to be set."""
+    info = _WatchedInfo(id=number, num_workers=count, seed=0, dataset=dataset)
+    object.__setattr__(info, "_count_is_unread", True)
+    return info
+
+
+@contextlib.contextmanager
+def as_worker(info: Any) -> Iterator[None]:
+    outer, _worker._worker_info = _worker._worker_info, info
+    try:
+        yield
+    finally:
+        _worker._worker_info = outer
+
+
+def worker_count() -> int:
+    """Of the running worker. `has_read_worker_count` does not count this look."""
+    count: int = object.__getattribute__(_worker._worker_info, "num_workers")
+    return count
+
+
+def has_read_worker_count() -> bool:
+    """False within a `worker_info` whose `num_workers` nobody has looked at."""
+    return not getattr(_worker._worker_info, "_count_is_unread", False)
 
 
 def default_store() -> Any:

@@ -8,8 +8,9 @@ from torch.utils.data import DistributedSampler, SequentialSampler
 
 from lightning_seeds.errors import SeedError, note
 from lightning_seeds.keys.digest import digest
-from lightning_seeds.loading import copies, shuffles
+from lightning_seeds.loading import copies
 from lightning_seeds.loading.contents import content_digest
+from lightning_seeds.loading.iterable import shuffles
 from lightning_seeds.loading.order import FIRST_UNITS, Order
 from lightning_seeds.loading.readers import Reader
 from lightning_seeds.loading.samplers import shards_itself

@@ -38,6 +38,8 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
         logical_ranks: Train and evaluate as so many data-parallel ranks would, on any number of devices that
             divides it. A loader's `batch_size` is then that of one logical rank: do not divide it by the
             number of devices.
+        logical_workers: Read each iterable dataset as so many workers would, with any `num_workers`. Under
+            `logical_ranks` it sees that many for each rank, so let it shard by `get_worker_info()` alone.
         exact_weights: Add the ranks' gradients in one order, so that the weights are equal bit for bit on
             each such number. For one device and DDP. On the CPU, it trains with one thread.
         pad_eval: If False, validation and test count each sample once, with smaller batches at the end.
@@ -56,6 +58,7 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
         streams: Mapping[str, int | str] | None = None,
         scopes: Mapping[str, str | bool] | None = None,
         logical_ranks: int | None = None,
+        logical_workers: int | None = None,
         exact_weights: bool = False,
         pad_eval: bool = True,
         vary_eval: bool = False,
@@ -65,8 +68,9 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
     ) -> None:
         root = None if seed is None else check_seed(seed)
         predictions = PredictionCount() if vary_predict else None
-        if logical_ranks is not None:
-            check_count("logical_ranks", logical_ranks, 1)
+        for name, count in {"logical_ranks": logical_ranks, "logical_workers": logical_workers}.items():
+            if count is not None:
+                check_count(name, count, 1)
         check_flag("exact_weights", exact_weights)
         check_flag("pad_eval", pad_eval)
         self.seed_options = Options(
@@ -80,6 +84,7 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
             logical_ranks,
             exact_weights,
             pad_eval,
+            logical_workers,
         )
 
     @property

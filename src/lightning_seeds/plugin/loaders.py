@@ -11,14 +11,16 @@ from torch.utils.data import DataLoader
 
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.driver import LoaderDriver
-from lightning_seeds.loading.loader import driver_of, seeded_loader, settings_for, unwrap
+from lightning_seeds.loading.loader import driver_of, seeded_loader, settings_for, unwrap, workers_of
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.pairs import Pairs
 from lightning_seeds.loading.readers import Reader
+from lightning_seeds.loading.state import LogicalWorkers
 from lightning_seeds.loading.views import viewed
 from lightning_seeds.plugin.agreement import check_dealing
 from lightning_seeds.plugin.by_rank import seeded_by_rank
 from lightning_seeds.plugin.logical.layout import Layout
+from lightning_seeds.plugin.logical.streams import Streams
 from lightning_seeds.plugin.loops.combined import COMBINED, combine, leaf_names, mode_of, recombine
 from lightning_seeds.plugin.loops.counters import Loops
 
@@ -34,6 +36,7 @@ class DriverFactory:
     ) -> None:
         self._like, self._warn, self._names = like, warn, leaf_names(combined)
         self._settings = [settings_for(leaf, settings) for leaf in combined.flattened]
+        self._workers = [like.workers or workers_of(leaf) for leaf in combined.flattened]
         self.is_zipped = len(self._names) > 1 and mode_of(combined) != "sequential"
         self._pairs = Pairs(zipped=self.is_zipped) if len(self._names) > 1 else None
 
@@ -42,7 +45,9 @@ class DriverFactory:
 
     def driver(self, position: int, loader: Any) -> LoaderDriver:
         """For the leaf at `position`, or for what Lightning has made of it."""
-        loader_id = dataclasses.replace(self._like, name=self._names[position])
+        loader_id = dataclasses.replace(
+            self._like, name=self._names[position], workers=self._workers[position]
+        )
         driver = LoaderDriver(unwrap(loader), self._settings[position], loader_id, self._warn)
         is_alone = loader_id.stage != "train" and not self.is_zipped
         if loader_id.plays > 1 and is_alone and (why := driver.reader.undivided):
@@ -50,7 +55,9 @@ class DriverFactory:
                 f"It {why}, so each device reads it as one rank, and its draws depend on the number of "
                 "devices. For the same results on any number, use a DataLoader with no sampler."
             )
-            loader_id = dataclasses.replace(loader_id, world_size=loader_id.devices, plays=1)
+            loader_id = dataclasses.replace(
+                loader_id, world_size=loader_id.devices, plays=1, is_logical=False
+            )
             driver = LoaderDriver(unwrap(loader), self._settings[position], loader_id, self._warn)
         if self._pairs:
             self._pairs.add(driver.reader)
@@ -75,6 +82,7 @@ class Loaders:
     ) -> None:
         self._loops, self._trainer, self._settings, self._warn = loops, loops.trainer, settings, warn
         self._layout, self._by_rank = layout, by_rank
+        self.streams = Streams(self._trainer, layout)
         self._factories: dict[str, DriverFactory] = {}
         self._drivers: dict[str, list[LoaderDriver]] = {}
         self._borrowed: dict[str, tuple[CombinedLoader, list[Any]]] = {}  # with the leaves that it came with
@@ -96,7 +104,18 @@ class Loaders:
     def _factory(self, stage: str, combined: CombinedLoader, *, shard: bool) -> DriverFactory:
         layout, epoch = self._layout, self._trainer.current_epoch
         pads = layout.pads_eval or stage == "train"
-        like = LoaderId(stage, "", layout.rank, layout.size, shard, epoch, layout.plays, pads)
+        like = LoaderId(
+            stage,
+            "",
+            layout.rank,
+            layout.size,
+            shard,
+            epoch,
+            layout.plays,
+            pads,
+            layout.is_logical,
+            layout.workers,
+        )
         return DriverFactory(combined, self._settings, like, self._warn)
 
     def receive(self, stage: str, loaders: Any) -> CombinedLoader:
@@ -135,7 +154,13 @@ class Loaders:
 
     def _prepare(self, driver: LoaderDriver) -> None:
         reader = driver.reader
-        if (reader.loader_id.stage == "train" or reader.loader_id.plays > 1) and (why := reader.undivided):
+        is_played = reader.loader_id.stage == "train" or reader.loader_id.plays > 1
+        if self._layout.plays > 1 and is_played and reader.is_elastic:
+            reader.warn(
+                f"Its library shares it out among the devices, and each takes {self._layout.plays} batches "
+                "for a step. So a logical rank's samples and draws depend on the number of devices."
+            )
+        elif self._layout.is_logical and is_played and (why := reader.undivided) and not reader.is_elastic:
             fix = "Use a DataLoader with no sampler or with torch's own, over a dataset that all ranks share."
             self._layout.object_to(f"the {reader.loader_id} {why}. {fix}", self._warn)
         if reader.loader_id.stage != "predict":
@@ -145,6 +170,17 @@ class Loaders:
             reader.relations.by_rank.update({**self._by_rank, **seeded_by_rank(self._trainer, held)})
         driver.tell_sampler(self._trainer.current_epoch)
         check_dealing(self._trainer, reader)
+        self.streams.prepare(driver)
+
+    def resume(self, workers: Mapping[tuple[str, str], LogicalWorkers], *, is_within_epoch: bool) -> None:
+        self.streams.resume(workers, is_within_epoch=is_within_epoch)
+        for reader in self.readers():
+            self.streams.inherit(reader)
+
+    def workers(self, stage: str) -> dict[str, LogicalWorkers]:
+        """Those of the stage's iterables, by name."""
+        built = {r.loader_id.name: workers for r in self.readers(stage) if (workers := r.workers)}
+        return {**self.streams.saved(stage), **built}
 
     def follow(self, combined: CombinedLoader) -> None:
         """Take over any training loader that a hook has put there. As without us, it is not sharded.
@@ -201,4 +237,5 @@ class Loaders:
         for stage in self._factories:
             self.close(stage)
         for driver in self.drivers():
-            driver.clock = itertools.count(self._trainer.current_epoch).__next__
+            driver.clock, driver.devices = itertools.count(self._trainer.current_epoch).__next__, lambda: None
+        self.streams.close()

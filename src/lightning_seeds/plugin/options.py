@@ -30,6 +30,7 @@ class Options:
     logical_ranks: int | None = None
     exact_weights: bool = False
     pad_eval: bool = True
+    logical_workers: int | None = None
 
 
 class Onlooker:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_seeds.loading import stored
-from lightning_seeds.loading.state import DataState
+from lightning_seeds.loading.state import DataState, LogicalWorkers
 from lightning_seeds.plugin.batch_end import Effect, StepEnd
 from lightning_seeds.plugin.loops.callbacks import Omitted
 from lightning_seeds.plugin.loops.logged import Running
@@ -36,6 +36,7 @@ class Records:
     stop_effects: StopEffects | None = stored.optional()
     limits: dict[str, Any] | None = stored.optional()  # max_epochs and max_steps
     summed_by: str | None = stored.optional()  # as in `Layout`
+    val_workers: dict[str, LogicalWorkers] | None = stored.optional()  # of each iterable, by its name
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,12 @@ class RunState:
 
     def write(self) -> dict[str, Any]:
         return {**stored.write(self.data), **stored.write(self.position), **stored.write(self.records)}
+
+    def workers(self) -> dict[tuple[str, str], LogicalWorkers]:
+        """Those of each iterable, by its stage and name."""
+        training = {("train", name): saved.workers_then() for name, saved in self.data.loaders.items()}
+        validation = {("val", name): workers for name, workers in (self.records.val_workers or {}).items()}
+        return {key: workers for key, workers in {**training, **validation}.items() if workers}
 
     def at(self, position: Position) -> "RunState":
         data = dataclasses.replace(self.data, epoch=position.epoch, batches=position.batches)

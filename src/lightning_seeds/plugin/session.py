@@ -78,7 +78,8 @@ def _agreed_layout(trainer: Trainer, options: Options | None) -> Layout:
     layouts = ranks.on_all_ranks(trainer, lambda: dataclasses.replace(Layout.of(trainer, options), rank=0))
     if len(set(layouts)) > 1:
         raise SeedError(
-            "The ranks have different logical_ranks, exact_weights or pad_eval. Give all the same."
+            "The ranks have different logical_ranks, logical_workers, exact_weights or pad_eval. Give "
+            "all the same."
         )
     return Layout.of(trainer, options)
 
@@ -151,6 +152,8 @@ class Session:
         """What a checkpoint holds."""
         state = self.resumer.state()
         records = dataclasses.replace(state.records, trained=self._trained(), by_rank=sorted(self._by_rank))
+        if self._is_fit:
+            records = dataclasses.replace(records, val_workers=self._loaders.workers("val") or None)
         return dataclasses.replace(state, records=records).write()
 
     def _trained(self) -> dict[str, str]:
@@ -176,6 +179,7 @@ class Session:
         state = RunState.read(checkpoint["callbacks"][STATE_KEY])
         self.resumer.load(state, strict=strict)
         self.resumer.restored.note(checkpoint)
+        self._loaders.resume(state.workers(), is_within_epoch=state.position.is_within_epoch)
         self._guards.load_checkpoint(state.records.trained or {})
         rank, size = ranks.data_parallel_layout(self.trainer)
         if size > 1:  # the hook that seeded them may not run again
@@ -358,6 +362,9 @@ class Session:
         ):
             self.warn(predictions.REPEATED)
 
+    def has_dealt_stream(self, stage: str) -> bool:
+        return any(reader.is_dealt for reader in self._loaders.readers(stage))
+
     def start_evaluation(self, stage: str, run: Callable[[], None]) -> None:
         run()
         if stage != "predict":  # there, a rank may have no batch and skip all this
@@ -369,7 +376,8 @@ class Session:
         """A step that `reads` from `dataloader_iter` comes with the numbers of an earlier batch."""
         batch, self._eval_steps = self._eval_steps if reads else batch, self._eval_steps + 1
         number, turn = self._evaluation.place(self._loaders.readers(stage)[loader : loader + 1], batch)
-        self._step(run, number, stage, self._eval_epoch(stage), "step", loader, turn=turn)
+        with self._loaders.streams.evaluating(stage):
+            self._step(run, number, stage, self._eval_epoch(stage), "step", loader, turn=turn)
         self._evaluation.after_step(stage)
         if batch == 0 and stage != "predict":  # there, a rank may have no batch
             check_openings(

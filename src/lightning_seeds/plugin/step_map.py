@@ -1,5 +1,6 @@
 """Which batches make up each logged step. A checkpoint records it for `replay`."""
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -32,6 +33,9 @@ class StepMap:
     # Release 0.1.0 saved none of the following.
     accumulate_from: dict[str, int] | None = optional()  # by epoch, from a GradientAccumulationScheduler
     nodes: int = optional(1)
+    devices: int | None = optional()  # if `world_size` counts logical ranks
+    # An iterable's epochs differ in length. These are the first steps of those after `first_epoch` so far.
+    later_epochs: list[int] | None = optional()
 
     @classmethod
     def of(cls, loops: Loops, readers: list[Reader], earlier: "StepMap | None") -> "StepMap":
@@ -49,16 +53,34 @@ class StepMap:
             now.batches,
             accumulate_from=accumulation_schedule(trainer),
             nodes=trainer.num_nodes,
+            devices=next((r.loader_id.devices for r in readers if r.loader_id.is_logical), None),
+            later_epochs=[] if any(reader.order is None for reader in readers) else None,
         )
+        if earlier and earlier._known_epochs() == trainer.current_epoch and not now.batches:
+            earlier = earlier.with_epoch_at(now.logged_steps)
         if earlier and earlier._predicts(step_map):
-            step_map = dataclasses.replace(earlier, accumulate=step_map.accumulate, nodes=step_map.nodes)
+            machine = {"nodes": step_map.nodes, "devices": step_map.devices}
+            step_map = dataclasses.replace(earlier, accumulate=step_map.accumulate, **machine)  # type: ignore[arg-type]
         return step_map.until(trainer.max_steps, trainer.max_epochs)
 
     def until(self, max_steps: int | None, max_epochs: int | None) -> "StepMap":
         ends = [max_steps] if max_steps is not None and max_steps >= 0 else []
-        if self.epoch_batches and max_epochs is not None and max_epochs >= 0:
+        if self.epoch_batches and self.later_epochs is None and max_epochs is not None and max_epochs >= 0:
             ends.append(self._step_of(max_epochs, 0))
         return dataclasses.replace(self, end_step=min(ends, default=None))
+
+    def _known_epochs(self) -> int | None:
+        """The first epoch of an iterable whose start is not on record."""
+        return None if self.later_epochs is None else self.first_epoch + len(self.later_epochs) + 1
+
+    def with_epoch_at(self, step: int) -> "StepMap":
+        return dataclasses.replace(self, later_epochs=[*(self.later_epochs or ()), step])
+
+    def with_epoch_of(self, batches: int) -> "StepMap":
+        """Once an iterable's latest epoch on record is known to have so many."""
+        starts = [self._step_zero, *(self.later_epochs or ())]
+        size = self._accumulate_in(self.first_epoch + len(starts) - 1)
+        return self.with_epoch_at(starts[-1] + math.ceil(batches / size))
 
     def _accumulate_in(self, epoch: int) -> int:
         begun = [int(first) for first in self.accumulate_from or () if int(first) <= epoch]
@@ -85,9 +107,20 @@ class StepMap:
         return self.world_size, accumulate, self.epoch_batches, self.global_batch_sizes, self.reload_every
 
     def _predicts(self, later: "StepMap") -> bool:
+        if self._layout() == later._layout() and self.later_epochs is not None:
+            is_in_range = later.first_step >= self.first_step
+            epoch, numbers = self._in_iterable(later.first_step)
+            return is_in_range and (epoch, numbers.start) == (later.first_epoch, later.first_batch)
         if not (self._layout() == later._layout() and self.epoch_batches):
             return False
         return self._step_of(later.first_epoch, later.first_batch) == later.first_step
+
+    def _in_iterable(self, step: int) -> tuple[int, range]:
+        """A step after the latest start on record is taken to be in that epoch."""
+        later = bisect.bisect_right(self.later_epochs or [], step)
+        size = self._accumulate_in(epoch := self.first_epoch + later)
+        first = (step - [self._step_zero, *(self.later_epochs or ())][later]) * size
+        return epoch, range(first, min(first + size, self.epoch_batches or first + size))
 
     def batches_of(self, step: int) -> tuple[int, range]:
         """The epoch of `step`, and the numbers of its batches within that epoch."""
@@ -98,6 +131,8 @@ class StepMap:
             )
         if self.end_step is not None and step >= self.end_step:
             raise SeedError(f"Step {step} is out of range: the run's steps are 0 to {self.end_step - 1}.")
+        if self.later_epochs is not None:
+            return self._in_iterable(step)
         if not self.epoch_batches:
             raise SeedError("The training loader has no length, so a step cannot be placed in its epoch.")
         left = step - self._step_zero

@@ -49,6 +49,7 @@ def summary(
     arguments = [f"seed={settings.seed}"] if explicit else []
     arguments += [f"streams={dict(settings.streams)}"] if settings.streams else []
     arguments += [f"logical_ranks={layout.size}"] if layout.is_logical else []
+    arguments += [f"logical_workers={layout.workers}"] if layout.workers else []
     arguments += ["exact_weights=True"] if layout.is_exact else []
     repeat = [] if explicit else [f"seed_everything({settings.seed})"]
     repeat += [f"SeedCallback({', '.join(arguments)})"] if arguments else []

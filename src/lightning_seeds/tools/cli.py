@@ -17,7 +17,8 @@ from lightning_seeds.errors import SeedError, printable
 from lightning_seeds.keys.digest import digest, parts
 from lightning_seeds.tools import plots
 from lightning_seeds.tools.audit.run import audit
-from lightning_seeds.tools.replay import Replayed, replay
+from lightning_seeds.tools.replay.call import replay
+from lightning_seeds.tools.replay.past_run import Replayed
 from lightning_seeds.tools.trace.diff import diff
 
 _EXIT_CODES = {"clean": 0, "faulty": 1, "incomplete": 3}

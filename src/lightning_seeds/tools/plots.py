@@ -10,7 +10,7 @@ import numpy as np
 from lightning_seeds.errors import SeedError, printable
 from lightning_seeds.keys.digest import is_tensor, parts
 from lightning_seeds.tools.audit.report import Report
-from lightning_seeds.tools.replay import Replayed
+from lightning_seeds.tools.replay.past_run import Replayed
 from lightning_seeds.tools.trace.diff import Difference
 
 _MOST_PANELS = 12

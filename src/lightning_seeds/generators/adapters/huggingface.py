@@ -76,9 +76,17 @@ def _check_seeds(dataset: Any) -> str | None:
     return None
 
 
+def _rank_code(dataset: Any) -> str | None:
+    return "the call of split_dataset_by_node" if vars(dataset).get("_distributed") else None
+
+
 install(
     Adapter(
-        "datasets.IterableDataset", prepare=_check_seeds, structure=_dataset_structure, versions=("5.2", "6")
+        "datasets.IterableDataset",
+        prepare=_check_seeds,
+        structure=_dataset_structure,
+        versions=("5.2", "6"),
+        rank_code=_rank_code,
     )
 )
 install(

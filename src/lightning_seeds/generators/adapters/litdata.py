@@ -43,6 +43,7 @@ install(
         versions=("0.2.76", "0.3"),
         given_seed=_given_seed,
         structure=_structure,
+        is_elastic=True,
     )
 )
 for _name, _wrapper_structure in (("Parallel", _parallel_structure), ("Combined", _combined_structure)):

@@ -83,6 +83,25 @@ def _seed_resampled(shards: Any, value: int) -> None:
     vars(shards).update(seed=value, epoch=-1, deterministic=True)
 
 
+def _unchanged(source: Iterable[Any]) -> Iterable[Any]:
+    return source
+
+
+def _deal(pipeline: Any) -> None:
+    """The default `nodesplitter` raises on several devices, and resampling takes the rank into its seed."""
+    library = sys.modules["webdataset.shardlists"]
+    for number, stage in enumerate(pipeline.pipeline):
+        if stage is library.single_node_only:
+            pipeline.pipeline[number] = _unchanged
+        elif isinstance(stage, library.ResampledShards):
+            stage.worker_seed = int
+
+
+def _rank_code(pipeline: Any) -> str | None:
+    names = [getattr(stage, "__name__", "") for stage in pipeline.pipeline]
+    return "split_by_node" if "split_by_node" in names else None
+
+
 install(
     Adapter(
         "webdataset.DataPipeline",
@@ -93,6 +112,8 @@ install(
         versions=("1.0", "1.1"),
         given_seed=_given_seeds,
         structure=_structure,
+        deal=_deal,
+        rank_code=_rank_code,
     )
 )
 register_adapter("webdataset.ResampledShards", seed=_seed_resampled, scope={"": "worker", "rng": "off"})

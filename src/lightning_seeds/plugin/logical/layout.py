@@ -24,6 +24,7 @@ class Layout:
     is_logical: bool = False  # the user has asked for that size
     is_exact: bool = False
     pads_eval: bool = True
+    workers: int | None = None  # the logical ones of each rank, if the user has asked for a number
 
     @classmethod
     def of(cls, trainer: Trainer, options: Options | None) -> "Layout":
@@ -38,7 +39,9 @@ class Layout:
                 f"Use one of these counts of devices, over all nodes: {counts}."
             )
         is_logical = options.logical_ranks is not None
-        return cls(rank, devices, size, is_logical, options.exact_weights, options.pad_eval)
+        return cls(
+            rank, devices, size, is_logical, options.exact_weights, options.pad_eval, options.logical_workers
+        )
 
     @property
     def plays(self) -> int:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
+from lightning_seeds.loading.loader import driver_of
+from lightning_seeds.plugin.loops import streams
 from lightning_seeds.plugin.loops.combined import COMBINED
 from lightning_seeds.plugin.loops.trainer import datamodule_of
 
@@ -222,6 +224,8 @@ class Loops:
         done, drop = done * self._plays, drop * self._plays
         if fetcher.length is not None:
             fetcher.length *= self._plays
+        if any((d := driver_of(leaf)) and d.reader.is_dealt for leaf in self.training_data.flattened):
+            streams.look_ahead(fetcher)
         batches = getattr(fetcher, "iterator_wrapper", fetcher)  # for a step that takes `dataloader_iter`
         collections.deque(map(next, itertools.repeat(batches, drop)), maxlen=0)
         fetcher.fetched += done - drop

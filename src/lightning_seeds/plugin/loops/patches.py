@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_seeds import versions
-from lightning_seeds.plugin.loops import turns
+from lightning_seeds.plugin.loops import streams, turns
 from lightning_seeds.plugin.loops.moments import CALLERS
 from lightning_seeds.plugin.loops.restart import Restart
 from lightning_seeds.plugin.loops.trainer import callbacks_of, datamodule_of, imported, package_of
@@ -82,6 +82,12 @@ class LoopPatches:
         beneath = self._turns(session.turns) if session.turns else {}
         if session.layout.plays > 1:
             beneath[f"{loop}.setup_data"] = functools.partial(self._set_up_evaluation, stage, loop)
+        if session.layout.is_logical and is_fit:
+            beneath[f"{_EPOCH}._should_check_val_fx"] = functools.partial(
+                streams.validates_at_last_batch, self._trainer
+            )
+        if session.layout.is_logical and stage != "predict":
+            beneath[f"{loop}.reset"] = functools.partial(self._start_evaluation_data, stage, loop)
         self._require(self._trainer, *_NEEDED, *beneath, *methods, *(_NEEDED_FOR_TURNS if beneath else ()))
         self._require(self._lightning, *(f"{module}._set_sampler_epoch" for module in tellers))
         self._require(self._lightning, *(f"trainer.call.{name}" for name in CALLERS))
@@ -229,6 +235,11 @@ class LoopPatches:
     def _set_up_evaluation(self, stage: str, loop: str, run: Callable[[], None]) -> None:
         run()
         turns.scale_limits(self._trainer, attrgetter(loop)(self._trainer), stage)
+
+    def _start_evaluation_data(self, stage: str, loop: str, run: Callable[[], None]) -> None:
+        run()
+        if self._session.has_dealt_stream(stage):
+            streams.stop_reading_ahead(attrgetter(loop)(self._trainer))
 
     def _restore_after_trial(self, run: Callable[[], None], *args: Any) -> None:
         """A finder goes back to a checkpoint of its own. That drops the one that the run resumes from."""

@@ -42,3 +42,8 @@ def datamodule_of(trainer: Trainer | None) -> Any:
 
 def callbacks_of(trainer: Trainer | None) -> list[Any]:
     return getattr(trainer, "callbacks", [])
+
+
+def is_in_hook(trainer: Trainer) -> bool:
+    """Whether a hook or a step of the module or of a callback is running."""
+    return trainer.lightning_module._current_fx_name is not None

@@ -59,6 +59,6 @@ def fix_for(found: Mismatch, a: Mapping[str, Any], b: Mapping[str, Any]) -> str:
             "padded to the ranks, and an iterable dataset or a collate function that draws or pads needs "
             "the same layout."
         )
-    if differing("loader.num_workers") and not found.indices:
-        return "An iterable dataset's batches depend on the worker count. Use the same num_workers."
+    if differing("loader.num_workers", "logical_workers") and not found.indices:
+        return "An iterable dataset's batches depend on the worker count. Give both one logical_workers."
     return _UNSEEDED[found.cause]

@@ -75,6 +75,7 @@ def settings_of(trainer: Trainer, layout: Layout) -> dict[str, Any]:
         **_seeds(trainer),
         "world_size": layout.size,
         **({"devices": layout.devices} if layout.is_logical else {}),
+        **({"logical_workers": layout.workers} if layout.workers else {}),
         **({"exact_weights": True} if layout.is_exact else {}),
         "num_nodes": trainer.num_nodes,
         "accumulate_grad_batches": trainer.accumulate_grad_batches,

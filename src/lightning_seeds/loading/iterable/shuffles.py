@@ -39,16 +39,32 @@ class Shard:
 
     fields: dict[str, list[bytes]] = field(default_factory=dict)
     count: int = 0
+    ignores_workers: bool = False  # it is a logical worker's, whose dataset has not asked how many there are
 
-    def add(self, rows: list[dict[str, bytes]]) -> None:
+    def add(self, rows: list[dict[str, bytes]], *, ignores_workers: bool) -> None:
         self.count += len(rows)
+        self.ignores_workers = ignores_workers if rows else self.ignores_workers
         for row in rows:
             for path, value in row.items():
                 self.fields.setdefault(path, []).append(value)
 
 
+def _are_copies(a: Shard, b: Shard) -> bool:
+    """Whether a field that changes from row to row is the same in both."""
+    pairs = (list(zip(values, b.fields.get(path, ()), strict=False)) for path, values in a.fields.items())
+    is_alike = any(len(set(both)) > 1 and all(x == y for x, y in both) for both in pairs)
+    return is_alike and a.ignores_workers and b.ignores_workers
+
+
 def overlap(shards: list[Shard]) -> str | None:
-    """A warning's text if rows that are unique within each shard turn up in several, in different orders."""
+    """A warning's text if rows that are unique within each shard turn up in several."""
+    if len(shards) > 1 and _are_copies(*shards[:2]):
+        return note(
+            "All its logical workers read the same rows, so each row comes several times in an epoch. In "
+            "__iter__, take info = get_worker_info() and keep every info.num_workers-th row or file, from "
+            "info.id. If it samples on purpose, declare scopes={'global': 'worker'}.",
+            _CAUSE,
+        )
     for path in {path for shard in shards for path in shard.fields}:
         lists = [shard.fields[path] for shard in shards if path in shard.fields]
         if any(len(set(values)) < len(values) for values in lists):

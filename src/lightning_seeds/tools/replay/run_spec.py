@@ -65,10 +65,16 @@ class RunSpec:
     trace: Trace | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)  # the DataModule's hyperparameters on record
     limits: Mapping[str, Any] = field(default_factory=dict)  # the Trainer's, as far as they are known
+    logical_workers: int | None = None
+    reached: tuple[int, int] = (0, 0)  # the epoch and the batch up to which `loaders` know the run
 
     @property
     def nodes(self) -> int:
         return self.step_map.nodes
+
+    @property
+    def devices(self) -> int:
+        return self.step_map.devices or self.step_map.world_size
 
     @classmethod
     def from_trace(cls, trace: Trace, start: Start) -> "RunSpec":
@@ -79,6 +85,7 @@ class RunSpec:
         given = {
             name: run.get(name) for name in ("seed", "streams", "scopes", "max_epochs", "max_steps", *names)
         }
+        given |= {"logical_workers": run.get("logical_workers"), "played_on": run.get("devices")}
         arguments = {
             name.removeprefix("data."): value for name, value in run.items() if name.startswith("data.")
         }
@@ -94,7 +101,9 @@ class RunSpec:
         spec = cls(
             Settings(data.seed, data.streams, data.scopes), step_map, data.loaders, arguments=arguments
         )
-        return dataclasses.replace(spec, limits=state.records.limits or {})
+        return dataclasses.replace(
+            spec, limits=state.records.limits or {}, reached=(data.epoch, data.batches)
+        )
 
     @classmethod
     def from_arguments(cls, config: Config, given: Mapping[str, Any]) -> "RunSpec":
@@ -118,6 +127,7 @@ class RunSpec:
             raise SeedError("No seed is given. Pass the run's checkpoint, config or seed.")
         streams, scopes = check_streams(run.get("streams")), check_scopes(run.get("scopes"))
         logical = options and options.logical_ranks
+        played_on = run.get("played_on") or (1 if logical else None)
         world_size = run["world_size"] if "world_size" in run else logical or math.prod(config.layout())
         accumulate = run.get("accumulate_grad_batches")
         accumulate = 1 if accumulate is None else accumulate
@@ -136,28 +146,35 @@ class RunSpec:
             [],
             every,
             accumulate_from=schedule or None,
-            nodes=1 if world_size % nodes else nodes,
+            nodes=1 if (played_on or world_size) % nodes else nodes,
+            devices=played_on,
         )
         limits = {name: run[name] for name in ("max_epochs", "max_steps") if run.get(name) is not None}
-        return cls(Settings(check_seed(run["seed"]), streams, scopes), step_map, trainer=run, limits=limits)
+        settings = Settings(check_seed(run["seed"]), streams, scopes)
+        workers = run.get("logical_workers") or (options.logical_workers if options else None)
+        return cls(settings, step_map, trainer=run, limits=limits, logical_workers=workers)
 
-    def step_map_for(self, lengths: list[int | None], mode: str) -> StepMap:
+    def step_map_for(self, lengths: list[int | None], mode: str, *, has_iterable: bool) -> StepMap:
         """The schedule, given the loaders' lengths. A checkpoint's already has them."""
+        step_map = self.step_map
+        if has_iterable and step_map.later_epochs is None:
+            step_map = dataclasses.replace(step_map, later_epochs=[], end_step=None)
         if self.trainer is None:
-            return self.step_map
+            return step_map
         limit = self.trainer.get("limit_train_batches")
         if limit is not None and not (
             limit > 0 if type(limit) is int else type(limit) is float and (0 < limit <= 1 or limit % 1 == 0)
         ):
             raise SeedError(f"limit_train_batches is {limit!r}. Pass a count, or a fraction up to 1.0.")
-        counts = [length or 0 for length in lengths]
+        unknown = limit if type(limit) is int and has_iterable else 0
+        counts = [unknown if length is None else length for length in lengths]
         if limit is not None:
             counts = [
                 min(n, int(limit)) if isinstance(limit, int) or limit > 1 else int(n * limit) for n in counts
             ]
-        step_map = dataclasses.replace(
-            self.step_map, epoch_batches=(min if mode == "min_size" else max)(counts)
-        )
+        is_open = has_iterable and 0 in counts
+        batches = None if is_open else (min if mode == "min_size" else max)(counts)
+        step_map = dataclasses.replace(step_map, epoch_batches=batches)
         return step_map.until(self.trainer.get("max_steps"), self.trainer.get("max_epochs"))
 
 

@@ -1,11 +1,10 @@
-"""Rebuilds the batch of one step, or one sample, in this process."""
+"""Builds a past run's loaders, checks that they are that run's, and rebuilds its batches."""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,17 +15,19 @@ from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.compatibility import global_batch_size
 from lightning_seeds.loading.dealing import Step
 from lightning_seeds.loading.driver import LoaderDriver
+from lightning_seeds.loading.iterable.reader import IterableReader
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.map_fetcher import MapRequest
-from lightning_seeds.loading.readers import MapReader
+from lightning_seeds.loading.readers import MapReader, Reader
 from lightning_seeds.loading.sequences import length_of, unchanged
 from lightning_seeds.plugin.loaders import DriverFactory
 from lightning_seeds.plugin.loops.combined import mode_of, recombine
 from lightning_seeds.plugin.model import ModelStream
-from lightning_seeds.tools.config import data_config, read_config
-from lightning_seeds.tools.run_spec import RunSpec, traced_step
-from lightning_seeds.tools.stand_in import StandIn
-from lightning_seeds.tools.trace.format import Batch, Trace
+from lightning_seeds.plugin.step_map import StepMap
+from lightning_seeds.tools.replay.run_spec import RunSpec
+from lightning_seeds.tools.replay.stand_in import StandIn
+from lightning_seeds.tools.replay.streams import StreamReplay
+from lightning_seeds.tools.trace.format import Batch
 from lightning_seeds.tools.trace.recording import part_of
 
 
@@ -59,21 +60,21 @@ class Replayed:
             yield
 
 
-def _reader(driver: LoaderDriver, spec: RunSpec) -> MapReader:
+def _reader(driver: LoaderDriver, spec: RunSpec) -> Reader:
     """The driver's reader, if its batches can be rebuilt and it is the run's."""
     reader, loader_id = driver.reader, driver.loader_id
     saved = spec.loaders.get(loader_id.name)
-    if not isinstance(reader, MapReader):
-        cause = "is iterable" if reader.order is None else "has an __iter__ of its own"
+    if reader.is_opaque or not isinstance(reader, (MapReader, IterableReader)):
         raise SeedError(
-            f"The {loader_id} cannot be replayed: it {cause}, so a batch depends on all before it."
+            f"The {loader_id} cannot be replayed: it has an __iter__ of its own, so a batch depends on all "
+            "before it."
         )
-    order = reader.order
-    if (
-        order.per_rank
-        or (order.rank, order.world_size) != (loader_id.rank, loader_id.world_size)
-        or (saved and saved.per_rank)
-    ):
+    if (order := reader.order) is None:
+        shards_itself = loader_id.world_size > 1 and not reader.is_dealt
+    else:
+        is_own = order.per_rank or bool(saved and saved.per_rank)
+        shards_itself = is_own or (order.rank, order.world_size) != (loader_id.rank, loader_id.world_size)
+    if shards_itself:
         raise SeedError(
             f"The {loader_id} cannot be replayed: its sampler or dataset does its own sharding, which "
             "depends on the process that it runs in."
@@ -81,7 +82,7 @@ def _reader(driver: LoaderDriver, spec: RunSpec) -> MapReader:
     if saved:
         # Data that is reloaded may have changed since.
         changes = [] if spec.step_map.reload_every else list(driver.data_changes(saved))
-        if saved.shuffled != order.shuffled:
+        if saved.shuffled != (None if order is None else order.shuffled):
             changes.append("its order was of another kind, as under overfit_batches.")
         if saved.global_batch_size != global_batch_size(reader):
             changes.append(
@@ -97,12 +98,14 @@ def _batch(reader: MapReader, epoch: int, number: int, cycles: bool) -> tuple[An
     return (None, None) if cycle and not cycles else reader.rebuild(epoch, cycle, within)
 
 
-def _sample(readers: list[MapReader], loader: str | int | None, epoch: int, step: Step) -> Replayed:
+def _sample(readers: list[Reader], loader: str | int | None, epoch: int, step: Step) -> Replayed:
     by_name = {reader.loader_id.name: reader for reader in readers}
     name = next(iter(by_name)) if loader is None and len(readers) == 1 else str(loader)
     if name not in by_name:
         raise SeedError(f"Say which loader holds the sample: one of {list(by_name)}.{nearest(name, by_name)}")
     reader, (index,) = by_name[name], step.indices
+    if not isinstance(reader, MapReader):
+        raise SeedError(f"The {reader.loader_id} is iterable, so its samples have no index. Replay a step.")
     size = length_of(reader.loader.dataset)
     if isinstance(index, int) and size is not None and not 0 <= index < size:
         raise SeedError(f"Index {index} is out of range: the dataset's indices are 0 to {size - 1}.")
@@ -116,7 +119,7 @@ def _sample(readers: list[MapReader], loader: str | int | None, epoch: int, step
     return Replayed(epoch, None, step.indices, rows if reader.loader.batch_sampler is None else rows[0])
 
 
-def _check_against(traced: Batch, readers: list[MapReader], indices: Any, data: Any) -> None:
+def _check_against(traced: Batch, readers: list[Reader], indices: Any, data: Any) -> None:
     for reader, ours, batch in zip(readers, indices, data, strict=True):
         theirs = traced.parts.get(reader.loader_id.name)
         part = part_of(reader.loader, batch, ours, with_data=bool(theirs and theirs.data))
@@ -136,22 +139,23 @@ def _check_against(traced: Batch, readers: list[MapReader], indices: Any, data: 
             )
 
 
-class _Run:
+class PastRun:
     """A past run's loaders, built as often as it built them."""
 
     def __init__(self, stand_in: StandIn, spec: RunSpec, rank: int) -> None:
         self._stand_in, self._spec, self._rank = stand_in, spec, rank
         self._built_at = functools.lru_cache(maxsize=2)(self._build)
 
-    def _build(self, first: int) -> tuple[Any, list[MapReader], Settings]:
+    def _build(self, first: int) -> tuple[Any, list[Reader], Settings]:
         spec = self._spec
         combined, settings = self._stand_in.training_loaders(first)
         like = LoaderId("train", "", self._rank, spec.step_map.world_size, first_epoch=first)
+        like = dataclasses.replace(like, is_logical=bool(spec.step_map.devices), workers=spec.logical_workers)
         factory = DriverFactory(combined, settings, like, Warner())
         drivers = itertools.starmap(factory.driver, enumerate(combined.flattened))
         return combined, [_reader(driver, spec) for driver in drivers], settings
 
-    def loaders(self, epoch: int) -> tuple[Any, list[MapReader], Settings]:
+    def loaders(self, epoch: int) -> tuple[Any, list[Reader], Settings]:
         every = self._spec.step_map.reload_every
         built = self._built_at(epoch // every * every if every else 0)
         self._stand_in.enter_epoch(epoch)
@@ -160,105 +164,90 @@ class _Run:
     def _lengths(self, epoch: int) -> list[int | None]:
         return list(map(length_of, self.loaders(epoch)[1]))
 
-    def batches_of(self, step: int) -> tuple[int, range]:
-        base = self._spec.step_map.first_epoch
-        lengths, every = self._lengths(base), self._spec.step_map.reload_every
-        epoch, numbers = self._spec.step_map_for(lengths, mode_of(self.loaders(base)[0])).batches_of(step)
+    def _step_map(self) -> StepMap:
+        combined, readers, _ = self.loaders(base := self._spec.step_map.first_epoch)
+        has_iterable = any(reader.order is None for reader in readers)
+        return self._spec.step_map_for(self._lengths(base), mode_of(combined), has_iterable=has_iterable)
+
+    def _refuse_other_lengths(self, step: int, epoch: int) -> None:
+        base, every = self._spec.step_map.first_epoch, self._spec.step_map.reload_every
+        lengths = self._lengths(base)
         for later in range(base // every * every + every, epoch + 1, every) if every else ():
             if self._lengths(later) != lengths:
                 raise SeedError(
                     f"The loaders' length changes in epoch {later}, so step {step} cannot be placed. Use a "
                     "trace, or a checkpoint from that step's epoch."
                 )
-        return epoch, numbers
 
-    def batch(self, epoch: int, number: int, traced: Batch | None) -> Replayed:
+    def step(self, step: int) -> list[Replayed]:
+        """Where an iterable's epoch ends is seen only by reading it."""
+        step_map, epochs = self._step_map(), self._spec.limits.get("max_epochs")
+        while True:
+            epoch, numbers = step_map.batches_of(step)
+            self._refuse_other_lengths(step, epoch)
+            length = numbers.stop
+            if epochs is not None and 0 <= epochs <= epoch:
+                raise SeedError(f"Step {step} is out of range: the run's {epochs} epochs end before it.")
+            if not numbers:  # beyond the limit of batches, unless the iterable ends even before that
+                numbers = range(length - 1, length)
+                length = self._batches(epoch, numbers)[1]
+            else:
+                batches, length = self._batches(epoch, numbers)
+                if batches:
+                    return batches
+            if not length or epoch != step_map.first_epoch + len(step_map.later_epochs or ()):
+                raise SeedError(f"The dataset ends before step {step}. Use the run's data and arguments.")
+            step_map = step_map.with_epoch_of(length)
+
+    def sample(self, loader: str | int | None, epoch: int, index: Any, repeat: int) -> Replayed:
+        return _sample(self.loaders(epoch)[1], loader, epoch, Step([index], [repeat]))
+
+    def traced_step(self, epoch: int, traced: list[Batch]) -> list[Replayed]:
+        """The trace shows whether an iterable's batches came from the workers in turn."""
+        numbers = range(traced[0].number, traced[-1].number + 1)
+        with contextlib.suppress(SeedError):
+            return self._batches(epoch, numbers, traced, guesses=True)[0]
+        return self._batches(epoch, numbers, traced)[0]
+
+    def _of_stream(
+        self, reader: IterableReader, epoch: int, numbers: range, *, guesses: bool
+    ) -> tuple[list[Any], int]:
+        spec = self._spec
+        saved, is_cut = (
+            spec.loaders.get(reader.loader_id.name),
+            bool((spec.trainer or {}).get("limit_train_batches")),
+        )
+        even_for = saved.even_for() if saved and (epoch, numbers.stop) <= spec.reached else 0
+        stream = StreamReplay(reader, saved, is_cut=is_cut)
+        batches = stream.batches(
+            epoch, numbers, is_even=guesses or even_for is None or numbers.stop <= even_for
+        )
+        return batches, numbers.stop if len(batches) == len(numbers) else stream.length
+
+    def _batches(
+        self, epoch: int, numbers: range, traced: list[Batch] | None = None, *, guesses: bool = False
+    ) -> tuple[list[Replayed], int]:
+        """Those of `numbers` that the epoch has, and how many batches it was seen to have."""
         combined, readers, settings = self.loaders(epoch)
-        cycles = mode_of(combined) == "max_size_cycle"
-        indices, data = zip(*(_batch(reader, epoch, number, cycles) for reader in readers), strict=True)
-        if traced:
-            _check_against(traced, readers, indices, data)
-        shaped = [recombine(combined, list(leaves)).iterables for leaves in (indices, data)]
-        return Replayed(epoch, number, shaped[0], shaped[1], (settings, self._rank))
-
-
-def replay(
-    datamodule: Any = None,
-    *,
-    step: int | None = None,
-    rank: int = 0,
-    epoch: int | None = None,
-    index: Any = None,
-    repeat: int = 0,
-    loader: str | int | None = None,
-    checkpoint: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-    config: str | os.PathLike[str] | None = None,
-    seed: int | str | None = None,
-    world_size: int | None = None,
-    accumulate_grad_batches: int | None = None,
-    limit_train_batches: float | None = None,
-    streams: Mapping[str, int] | None = None,
-    scopes: Mapping[str, str] | None = None,
-    trace: str | os.PathLike[str] | None = None,
-) -> list[Replayed]:
-    """Rebuild what one rank was fed at a training step, loading no other sample.
-
-    The list has an entry for each batch that the step accumulated. With `epoch` and `index` in place of
-    `step`, it holds that one sample. `step` is the logger's, which starts at 0.
-
-        [batch] = replay(MRIData(), checkpoint="last.ckpt", step=48_213, rank=5)
-
-    Args:
-        datamodule: A DataModule, its class or factory, a loader, or "file.py:name".
-        repeat: For an index that came up more than once in the epoch, which time, from 0.
-        loader: For a sample of one of several loaders, that loader's key or position.
-        checkpoint: Any checkpoint of the run. It gives the seed and the layout; without one, pass
-            `seed` and whichever of the arguments after it the run had set.
-        config: A LightningCLI file, for the DataModule and, without a checkpoint, the seed and layout.
-        trace: The run's folder of `TraceCallback`. A batch that is not the recorded one is refused. With
-            nothing else to say so, it also gives the seed and the layout.
-    """
-    if (step is None) == (epoch is None) or (epoch is None) != (index is None):
-        raise SeedError("Pass either step, or both epoch and index.")
-    for name, value in {"step": step, "rank": rank, "epoch": epoch, "repeat": repeat}.items():
-        if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 0):
-            raise SeedError(f"{name} {value!r} is out of range. Pass a whole number from 0.")
-    # Where a checkpoint or a trace gives the rest, the config's callbacks need not be importable.
-    file = (
-        read_config(config)
-        if checkpoint is None and (trace is None or seed is not None)
-        else data_config(config)
-    )
-    arguments = {
-        "seed": seed,
-        "world_size": world_size,
-        "accumulate_grad_batches": accumulate_grad_batches,
-        "limit_train_batches": limit_train_batches,
-        "streams": streams,
-        "scopes": scopes,
-    }
-    given = {name: value for name, value in arguments.items() if value is not None}
-    if checkpoint is not None and given:
-        raise SeedError("The checkpoint gives the seed and the layout. Pass either it or those.")
-    if trace is not None and step is None:
-        raise SeedError("A trace has steps, and no single samples. Pass step.")
-    recorded = None if trace is None else Trace.read(trace)
-    start, traced = traced_step(recorded, step, rank) if recorded and step is not None else (None, None)
-    if checkpoint is not None:
-        spec = dataclasses.replace(RunSpec.from_checkpoint(checkpoint), trace=recorded)
-    elif recorded and start and not given:
-        spec = RunSpec.from_trace(recorded, start)
-    else:
-        spec = dataclasses.replace(RunSpec.from_arguments(file, given), trace=recorded)
-    if rank >= (size := spec.step_map.world_size):
-        raise SeedError(f"Rank {rank} is out of range: the run has {size} data-parallel ranks.")
-    is_checked = traced is not None and all(part.data for b in traced.batches for part in b.parts.values())
-    with contextlib.closing(StandIn(datamodule, file, spec, rank, is_checked=is_checked)) as stand_in:
-        run = _Run(stand_in, spec, rank)
-        if step is None:
-            assert epoch is not None
-            return [_sample(run.loaders(epoch)[1], loader, epoch, Step([index], [repeat]))]
-        if traced:
-            return [run.batch(traced.epoch, batch.number, batch) for batch in traced.batches]
-        epoch, numbers = run.batches_of(step)
-        return [run.batch(epoch, number, None) for number in numbers]
+        cycles, length, columns = mode_of(combined) == "max_size_cycle", numbers.stop, []
+        for reader in readers:
+            if isinstance(reader, MapReader):
+                columns.append([_batch(reader, epoch, number, cycles) for number in numbers])
+            elif isinstance(reader, IterableReader):
+                is_checked = guesses and all(part.data for b in traced or () for part in b.parts.values())
+                batches, seen = self._of_stream(reader, epoch, numbers, guesses=is_checked)
+                columns.append([(None, batch) for batch in batches])
+                length = min(length, seen)
+        if length < numbers.stop and (traced or len(readers) > 1):
+            raise SeedError(
+                f"An iterable dataset ends before batch {numbers.stop - 1} of epoch {epoch}. Use the run's "
+                "data. Among several loaders, it can be replayed only within its first pass."
+            )
+        replayed = []
+        for number, parts in zip(numbers, zip(*columns, strict=True), strict=False):
+            indices, data = zip(*parts, strict=True)
+            if traced:
+                _check_against(traced[number - numbers.start], readers, indices, data)
+            shaped = [recombine(combined, list(leaves)).iterables for leaves in (indices, data)]
+            replayed.append(Replayed(epoch, number, shaped[0], shaped[1], (settings, self._rank)))
+        return replayed, length

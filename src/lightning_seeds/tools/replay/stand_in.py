@@ -25,7 +25,7 @@ from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.mixin import SeededDataMixin
 from lightning_seeds.plugin.options import pinned
 from lightning_seeds.tools.config import Config
-from lightning_seeds.tools.run_spec import RunSpec
+from lightning_seeds.tools.replay.run_spec import RunSpec
 from lightning_seeds.tools.targets import build, idle_strategy, namespace_of
 
 _HOSTS = (
@@ -48,7 +48,7 @@ _OF_THE_MACHINE = ("worker", "pin_memory", "prefetch")  # in the names of argume
 
 def _trainer(pl: Any, spec: RunSpec, rank: int) -> Any:
     """One that reads as the run's did on `rank`. It starts no process, and never runs."""
-    size, devices = spec.step_map.world_size, max(1, spec.step_map.world_size // spec.nodes)
+    size, devices = spec.devices, max(1, spec.devices // spec.nodes)
     environments = importlib.import_module(f"{pl.__name__}.plugins.environments")
     environment = environments.LightningEnvironment()
     answers = {
@@ -84,7 +84,7 @@ def _trainer(pl: Any, spec: RunSpec, rank: int) -> Any:
 @contextlib.contextmanager
 def _as_rank(spec: RunSpec, rank: int) -> Iterator[None]:
     """Set what a launcher would, and leave this process as it was."""
-    size, askers = spec.step_map.world_size, list[str]()
+    size, askers = spec.devices, list[str]()
     layout = (
         {"WORLD_SIZE": size, "RANK": rank, "LOCAL_RANK": rank % max(1, size // spec.nodes)}
         if size > 1
@@ -153,7 +153,7 @@ class StandIn:
 
     def __init__(self, target: Any, config: Config, spec: RunSpec, rank: int, *, is_checked: bool) -> None:
         """`is_checked`: a trace will show whether the batch is the run's."""
-        self._target, self._config, self._spec, self._rank = target, config, spec, rank
+        self._target, self._config, self._spec, self._rank = target, config, spec, rank % spec.devices
         self._is_checked, self._patches = is_checked, contextlib.ExitStack()
         self._loops: list[Loops] = []
 

@@ -4,11 +4,9 @@ import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from torch.utils.data import get_worker_info
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.activity import Activity
@@ -21,40 +19,18 @@ from lightning_seeds.generators.registry import adapter_for
 from lightning_seeds.generators.reseeding import Reseeder, Saved, Swap
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
-from lightning_seeds.loading import first_row, iterable_scopes, shuffles
+from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.contents import content_digest
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
+from lightning_seeds.loading.iterable import first_row, scopes, shuffles
+from lightning_seeds.loading.iterable.collating import CollateWatch
+from lightning_seeds.loading.iterable.messages import IterableRequest, Report
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.sequences import take, unchanged
 from lightning_seeds.loading.state import WorkerCursor
 from lightning_seeds.loading.workers import renew_worker_seed
 
 _SAMPLED = 64  # items of a list that show whether it was shuffled
-
-
-class IterableRequest(NamedTuple):
-    """Asks a worker for its next batch."""
-
-    serial: int  # tells a persistent worker that a new pass has begun
-    epoch: int
-    cycle: int
-    cursor: WorkerCursor | None = None
-    idle: bool = False
-    checks_order: bool = False  # watch this pass for a shuffle that loses rows
-
-
-@dataclass
-class Report:
-    """What a worker says about one request."""
-
-    worker: int
-    ended: bool = False
-    idle: bool = False
-    changed_itself: bool = False  # starting the pass changed the dataset, as an in-place shuffle does
-    has_strayed: bool = False  # on its way to the request's cursor it got another batch than before
-    cursor: WorkerCursor | None = None
-    reseeded: dict[str, bytes | None] = field(default_factory=dict)
-    rows: list[dict[str, bytes]] = field(default_factory=list)  # for `shuffles.overlap`
 
 
 def has_own_state(dataset: Any) -> bool:
@@ -96,6 +72,9 @@ def _deaf_to_epochs(datasets: list[Any]) -> Iterator[None]:
 class IterableFetcher(Fetcher):
     """Reads one worker's rows and collates them."""
 
+    _live_rows: Iterator[Any] | None
+    _live_context: SeedContext
+
     def __init__(
         self,
         dataset: Any,
@@ -112,15 +91,23 @@ class IterableFetcher(Fetcher):
         self._batch_size, self._drop_last, self._is_opaque = batch_size, drop_last, is_opaque
         self._reseeded: dict[str, bytes | None] = {}
         self._root, self._serial = "loader" if is_opaque else "dataset", -1
+        self._collate_watch = CollateWatch(collate_fn)
         self.search()
 
     def _rule(self, ref: GeneratorRef) -> Rule:
-        return iterable_scopes.rule_for(ref, is_opaque=self._is_opaque, reseeded=ref.path in self._reseeded)
+        return scopes.rule_for(ref, is_opaque=self._is_opaque, reseeded=ref.path in self._reseeded)
 
     def search(self) -> None:
         roots = {self._root: self.dataset, "collate_fn": self.collate_fn}
         self.sets = [GeneratorSet(self.search_context, roots, self._rule, globals_as="global")]
         self.stateful = has_own_state(self.dataset) and not self.sets[0].search.needs_fast_forward
+
+    def deal(self) -> None:
+        """Make this copy's libraries leave the ranks to us."""
+        self.is_dealt = True
+        for obj, adapter in self.sets[0].search.adapted:
+            if adapter.deal:
+                adapter.deal(obj)
 
     def after_init(self, before: dict[str, bytes | None]) -> None:
         objects = {ref.path: ref.obj for ref in self.sets[0].refs}
@@ -180,24 +167,34 @@ class IterableFetcher(Fetcher):
     def _seeds(self, refs: list[GeneratorRef]) -> Reseeder:
         return Reseeder(refs, lambda ref: self._ref_key(ref, *self._pass))
 
-    def _begin(self, request: IterableRequest) -> None:
-        self._pass = request.epoch, request.cycle
+    def _read_ahead(self, count: int) -> None:
+        """Go as far in the pass that is over as a real worker would have, for a dataset that goes on."""
+        with self._live_context:
+            if self._live_rows is None:
+                self._live_rows = iter(())
+                self._start(None)
+            while self._count < count and not self._next()[0]:
+                pass
+
+    def begin(self, request: IterableRequest) -> None:
+        if request.read_ahead and self._serial >= 0:
+            self._read_ahead(request.read_ahead[request.worker])
+        self._pass, self._report = (request.epoch, request.cycle), Report(request.worker)
         if self.worker is not None:
-            renew_worker_seed(self.search_context.settings, self.loader_id, *self._pass)
+            renew_worker_seed(self, *self._pass)
             if self._serial >= 0:  # a new worker's copy of the dataset was told in the main process
                 self.set_epoch(request.epoch)
         self._serial, self._count = request.serial, 0
-        self._live_rows: Iterator[Any] | None = None
+        self._live_rows = None
         self._live_context = self._context(*self._pass, "worker")
         self._live_swap: Any = contextlib.nullcontext()
         if self.worker is None:
             self._live_swap = Swap(lambda: self.sets[0].refs)
-        info = get_worker_info() if self.worker is not None else None
-        workers = info.num_workers if info else 1
-        self.search_context.notes += iterable_scopes.shared_by_guess(self.sets[0], workers)
+        workers = 1 if self.worker is None else torch_private.worker_count()
+        self.search_context.notes += scopes.shared_by_guess(self.sets[0], workers)
         is_sharded = self.loader_id.world_size * workers > 1 and not self._is_opaque
         self._checks_order = request.checks_order and is_sharded
-        suspects = iterable_scopes.undeclared_apart(self.sets[0]) if self._checks_order else []
+        suspects = scopes.undeclared_apart(self.sets[0]) if self._checks_order else []
         # Shards may overlap where the user or an adapter has said that the workers draw their own rows.
         own = (s for s in self.sets[0].refs if s.is_global or not s.in_transform)
         samples = any(s.scope == "worker" and (s.pattern or s.declared) for s in own)
@@ -208,11 +205,14 @@ class IterableFetcher(Fetcher):
 
     def fetch(self, request: IterableRequest) -> FetchResult:
         if request.serial != self._serial:
-            self._begin(request)
-        report = Report(self.worker or 0, idle=request.idle, reseeded=self._reseeded)
+            self.begin(request)
+        report = Report(request.worker, idle=request.idle, reseeded=self._reseeded, is_stateful=self.stateful)
         batch, drawn = None, set[str]()
         self._report = report
-        if not request.idle:
+        if request.skip:
+            with self._live_swap, self._live_context:
+                self._skip(request.skip, collates=self.stateful or self._collate_watch.must_run(request))
+        elif not request.idle:
             with self._live_swap, self._live_context:
                 before = None
                 if self._live_rows is None:
@@ -230,7 +230,18 @@ class IterableFetcher(Fetcher):
                     }
                 if self.stateful and not report.ended:
                     report.cursor = self._cursor(batch)
+        report.collating_matters = self._collate_watch.matters
+        report.ignores_workers = bool(report.rows) and not torch_private.has_read_worker_count()
         return FetchResult(batch, self.search_context.take_notes(), report, frozenset(drawn))
+
+    def _skip(self, count: int, *, collates: bool) -> None:
+        report = self._report
+        while report.skipped < count:
+            report.ended, batch = self._next(collates=collates)
+            if report.ended:
+                return
+            report.skipped += 1
+            report.cursor = self._cursor(batch) if self.stateful else None
 
     def _attributes(self) -> dict[tuple[str, str], int | bytes]:
         """The numbers and the lists' digests in the user's own datasets, unless they have a state."""
@@ -253,6 +264,7 @@ class IterableFetcher(Fetcher):
 
     def _bind_batches(self) -> None:
         self._live_by_batch = self._seeds([s for s in self.sets[0].refs if self._by_batch(s)])
+        self._live_running = [s for s in self.sets[0].listed if not self._by_batch(s)]
 
     def _restart(self) -> None:
         self._count = 0
@@ -315,7 +327,7 @@ class IterableFetcher(Fetcher):
         check = " ".join(digest([sign, running]).hex() for sign in signs)
         return WorkerCursor(self._count, before, check, content)
 
-    def _next(self, drawn: set[str] | None = None) -> tuple[bool, Any]:
+    def _next(self, drawn: set[str] | None = None, *, collates: bool = True) -> tuple[bool, Any]:
         """Whether the pass has ended, and if not its next batch. `drawn` gets the paths that it drew from."""
         assert self._live_rows is not None
         self._live_by_batch.apply(self._count)
@@ -339,19 +351,24 @@ class IterableFetcher(Fetcher):
                 "yourself."
             )
             self.search_context.notes.append(text)
-        self._live_collating = True
-        batch = self.collate_fn(list(rows) if self._batch_size else rows[0])
-        if self._adopt():
-            self._live_by_batch.apply(self._count)
-            self._live_context.restart_entropy()
-            batch = self.collate_fn(rows if self._batch_size else rows[0])
-        self._live_collating = False
+        self._report.size, batch = len(rows), self._collate(rows) if collates else None
         self._live_context.restart_entropy()
         if drawn is not None:
             drawn.update(ref.path for ref in self._live_activity.drawn())
             drawn.update([""] if self._live_context.was_used else [])
         self._count += 1
         return False, batch
+
+    def _collate(self, rows: list[Any]) -> Any:
+        self._live_collating = True
+        given = list(rows) if self._batch_size else rows[0]
+        batch = self._collate_watch.call(self.collate_fn, given, self._count, self._live_running)
+        if self._adopt():
+            self._live_by_batch.apply(self._count)
+            self._live_context.restart_entropy()
+            batch = self.collate_fn(rows if self._batch_size else rows[0])
+        self._live_collating = False
+        return batch
 
     def _adopt(self) -> list[GeneratorRef]:
         """Seed generators that have just appeared, but for any that the dataset may be shuffling with."""

@@ -1,0 +1,131 @@
+"""Lets one process stand for several workers, each with its own dataset, generators and worker info."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from lightning_seeds.generators.reseeding import Swap
+from lightning_seeds.loading import torch_private
+from lightning_seeds.loading.fetcher import FetchResult
+from lightning_seeds.loading.iterable import cloning, collating
+from lightning_seeds.loading.iterable.fetcher import IterableFetcher
+from lightning_seeds.loading.iterable.messages import IterableRequest
+from lightning_seeds.loading.workers import Init, enter_worker
+
+_UNSET = object()
+
+
+@contextlib.contextmanager
+def _sparing_the_process() -> Iterator[None]:
+    """A `worker_init_fn` is written for a process of its own, and `torch.manual_seed` seeds the GPUs."""
+    threads = torch.get_num_threads()
+    states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    try:
+        yield
+    finally:
+        torch.cuda.set_rng_state_all(states)
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+
+
+def _in_private_memory(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """torch's would put each batch in shared memory, as it takes this process for a worker."""
+
+    def collate(rows: Any) -> Any:
+        with torch_private.as_worker(None):
+            return collate_fn(rows)
+
+    return collate
+
+
+class _LogicalWorker:
+    """`is_alone`: it has its process to itself, so nothing needs to be swapped."""
+
+    def __init__(self, fetcher: IterableFetcher, info: Any, *, is_alone: bool) -> None:
+        self.fetcher, self._info = fetcher, info
+        self._generators: Any = contextlib.nullcontext() if is_alone else Swap(lambda: fetcher.sets[0].listed)
+        self._namespace: dict[str, Any] = {}
+        self._variables: dict[str, Any] = {}  # those that its `worker_init_fn` has set in `_namespace`
+
+    def enter(self, number: int, init: Init, first: tuple[int, int]) -> None:
+        fetcher = self.fetcher
+        self._namespace = getattr(inspect.unwrap(getattr(init, "func", init or print)), "__globals__", {})
+        before = dict(self._namespace)
+        with self._generators, torch_private.as_worker(self._info), _sparing_the_process():
+            enter_worker(fetcher, init, first, number)
+        changed = (name for name, value in self._namespace.items() if before.get(name, _UNSET) is not value)
+        self._variables = {name: before.get(name, _UNSET) for name in changed}
+        self._exchange_variables()
+
+    def _exchange_variables(self) -> None:
+        for name, value in self._variables.items():
+            self._variables[name] = self._namespace.pop(name, _UNSET)
+            if value is not _UNSET:
+                self._namespace[name] = value
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[IterableFetcher]:
+        self._exchange_variables()
+        try:
+            with self._generators, torch_private.as_worker(self._info):
+                yield self.fetcher
+        finally:
+            self._exchange_variables()
+
+
+@dataclass
+class Host:
+    """Serves one process's share of a device's logical workers. Each process gets a copy.
+
+    The device's workers are numbered in the order of their batches: the first of each logical rank that it
+    plays, then the second of each, and so on.
+    """
+
+    count: int  # for each logical rank
+    is_dealt: bool
+    numbers: range  # of the workers to run, over all processes
+
+    def __post_init__(self) -> None:
+        self._workers: dict[int, _LogicalWorker] = {}
+        self._serial = -1
+
+    def _start(self, original: IterableFetcher, init: Init, first: tuple[int, int]) -> None:
+        real, loader_id = get_worker_info(), original.loader_id
+        is_worker = real is not None and real.dataset is original.dataset
+        numbers = self.numbers[real.id :: real.num_workers] if real and is_worker else self.numbers
+        what = f"The dataset of the {loader_id}, with its collate_fn and worker_init_fn,"
+        copies = cloning.clones((original, init), len(numbers) - is_worker, what)
+        workers = {}
+        for number, (fetcher, own_init) in zip(numbers, [*copies, (original, init)], strict=False):
+            own, turn = divmod(number, loader_id.plays) if self.is_dealt else (number, 0)
+            fetcher.loader_id = loader_id.playing(turn)
+            if not fetcher.sets:
+                fetcher.search()
+            if self.is_dealt:
+                fetcher.deal()
+            rank, ranks = (fetcher.loader_id.rank, loader_id.world_size) if self.is_dealt else (0, 1)
+            info = torch_private.worker_info(rank * self.count + own, ranks * self.count, fetcher.dataset)
+            if real is None and collating.is_known_pure(fetcher.collate_fn):
+                fetcher.collate_fn = _in_private_memory(fetcher.collate_fn)
+            workers[number] = _LogicalWorker(fetcher, info, is_alone=is_worker and len(numbers) == 1)
+            workers[number].enter(own, own_init, first)
+        self._workers = workers
+
+    def serve(
+        self, original: IterableFetcher, init: Init, first: tuple[int, int], request: IterableRequest
+    ) -> FetchResult:
+        if not self._workers:
+            self._start(original, init, first)
+        if request.serial != self._serial:  # all begin the pass, as real workers do
+            self._serial = request.serial
+            for number, worker in self._workers.items():
+                with worker.running() as fetcher:
+                    fetcher.begin(request._replace(worker=number))
+        worker = self._workers.get(request.worker) or next(iter(self._workers.values()))
+        with worker.running() as fetcher:
+            return fetcher.fetch(request)

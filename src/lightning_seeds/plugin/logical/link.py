@@ -1,0 +1,79 @@
+"""Lets the devices make a stream's rounds together."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+
+from lightning_seeds.errors import SeedError
+from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin.logical.layout import Layout
+from lightning_seeds.plugin.loops import strategies
+from lightning_seeds.plugin.patches import SharedPatch
+
+_COLLECTIVES = (
+    *("all_reduce", "reduce", "broadcast", "barrier", "gather", "all_to_all", "all_gather"),
+    *("all_gather_into_tensor", "all_gather_object", "gather_object", "broadcast_object_list"),
+)
+
+
+class Link:
+    """The `Devices` of one stage. All must make it at the same point.
+
+    It has a gloo group of its own, so that it waits for no GPU and keeps out of the model's exchanges.
+    """
+
+    def __init__(self, trainer: Trainer, layout: Layout) -> None:
+        self.count, self._trainer, self._size = layout.devices, trainer, layout.size
+        self._group: Any = dist.new_group(backend="gloo")
+        everyone = ranks.gather(trainer, layout.rank)
+        peer = everyone[: dist.get_rank()].count(layout.rank)  # tensor-parallel peers each read the stream
+        processes: dict[int, list[int]] = {}
+        for process, device in enumerate(everyone):
+            processes.setdefault(device, []).append(process)
+        self._device, self._processes = layout.rank, {device: own[peer] for device, own in processes.items()}
+        self._step_exchanges = False
+
+    def close(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group(self._group)
+
+    @torch.inference_mode(False)
+    def share(self, numbers: Mapping[int, int], failure: Exception | None = None) -> Mapping[int, int]:
+        own = [numbers.get(rank, 0) for rank in range(self._size)]
+        shared = torch.tensor([*own, failure is not None], device="cpu")
+        dist.all_reduce(shared, dist.ReduceOp.MAX, self._group)
+        *everyone, has_failed = shared.tolist()
+        if has_failed:
+            causes: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(causes, failure and f"{type(failure).__name__}: {failure}", self._group)
+            rank, cause = next((rank, cause) for rank, cause in enumerate(causes) if cause)
+            raise failure or SeedError(f"On rank {rank}, the dataset raised {cause}")
+        return dict(enumerate(everyone))
+
+    @torch.inference_mode(False)
+    def move(self, value: Any, giver: int, taker: int) -> Any:
+        held = [value]
+        if giver % self.count == self._device:
+            dist.send_object_list(held, self._processes[taker % self.count], self._group)
+        else:
+            dist.recv_object_list(held, self._processes[giver % self.count], self._group)
+        return held[0]
+
+    def must_keep_step(self) -> bool:
+        return self._step_exchanges or not strategies.keeps_whole_replicas(self._trainer)
+
+    @contextlib.contextmanager
+    def watching_step(self) -> Iterator[None]:
+        def see(run: Callable[[], Any], *args: Any) -> Any:
+            self._step_exchanges = True
+            return run()
+
+        self._step_exchanges = False
+        with contextlib.ExitStack() as patches:
+            for name in _COLLECTIVES:
+                patches.callback(SharedPatch(dist, name, see).undo)
+            yield

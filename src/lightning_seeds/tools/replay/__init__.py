@@ -1,0 +1,1 @@
+"""Rebuilds what a past run was fed."""
