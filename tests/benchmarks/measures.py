@@ -308,6 +308,34 @@ def exact_weights():
     yield Figure(work, times["exact"], times["stock"], "ms", "stock DDP", 1.15)
 
 
+def streams():
+    def batches(workers, logical=None):
+        plain = DataLoader(P.Tokens(40_000), 16, num_workers=workers, collate_fn=P.pad)
+        return seed_loader(plain, 1, logical_workers=logical)
+
+    def resume(state):
+        (again := batches(2)).load_state_dict(state)
+        next(iter(again))
+
+    whole = batches(2)
+    drain(rest := iter(whole), 2400)()
+    state = whole.state_dict()
+    rest.close()
+    plain = DataLoader(P.Tokens(40_000), 16, num_workers=2, collate_fn=P.pad)
+    rivals = {"real": batches(2), "equal": batches(2, 2), "shared": batches(2, 8)}
+    times = best(
+        7,
+        **{name: drain(loader) for name, loader in rivals.items()},
+        plain=drain(plain, 2400),
+        resume=lambda: resume(state),
+    )
+    rates = {name: 40_000 / times[name] for name in rivals}
+    for name, count, goal in (("equal", 2, 0.97), ("shared", 8, None)):
+        work = f"A stream, {count} logical workers in 2 processes"
+        yield Figure(work, rates[name], rates["real"], "samples/s", "2 workers", goal, peer=goal is None)
+    yield Figure("Its fast-forward", times["resume"] * 1e3, times["plain"] * 1e3, "ms", "stock's read", 1)
+
+
 MEASURES = [
     per_sample,
     further_generators,
@@ -319,4 +347,5 @@ MEASURES = [
     many_ranks,
     trace,
     exact_weights,
+    streams,
 ]

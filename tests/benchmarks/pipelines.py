@@ -86,3 +86,19 @@ def grain(size, seeded):
     dataset = grain.MapDataset.range(size).seed(0).shuffle()
     dataset = dataset.random_map(lambda index, rng: index) if seeded else dataset.map(lambda index: index)
     return dataset.batch(256).to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+
+
+class Tokens(torch.utils.data.IterableDataset):
+    """Texts that are cheap to read, so that all else shows."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def __iter__(self):
+        info = torch.utils.data.get_worker_info()
+        for number in range(info.id, self.size, info.num_workers):
+            yield torch.tensor(list((f"document {number} " * (8 + number % 8)).encode()))
+
+
+def pad(rows):
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)

@@ -3,13 +3,15 @@
 import functools
 import itertools
 import pickle
+import shutil
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from lightning_seeds import SeedError, seed_loader
-from tests.kit import assert_continues, fit
+from tests.data import StatefulStream
+from tests.kit import ROOT, assert_continues, fit
 from tests.streams.kit import SHARED, Rows, StatefulRows, noisy_collate, note, noted, saving, stream
 
 
@@ -117,3 +119,11 @@ def test_a_dataset_with_a_state_reads_little_again():
 def test_an_inherited_count_survives_a_pickle():
     rest, again = resumed(stream(3), 5, stream(0))
     assert [batch.tolist() for batch in pickle.loads(pickle.dumps(again))] == rest
+
+
+def test_a_checkpoint_of_the_first_release_goes_on_with_more_workers():
+    def run(workers, **options):
+        return fit(lambda: DataLoader(StatefulStream(14), 3, num_workers=workers), plugin=SHARED, **options)
+
+    shutil.copy(ROOT / "tests" / "fixtures" / "v1_stream.ckpt", "old.ckpt")
+    assert run(3, ckpt="old.ckpt").steps() == run(0).steps()[3:]

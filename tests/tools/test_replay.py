@@ -152,7 +152,7 @@ def test_steps_before_a_change_of_layout_are_refused_and_later_ones_right():
         (loader(shuffle=False), {"step": 0}, "order was of another kind"),
         (loader(13), {"step": 0}, "length 12"),
         (loader(12, 3), {"step": 0}, "batch size was 4"),
-        (lambda: DataLoader(Stream()), {"step": 0}, "is iterable"),
+        (lambda: DataLoader(Stream()), {"step": 0}, "had length 12 and now has None"),
         (lambda: DataLoader(Draws(), sampler=DistributedSampler(Draws())), {"step": 0}, "process group"),
         (loader(), {"step": 0, "checkpoint": "missing.ckpt"}, "Cannot read the checkpoint"),
         (loader(), {"step": 0, "checkpoint": {"callbacks": {}}}, "without SeedCallback"),
@@ -182,11 +182,11 @@ def test_the_command_saves_and_draws(capsys):
     assert main([*arguments, "--save", "batch.pt", "--plot", "batch.png"]) == 0
     [saved] = torch.load("batch.pt", weights_only=True)
     L.seed_everything(42)
-    source = Digits()
+    source = Digits(batch_size=32)  # that of both logical ranks
     source.setup("fit")
     batches = source.train_dataloader()
     batches.set_epoch(1)
-    assert torch.equal(saved["data"]["image"], list(batches)[1]["image"])
+    assert torch.equal(saved["data"]["image"], list(batches)[1]["image"][::2])
     assert "epoch 1, batch 1" in capsys.readouterr().out and Path("batch.png").stat().st_size > 10_000
     assert main([*arguments, "--save", "batch.pt"]) == 2 and "exists" in capsys.readouterr().err
 

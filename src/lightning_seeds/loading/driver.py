@@ -93,7 +93,8 @@ class LoaderDriver:
         self.original, self.settings, self.loader_id = loader, settings, loader_id
         self.reader = _reader_for(loader, settings, loader_id, warn)
         self.clock: Callable[[], int] | None = None
-        self.devices: Callable[[], Devices | None] = lambda: None  # those that take a pass that starts now
+        self.devices: Devices | None = None  # if they take the owner's passes together
+        self.is_peeking: Callable[[], bool] = bool  # a pass that starts now is this device's alone
         self.is_explicit = False  # the user made it, with `seed_loader`
         self._number, self._epoch = 0, Epoch(self.reader, self._varied(0))
         self._is_open = False  # an owner has opened `_epoch`, and has not ended it
@@ -122,7 +123,7 @@ class LoaderDriver:
             cursor,
             cycles=cycles,
             history=history,
-            devices=self.devices(),
+            devices=self.devices,
         )
         self._number, self._is_open = number, True
 
@@ -143,9 +144,11 @@ class LoaderDriver:
     def next_pass(self) -> Pass:
         if self.clock is None and self._epoch.has_begun:
             self.open_epoch(self._number + 1)
-        epoch = self._epoch
-        if self.clock and not (self._is_open and (epoch.has_run_out or not epoch.has_begun)):
-            devices = None if self.loader_id.stage == "train" else self.devices()
+        epoch, is_peek = self._epoch, self.is_peeking()
+        if self.clock and not (
+            self._is_open and ((epoch.has_run_out and not is_peek) or not epoch.has_begun)
+        ):
+            devices = None if is_peek or self.loader_id.stage == "train" else self.devices
             epoch = Epoch(self.reader, self._varied(self.clock()), devices=devices)
         batches = Pass(epoch.next_pass(), self.reader.__len__)
         if epoch is self._epoch or self.loader_id.stage != "train":  # evaluation opens no epochs

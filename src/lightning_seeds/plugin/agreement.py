@@ -132,8 +132,10 @@ def check_peers(trainer: Trainer, reader: Reader, *, is_over: bool) -> None:
 def check_own_rows(trainer: Trainer, reader: Reader) -> None:
     """After hooks that made an unseeded generator: warn if ranks that share nothing out hold equal rows."""
     order, loader_id = reader.order, reader.loader_id
-    if loader_id.world_size == 1 or (
-        order is not None and (not order.per_rank or shards_itself(order.sampler))
+    if (
+        loader_id.devices == 1
+        or reader.is_dealt
+        or (order is not None and (not order.per_rank or shards_itself(order.sampler)))
     ):
         return
     if order is None:

@@ -237,5 +237,5 @@ class Loaders:
         for stage in self._factories:
             self.close(stage)
         for driver in self.drivers():
-            driver.clock, driver.devices = itertools.count(self._trainer.current_epoch).__next__, lambda: None
+            driver.clock, driver.devices = itertools.count(self._trainer.current_epoch).__next__, None
         self.streams.close()

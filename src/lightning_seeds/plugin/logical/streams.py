@@ -53,8 +53,8 @@ class Streams:
             if (stage, name) not in self._checked:
                 self._checked.add((stage, name))
                 sharded_twice.check(trainer, reader)
-        # A hook that looks at the validation data may well do so on one device.
-        driver.devices = lambda: None if stage != "train" and is_in_hook(trainer) else devices
+        # A hook that looks at the data may well do so on one device.
+        driver.devices, driver.is_peeking = devices, lambda: is_in_hook(trainer)
 
     def evaluating(self, stage: str) -> contextlib.AbstractContextManager[None]:
         """Around each step."""

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from inspect import signature
 from typing import Any
 
 import torch
@@ -45,5 +46,8 @@ def callbacks_of(trainer: Trainer | None) -> list[Any]:
 
 
 def is_in_hook(trainer: Trainer) -> bool:
-    """Whether a hook or a step of the module or of a callback is running."""
-    return trainer.lightning_module._current_fx_name is not None
+    """Whether the user's code is running, other than a step that reads its own batches."""
+    module = trainer.lightning_module
+    if (name := module._current_fx_name) is None:
+        return False
+    return not (name.endswith("_step") and "dataloader_iter" in signature(getattr(module, name)).parameters)

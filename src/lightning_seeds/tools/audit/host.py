@@ -45,10 +45,14 @@ def trainer_for(
     if job.has_plugin and not is_standalone:
         ours = SeedCallback(verbose=False)
         if job.config.options:
-            # Each of its ranks is a real one, and it needs no weights.
+            # Each of its ranks and workers is a real one, and it needs no weights.
             size = job.config.options.logical_ranks and job.ranks
             ours.seed_options = dataclasses.replace(
-                job.config.options, verbose=False, logical_ranks=size, exact_weights=False
+                job.config.options,
+                verbose=False,
+                logical_ranks=size,
+                logical_workers=None,
+                exact_weights=False,
             )
         callbacks = [ours, *callbacks]
     # Each namespace has a copy of this class. Naming it keeps a SLURM job's variables out.
