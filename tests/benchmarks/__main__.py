@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import warnings
 
 import torch
@@ -41,6 +42,7 @@ if __name__ == "__main__":
     parser.add_argument("only", nargs="*", help=f"of {', '.join(measure.__name__ for measure in MEASURES)}")
     parser.add_argument("--plot", metavar="FILE")
     arguments = parser.parse_args()
+    os.environ.update(GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")

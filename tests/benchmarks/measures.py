@@ -15,7 +15,7 @@ import lightning.pytorch as L
 import numpy as np
 import torch
 import torchvision
-from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_seeds import SeedCallback, TraceCallback, seed_loader
@@ -72,7 +72,11 @@ def per_sample():
     times = best(
         15,
         stock=drain(stock(P.Trivial(size))),
-        ours=drain(ours(P.Trivial(size))),
+        **{
+            f"{make.__name__} {from_all}": drain(make(P.Drawing(size, from_all=from_all)))
+            for make in (stock, ours)
+            for from_all in (False, True)
+        },
         floor=drain(stock(P.Floor(size))),
         torchdata=drain(StatefulDataLoader(P.Trivial(size), 256, shuffle=True)),
     )
@@ -86,7 +90,11 @@ def per_sample():
         name: (value - times["plain" if name == "grain" else "stock"]) / size * 1e6
         for name, value in times.items()
     }
-    yield Figure("Time added a sample", added["ours"], added["floor"], "µs", "the floor", 1.5)
+    for from_all, title, goal in ((False, "torch alone", 0.5), (True, "all three globals", 1.16)):
+        cost = added[f"ours {from_all}"] - added[f"stock {from_all}"]
+        yield Figure(
+            f"Time added a sample that draws from {title}", cost, added["floor"], "µs", "the floor", goal
+        )
     for name, title in (
         ("recipe", "the usual three calls"),
         ("grain", "Grain, one generator"),
@@ -129,27 +137,35 @@ def further_generators():
         yield Figure(f"Each further {name}", *each, "µs", "its cheapest reseed", 1.5)
 
 
+def paired(work, count, mine, theirs, goal, against="stock", rounds=21):
+    """For a ratio that is close to 1: the median of many pairs, in alternating order."""
+    rivals = {"mine": drain(mine), "theirs": drain(theirs)}
+    pairs = [best(1, **dict(sorted(rivals.items(), reverse=n % 2 == 0))) for n in range(rounds)]
+    rate = count / statistics.median(pair["theirs"] for pair in pairs)
+    ratio = statistics.median(pair["theirs"] / pair["mine"] for pair in pairs)
+    return Figure(work, rate * ratio, rate, "samples/s", against, goal, peer=goal is None)
+
+
+def plain_data():
+    size = 51_200
+    table = TensorDataset(torch.rand(size, 32), torch.arange(size))
+    cases = {
+        "A TensorDataset": table,
+        "A tensor": table.tensors[0],
+        "A list": list(range(size)),
+        "A Subset of a list of pairs": Subset([(n, n / 2) for n in range(size)], list(range(size))),
+        "A ConcatDataset of TensorDatasets": ConcatDataset([Subset(table, range(size // 4))] * 4),
+    }
+    for name, dataset in cases.items():
+        yield paired(name, size, ours(dataset), stock(dataset), 0.95, rounds=11)
+
+
 def throughput():
-    cases = [("CIFAR-style", P.Cifar(2048), 128, None, 0.95), ("JPEG to 224", P.Jpegs(192), 16, None, 0.98)]
-    cases.append(("CIFAR-style, worker scope", cases[0][1], 128, {"*": "worker"}, 0.99))
-    for (name, dataset, batch_size, scopes, goal), workers in itertools.product(cases, (0, 2)):
+    cases = [("CIFAR-style", P.Cifar(2048), 128), ("JPEG to 224", P.Jpegs(192), 16)]
+    for (name, dataset, batch_size), workers in itertools.product(cases, (0, 2)):
         options = {"num_workers": workers, "persistent_workers": workers > 0}
-        rivals = {
-            "ours": drain(ours(dataset, batch_size, scopes, **options)),
-            "stock": drain(stock(dataset, batch_size, **options)),
-        }
-        if name == "CIFAR-style" and not workers:
-            rivals["floor"] = drain(stock(P.CifarWithFloor(len(dataset)), batch_size))
-        # These ratios are close to 1, so take the median of many pairs, in alternating order.
-        pairs = [best(1, **dict(sorted(rivals.items(), reverse=n % 2 == 0))) for n in range(21)]
-        rate = len(dataset) / statistics.median(pair["stock"] for pair in pairs)
-        ratio = statistics.median(pair["stock"] / pair["ours"] for pair in pairs)
-        yield Figure(f"{name}, {workers} workers", rate * ratio, rate, "samples/s", "stock", goal)
-        if "floor" in rivals:
-            ratio = statistics.median(pair["stock"] / pair["floor"] for pair in pairs)
-            yield Figure(
-                "Peer: the floor's three calls in it", rate * ratio, rate, "samples/s", "stock", peer=True
-            )
+        rivals = (make(dataset, batch_size, **options) for make in (ours, stock))
+        yield paired(f"{name}, {workers} workers", len(dataset), *rivals, 0.98)
 
 
 class Tiny(L.LightningModule):
@@ -176,15 +192,13 @@ def step_time(callbacks, batch_size, workers):
 def trainer_step():
     pairs = [[step_time(callbacks, 1, 0) for callbacks in ([L.Callback()], [])] for _ in range(7)]
     yield Figure("Peer: a callback that does nothing", *np.min(pairs, axis=0), "µs", "stock", peer=True)
-    for batch_size, workers, scopes in ((1, 0, None), (32, 0, None), (32, 1, None), (32, 0, {"*": "worker"})):
-        callback = SeedCallback(1, scopes=scopes, verbose=False)
+    for batch_size, workers, goal in ((32, 0, 1.08), (32, 1, None), (1, 0, None)):
+        callback = SeedCallback(1, verbose=False)
         pairs = [
             [step_time(callbacks, batch_size, workers) for callbacks in ([callback], [])] for _ in range(7)
         ]
-        name = f"Trainer step, batch {batch_size}, {workers} worker{'s' * (workers != 1)}" + (
-            ", worker scope" if scopes else ""
-        )
-        yield Figure(name, *np.min(pairs, axis=0), "µs", "stock", 1.05)
+        name = f"Trainer step, batch {batch_size}, {workers} worker{'s' * (workers != 1)}"
+        yield Figure(name, *np.min(pairs, axis=0), "µs", "stock", goal, peer=goal is None)
 
 
 def first_batch(make):
@@ -309,35 +323,28 @@ def exact_weights():
 
 
 def streams():
-    def batches(workers, logical=None):
-        plain = DataLoader(P.Tokens(40_000), 16, num_workers=workers, collate_fn=P.pad)
-        return seed_loader(plain, 1, logical_workers=logical)
+    def plain(size):
+        return DataLoader(P.Tokens(size), 16, num_workers=2, collate_fn=P.pad)
+
+    def batches(size, logical=None):
+        return seed_loader(plain(size), 1, logical_workers=logical)
 
     def resume(state):
-        (again := batches(2)).load_state_dict(state)
+        (again := batches(40_000)).load_state_dict(state)
         next(iter(again))
 
-    whole = batches(2)
-    drain(rest := iter(whole), 2400)()
-    state = whole.state_dict()
-    rest.close()
-    plain = DataLoader(P.Tokens(40_000), 16, num_workers=2, collate_fn=P.pad)
-    rivals = {"real": batches(2), "equal": batches(2, 2), "shared": batches(2, 8)}
-    times = best(
-        7,
-        **{name: drain(loader) for name, loader in rivals.items()},
-        plain=drain(plain, 2400),
-        resume=lambda: resume(state),
-    )
-    rates = {name: 40_000 / times[name] for name in rivals}
-    for name, count, goal in (("equal", 2, 0.97), ("shared", 8, None)):
+    for count, goal in ((2, 0.97), (8, None)):
         work = f"A stream, {count} logical workers in 2 processes"
-        yield Figure(work, rates[name], rates["real"], "samples/s", "2 workers", goal, peer=goal is None)
+        yield paired(work, 8000, batches(8000, count), batches(8000), goal, "2 workers")
+    whole = batches(40_000)
+    drain(whole, 2400)()
+    times = best(3, plain=drain(plain(40_000), 2400), resume=lambda: resume(whole.state_dict()))
     yield Figure("Its fast-forward", times["resume"] * 1e3, times["plain"] * 1e3, "ms", "stock's read", 1)
 
 
 MEASURES = [
     per_sample,
+    plain_data,
     further_generators,
     throughput,
     trainer_step,

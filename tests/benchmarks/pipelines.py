@@ -31,6 +31,20 @@ class Floor(Trivial):
         return index
 
 
+class Drawing(Trivial):
+    """From torch alone, or from all three global generators."""
+
+    def __init__(self, size, *, from_all):
+        super().__init__(size)
+        self.from_all, self.out = from_all, torch.zeros(())
+
+    def __getitem__(self, index):
+        if self.from_all:
+            random.random(), np.random.random()
+        self.out.uniform_()
+        return index
+
+
 class UsualRecipe(Trivial):
     def __getitem__(self, index):
         random.seed(index)

@@ -35,6 +35,7 @@ class Edge(NamedTuple):
     holder: Any = None  # `holder.get(key)` reads the value again
     key: Any = None
     is_code: bool = False  # a method or helper of the object, and so not a transform of its own
+    is_shared: bool = False  # it goes through a class or a module, so others can take it too
 
 
 class Transparent:
@@ -137,7 +138,7 @@ def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
             value = namespace[name]
             is_code = type(value) is types.FunctionType
             if not is_code or value.__module__ == function.__module__:
-                yield Edge(f".{name}", value, namespace, name, is_code)
+                yield Edge(f".{name}", value, namespace, name, is_code, is_shared=True)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -162,6 +163,12 @@ def _class_members(cls: type) -> tuple[tuple[str, Any], ...]:
     return tuple((name, spaces[name]) for name in sorted(wanted))
 
 
+def has_class_state(cls: type) -> bool:
+    """Whether the search would follow anything of the class itself."""
+    members = (_unwrapped(space.get(name)) for name, space in _class_members(cls))
+    return not all(type(m) is types.MemberDescriptorType or is_inert(type(m)) for m in members)
+
+
 def _unwrapped(member: Any) -> Any:
     return member.__func__ if issubclass(type(member), (staticmethod, classmethod)) else member
 
@@ -176,15 +183,15 @@ def attribute_edges(obj: Any) -> Iterator[Edge]:
         yield from (Edge(f".args[{i}]", value) for i, value in enumerate(obj.args))
         yield from (Edge(f".{name}", value) for name, value in obj.keywords.items())
     elif cls is types.MethodType:
-        yield Edge(".__func__", obj.__func__, is_code=True)
+        yield Edge(".__func__", obj.__func__, is_code=True, is_shared=True)
     attributes = instance_dict(obj) or {}
     hidden: frozenset[str] = frozenset()
     if issubclass(cls, torch.nn.Module):
         hidden = _MODULE_INTERNALS
         if isinstance(children := attributes.get("_modules"), dict):
             yield from (Edge(f".{name}", child, children, name) for name, child in list(children.items()))
-    for name in sorted(attributes, key=str):
-        if name not in hidden and "__pl_saved" not in str(name):
+    for name in sorted(attributes.keys() - hidden, key=str):
+        if "__pl_saved" not in str(name):
             yield Edge(f".{name}", attributes[name], attributes, name)
     for name, space in _class_members(cls):
         member = _unwrapped(space.get(name))
@@ -192,9 +199,9 @@ def attribute_edges(obj: Any) -> Iterator[Edge]:
             holder = _Attributes(obj)
             yield Edge(f".{name}", holder.get(member), holder, member)
         elif type(member) is types.FunctionType:
-            yield Edge(f".{name}", member, is_code=True)
+            yield Edge(f".{name}", member, is_code=True, is_shared=True)
         elif name not in attributes:
-            yield Edge(f".{name}", member, space, name)
+            yield Edge(f".{name}", member, space, name, is_shared=True)
 
 
 def bound_to(obj: Any) -> Any:

@@ -1,17 +1,20 @@
 """The generators below some roots, kept current while user code creates or replaces them."""
 
+import operator
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.naming import Names
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import version_doubt
 from lightning_seeds.generators.relations import Relations, rank_key
-from lightning_seeds.generators.search import Search, Watch, global_generators
+from lightning_seeds.generators.search import Search, Watch, device_generators, global_generators
 from lightning_seeds.generators.settings import SCOPES, Settings
 
 _FUTILE_SEARCHES = 3  # after these, an attribute that keeps changing is taken for a cache and not watched
@@ -38,10 +41,20 @@ class SearchContext:
     prepare: bool = True
     relations: Relations = field(default_factory=Relations)
     ranks: int = 1
+    searches: dict[tuple[str, ...], tuple[list[Any], Search]] = field(default_factory=dict)  # by their roots
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "searches": {}}
 
     def take_notes(self) -> list[str]:
         notes, self.notes = self.notes, []
         return notes
+
+
+def _has_tripped(watch: Watch) -> bool:
+    if watch.key is None:
+        return bool(len(watch.holder) != watch.expected)
+    return watch.holder.get(watch.key) is not watch.expected
 
 
 class GeneratorSet:
@@ -65,26 +78,42 @@ class GeneratorSet:
         self._replaced: set[str] = set()
         self.rescan()
 
+    def _holds(self, search: Search) -> bool:
+        """Whether another search would find the same."""
+        watches = [*search.trail.values(), *search.watches[: self._most_watches]]
+        return not any(map(_has_tripped, watches)) and search.footprint.is_unchanged()
+
+    def _search(self) -> Search:
+        context, key, roots = self._search_context, tuple(self._roots), list(self._roots.values())
+        earlier, search = context.searches.get(key, ([], None))
+        if search is None or any(map(operator.is_not, earlier, roots)) or not self._holds(search):
+            search = Search(context.settings, context.barren, self._skip_data, context.prepare, context.ranks)
+            context.searches[key] = roots, search.run(self._roots)
+        return search
+
+    def _process_wide(self) -> list[GeneratorRef]:
+        """A model has the generator of its own device among `extra`, and a sampler draws on the CPU."""
+        prefix = self._globals_as or ""
+        return global_generators(prefix) + (device_generators(prefix) if prefix == "global" else [])
+
+    def renew(self) -> bool:
+        """Make it as good as a new one, unless that needs a search."""
+        is_whole = not (self._strikes or self.tripped()) and self.search.footprint.is_unchanged()
+        self._replaced = set()
+        return is_whole
+
     def rescan(self) -> None:
-        search_context = self._search_context
-        self.search = Search(
-            search_context.settings,
-            search_context.barren,
-            self._skip_data,
-            search_context.prepare,
-            search_context.ranks,
-        )
-        self.search.run(self._roots)
+        search_context, self.search = self._search_context, self._search()
         search_context.notes += self.search.notes
         generators = [*self.search.found.values(), *self._extra]
         watches = [*self.search.trail.values(), *self.search.watches[: self._most_watches]]
         if self._globals_as:
-            process_wide = global_generators(self._globals_as)
+            process_wide = self._process_wide()
             generators += process_wide
             search_context.notes += filter(
                 None, (version_doubt(g.paths[0].split(".")[-1]) for g in process_wide)
             )
-        self._modules = len(sys.modules)
+        self._modules = len(sys.modules), torch.cuda.is_initialized()
         live = [watch for watch in watches if self._strikes[watch.path] < _FUTILE_SEARCHES]
         self._lengths = [watch for watch in live if watch.key is None]
         self._values = [watch for watch in live if watch.key is not None]
@@ -145,9 +174,9 @@ class GeneratorSet:
     def tripped(self) -> list[Watch]:
         changed = [watch for watch in self._values if watch.holder.get(watch.key) is not watch.expected]
         changed += [watch for watch in self._lengths if len(watch.holder) != watch.expected]
-        if self._globals_as and len(sys.modules) != self._modules:
-            self._modules = len(sys.modules)
-            if len(global_generators("")) != sum(ref.is_global for ref in self.listed):
+        if self._globals_as and (now := (len(sys.modules), torch.cuda.is_initialized())) != self._modules:
+            self._modules = now
+            if len(self._process_wide()) + len(self._extra) != sum(ref.is_global for ref in self.listed):
                 changed.append(Watch("", None, None, None))
         return changed
 

@@ -1,37 +1,91 @@
 """Quick looks at containers that are too large to walk item by item."""
 
+import collections
+import functools
 import gc
 import itertools
+import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
 
-from lightning_seeds.generators.edges import is_inert
+from lightning_seeds.generators.edges import SEQUENCES, has_class_state, is_inert
+from lightning_seeds.generators.registry import adapter_for
 
+SMALL = 64  # items; a larger container of data is searched once and not watched
 PROBES = 256
+_MANY = 5000  # objects in small containers, which are then taken for data too
 _MOST_VALUES = 2_000_000
-_MOST_LEVELS = 8
+_MOST_LEVELS = 12
+_CONTAINERS = (dict, *SEQUENCES)
+_BASES = (object, *_CONTAINERS, collections.OrderedDict, collections.defaultdict)
+_IS_WRITTEN_IN_PYTHON = 1 << 9  # among a class's flags
+_VALUES = frozenset({int, float, bool, str, bytes, type(None), torch.Tensor, np.ndarray})
 
 
-def is_plain_data(items: Any) -> bool:
-    """Whether `items` provably holds only numbers, text, arrays and built-in containers of those.
+def size_of(obj: Any) -> int | None:
+    """The length of `edges.contents(obj)`, without touching an item. That would copy a forked page."""
+    if type(obj) is np.ndarray:
+        return obj.size if obj.dtype == object else None
+    return next((base.__len__(obj) for base in _CONTAINERS if issubclass(type(obj), base)), None)
 
-    It reads a whole level of nesting at a time, in C, and gives up with False.
+
+@functools.lru_cache(maxsize=4096)
+def _only_holds(cls: type) -> bool:
+    """Whether a search would find nothing in an instance but through the references that it holds."""
+    if issubclass(cls, (Dataset, DataLoader, types.FunctionType, functools.partial)) or has_class_state(cls):
+        return False
+    return all(base in _BASES or base.__flags__ & _IS_WRITTEN_IN_PYTHON for base in cls.__mro__)
+
+
+def _levels(items: Any, longest: int) -> Iterator[int | None]:
+    """The number of containers and records at each level of nesting, and then None unless that was all.
+
+    It reads a whole level at a time, in C.
     """
     level = [items]
     for _ in range(_MOST_LEVELS):
-        if sum(map(len, level)) > _MOST_VALUES:
-            return False
+        sizes = [len(value) for value in level if type(value) in _BASES[1:]] or [0]
+        if sum(sizes) > _MOST_VALUES or max(sizes) > longest:
+            break
         level = gc.get_referents(*level)
-        kinds = set(map(type, level))
+        classes = list(map(type, level))
+        kinds = set(classes)
         if np.ndarray in kinds and any(type(v) is np.ndarray and v.dtype == object for v in level):
-            return False
+            break
         nested = {kind for kind in kinds if kind is not np.ndarray and not is_inert(kind)}
         if not nested:
-            return True
-        if not all(kind in (list, dict, set) or issubclass(kind, tuple) for kind in nested):
-            return False
-        level = [value for value in level if type(value) in nested]
+            return
+        if any(adapter_for(kind) or not _only_holds(kind) for kind in nested):
+            break
+        level = list(itertools.compress(level, map(nested.__contains__, classes)))
+        if len(level) > _MOST_VALUES:
+            break
+        yield len(level)
+    yield None
+
+
+def is_plain_data(items: Any) -> bool:
+    """Whether `items` provably holds only numbers, text, arrays, and containers and records of those."""
+    return None not in _levels(items, _MOST_VALUES)
+
+
+def are_many_nested(items: Any) -> bool:
+    """Whether it is plain data of very many records, though none of its containers is large."""
+    counts = list(_levels(items, SMALL))
+    return None not in counts and sum(filter(None, counts)) > _MANY
+
+
+def are_values(rows: list[Any]) -> bool:
+    """Whether they are numbers, text and arrays, also in built-in containers. No code of theirs can run."""
+    for _ in range(_MOST_LEVELS):
+        nested = {kind for kind in set(map(type, rows)) - _VALUES if not issubclass(kind, np.generic)}
+        if not (nested and nested <= {list, tuple, dict}):
+            return not nested
+        rows = gc.get_referents(*[row for row in rows if type(row) in nested])
     return False
 
 

@@ -30,6 +30,11 @@ class Reseeder:
     def __bool__(self) -> bool:
         return bool(self._narrow or self._wide)
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether it needs the second value of a spread."""
+        return bool(self._wide)
+
     def __add__(self, other: Reseeder) -> Reseeder:
         both = Reseeder((), lambda ref: ())
         both._narrow, both._wide = self._narrow + other._narrow, self._wide + other._wide

@@ -18,7 +18,10 @@ from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Dataset, I
 
 from lightning_seeds.errors import any_member, note
 from lightning_seeds.generators import edges, records
+from lightning_seeds.generators.adapters.torch import ALL_GPUS
 from lightning_seeds.generators.edges import Edge
+from lightning_seeds.generators.footprint import Footprint
+from lightning_seeds.generators.records import SMALL
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import (
     Adapter,
@@ -32,7 +35,6 @@ from lightning_seeds.generators.settings import Settings, matches
 
 MOST_DEPTH = 200
 MOST_OBJECTS = 500_000
-SMALL = 64  # items; a larger container of data is searched once and not watched
 WALKED_UP_TO = 20_000
 SCANNED_UP_TO = 200_000
 
@@ -76,6 +78,7 @@ class _Node(NamedTuple):
     pipeline: str = ""
     holders: tuple[_Holder, ...] = ()
     in_records: bool = False
+    member: Any = None  # see `GeneratorRef`
 
     @property
     def scope(self) -> str | None:
@@ -100,6 +103,20 @@ def global_generators(prefix: str) -> list[GeneratorRef]:
         for name, obj, adapter in entries
         if adapter
     ]
+
+
+def device_generators(prefix: str) -> list[GeneratorRef]:
+    """Those of all GPUs, as one, once this process has started CUDA."""
+    if not torch.cuda.is_initialized():
+        return []
+    return [GeneratorRef([f"{prefix}.device"], torch.cuda, ALL_GPUS, is_global=True)]
+
+
+def _is_member(obj: Any) -> bool:
+    """Whether it is a map-style dataset whose use can be watched."""
+    cls = type(obj)
+    is_dataset = hasattr(cls, "__getitem__") and hasattr(cls, "__len__") and records.size_of(obj) is None
+    return is_dataset and not (issubclass(cls, torch.nn.Module) or edges.instance_dict(obj) is None)
 
 
 def _is_concatenation(obj: Any) -> bool:
@@ -148,6 +165,9 @@ class Search:
     keep_epoch: list[Any] = field(default_factory=list)  # objects whose `set_epoch` must not be called
     needs_fast_forward: bool = False  # a dataset's state is not exact
     loader_needs_fast_forward: bool = False  # and nor is that of its loader
+    footprint: Footprint = field(default_factory=Footprint)
+    _member_of: dict[int, Any] = field(default_factory=dict)  # for each object below one
+    _open_members: set[int] = field(default_factory=set)  # something below them can be reached otherwise too
     _seen: dict[int, Any] = field(default_factory=dict)
     _large: list[tuple[str, int]] = field(default_factory=list)
 
@@ -164,15 +184,21 @@ class Search:
                         f"{MOST_DEPTH} levels. Generators beyond that are not seeded; hold them nearer."
                     )
                     self._large.clear()
+                    self.footprint.is_complete = False
                     break
                 self._visit(node, queue)
         held = [path for found in self.found.values() for path in found.paths]
         self.barren.update(e for e in self._large if not any(path.startswith(e[0] + "[") for path in held))
+        for found in self.found.values():
+            found.member = None if id(found.member) in self._open_members else found.member
+        self.footprint.close()
         return self
 
     def _visit(self, node: _Node, queue: deque[_Node]) -> None:
         obj = node.edge.value
         cls = type(obj)
+        if (member := self._member_of.get(id(obj))) is not None and member is not node.member:
+            self._open_members.add(id(member))
         if known := self.found.get(id(obj)):
             if len(known.paths) < SMALL:
                 known.paths.append(node.path)
@@ -185,6 +211,10 @@ class Search:
             return
         self._seen[id(obj)] = obj
         self._note_limits(node)
+        if node.depth and _is_member(obj):
+            node = node._replace(member=obj)
+        elif node.member is not None:
+            self._member_of[id(obj)] = node.member
         if adapter := adapter_for(cls):
             node = self._adapt(node, adapter)
             if adapter.get_state or adapter.scopes.get("") == "off":
@@ -193,10 +223,14 @@ class Search:
             queue.appendleft(node._replace(edge=Edge("", owner), parent=node))
         if issubclass(cls, IterableDataset):
             self.iterables.append((node.path, obj))
-        if (items := edges.contents(obj)) is not None:
-            self._visit_items(node, items, queue)
-        if (attributes := edges.instance_dict(obj)) is not None and not node.in_records:
-            self.watches.append(Watch(node.path + ".", attributes, None, len(attributes)))
+        if (size := records.size_of(obj)) is not None:
+            self._visit_items(node, size, queue)
+        else:
+            self.footprint.holders.append(obj)
+        if (attributes := edges.instance_dict(obj)) is not None:
+            self.footprint.holders += [attributes, attributes.get("_modules")]
+            if not node.in_records:
+                self.watches.append(Watch(node.path + ".", attributes, None, len(attributes)))
         self._follow(node, edges.attribute_edges(obj), queue)
 
     def _note_limits(self, node: _Node) -> None:
@@ -212,6 +246,7 @@ class Search:
     def _adapt(self, node: _Node, adapter: Adapter) -> _Node:
         obj = node.edge.value
         self.needs_fast_forward |= adapter.replay
+        self.footprint.is_complete &= not (adapter.prepare or adapter.structure)  # these read any value
         self.adapted += [] if adapter.get_state else [(obj, adapter)]
         structure = adapter.structure(obj, self.ranks) if adapter.structure else Structure()
         self.loader_needs_fast_forward |= adapter.replay and not structure.loader_resumes
@@ -228,6 +263,7 @@ class Search:
             self.notes.append(note(f"{library or node.path}: {text}", text))
         if adapter.seed:
             found = GeneratorRef([node.path], obj, adapter, node.in_transform, node.pipeline, node.scope)
+            found.member = None if node.member is obj else node.member
             found.is_steady = not adapter.get_state and any(h.structure.steady for h in node.holders)
             # A user's transform keeps a line of its own in the summary, wherever a library holds it.
             is_own = found.declared or (node.parent and adapter_for(type(node.parent.edge.value)))
@@ -248,26 +284,47 @@ class Search:
         self.vacant.append(path)
         return True
 
-    def _visit_items(self, node: _Node, items: Any, queue: deque[_Node]) -> None:
-        size = len(items)
+    def _is_named_within(self, path: str) -> bool:
+        named = (*self.settings.scopes, *self.settings.streams)
+        return any(name.startswith((path + "[", any_member(path) + "[")) for name in named)
+
+    def _visit_items(self, node: _Node, size: int, queue: deque[_Node]) -> None:
+        obj, footprint = node.edge.value, self.footprint
+        if size > SMALL and (node.path, size) in self.barren and not self._is_named_within(node.path):
+            self._is_off(node.path)
+            footprint.sizes.append((obj, size))
+            return
+        items = edges.contents(obj)
         first = next(iter(items.values() if isinstance(items, dict) else items), None)
-        if size > SMALL and not (callable(first) or issubclass(type(first), Dataset)):
+        is_data = not (callable(first) or issubclass(type(first), Dataset))
+        if size > SMALL and is_data:
             if not self._worth_walking(node.path, items):
+                footprint.sizes.append((obj, size))
                 return
             self._large.append((node.path, size))
             node = node._replace(in_records=True)
-        elif type(node.edge.value) in (list, dict) and not node.in_records:
+        elif type(obj) in (list, dict) and not node.in_records:
             self.watches.append(Watch(node.path + "[", items, None, size))
+        footprint.holders.append(obj)
+        footprint.is_complete &= type(obj) is not np.ndarray  # the collector does not know its items
+        if (
+            size <= SMALL
+            and is_data
+            and items is obj
+            and records.are_many_nested(obj)
+            and not self._is_named_within(node.path)
+        ):
+            footprint.records.append(obj)
+            return
         members = node.edge.label == ".datasets" and node.parent and _is_concatenation(node.parent.edge.value)
         members = members or any(node.path == f"{h.path}.{h.structure.members}" for h in node.holders)
         self._follow(node, edges.item_edges(items), queue, separate=bool(members))
 
     def _worth_walking(self, path: str, items: Any) -> bool:
         size, pattern = len(items), any_member(path)
-        named = (*self.settings.scopes, *self.settings.streams)
-        if any(name.startswith((path + "[", pattern + "[")) for name in named):
+        if self._is_named_within(path):
             return True
-        if self._is_off(path) or (path, size) in self.barren:
+        if self._is_off(path):
             return False
         if size > SCANNED_UP_TO or not records.is_plain_data(items):
             if size <= WALKED_UP_TO:
@@ -289,6 +346,8 @@ class Search:
     def _follow(self, node: _Node, found: Any, queue: deque[_Node], separate: bool = False) -> None:
         for edge in found:
             value = edge.value
+            if edge.holder is not None and (edge.is_shared or not isinstance(edge.holder, dict)):
+                self.footprint.add(edge)
             if value is None and edge.holder is not None and not node.in_records:
                 self.vacant.append(node.path + edge.label)
                 self.watches.append(Watch(node.path + edge.label, edge.holder, edge.key, None))
@@ -304,5 +363,6 @@ class Search:
                         path if separate else node.pipeline,
                         node.holders,
                         node.in_records,
+                        None if edge.is_shared else node.member,
                     )
                 )

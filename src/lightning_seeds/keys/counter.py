@@ -4,6 +4,8 @@ Both results are bijections of the counter. XORed with a generator's key, they g
 repeat within that generator, nor between two generators at one counter.
 """
 
+import numpy as np
+
 _M32 = 2**32 - 1
 _M128 = 2**128 - 1
 _ODD128 = 0x9E3779B97F4A7C15F39CC0605CEDC835
@@ -22,3 +24,13 @@ def spread(counter: int, repeat: int = 0) -> tuple[int, int]:
     wide = counter * _ODD128 & _M128
     wide = (wide ^ wide >> 64) * _ODD128 & _M128
     return narrow ^ narrow >> 16, wide ^ wide >> 64
+
+
+def narrow_spreads(counters: list[int]) -> list[int]:
+    """The first value of `spread` for the first use of each counter, many at a time."""
+    whole = np.array(counters, np.uint64)
+    x = (whole + (whole >> np.uint64(32)) * np.uint64(0x9E3779B9)).astype(np.uint32)
+    x = (x ^ x >> np.uint32(16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> np.uint32(13)) * np.uint32(0xC2B2AE35)
+    spreads: list[int] = (x ^ x >> np.uint32(16)).tolist()
+    return spreads

@@ -147,7 +147,10 @@ def row_digests(column: Any, most: int, *, relative: bool = False) -> list[bytes
     """A digest for each of at most `most` rows. With `relative`, paths lose the folder that they share,
     which may differ from node to node.
     """
-    rows = [[leaf for _, leaf in leaves(row)] for row in rows_at(column, spaced(len(column), most))]
+    rows = [
+        [leaf for _, leaf in itertools.islice(leaves(row), _ELEMENTS)]
+        for row in rows_at(column, spaced(len(column), most))
+    ]
     if relative:
         paths = [
             str(leaf) for row in rows for leaf in row if isinstance(leaf, _PATHS) and os.sep in str(leaf)

@@ -88,6 +88,8 @@ class Reader(ABC):
         self.torch_loader = isinstance(loader, DataLoader)  # and we do its work, from its settings
         self.openings = Openings()
         self._barren: set[tuple[str, int]] = set()
+        self._searches: dict[tuple[str, ...], Any] = {}
+        self._idle: Fetcher | None = None  # one that no pass is using
         self._persistent: Workers | None = None
 
     @abstractmethod
@@ -217,7 +219,11 @@ class Reader(ABC):
 
     def search_context(self) -> SearchContext:
         return SearchContext(
-            self.settings, self._barren, relations=self.relations, ranks=self.loader_id.world_size
+            self.settings,
+            self._barren,
+            relations=self.relations,
+            ranks=self.loader_id.world_size,
+            searches=self._searches,
         )
 
     def _say(self, notes: list[str]) -> None:
@@ -246,6 +252,7 @@ class Reader(ABC):
         workers = kept if kept and not kept.busy else None
         fetcher = workers.fetcher if workers else self.fetcher()
         prepare(fetcher)
+        self._idle = None
         if self.loader_id.stage == "predict" or self.observed.doubt_if_globals_are_drawn:
             fetcher.batches_to_watch = _WATCHED_BATCHES
         if self.observed.is_watching_draws and not self.observed.drawn:
@@ -261,6 +268,7 @@ class Reader(ABC):
             workers.busy = False
             if workers is not self._persistent:
                 workers.close()
+                self._idle = fetcher
 
     def close(self) -> None:
         if self._persistent:
@@ -279,13 +287,23 @@ class MapReader(Reader):
         super().__init__(loader, settings, loader_id, warn)
         self.order = Order(loader, self.search_context, loader_id)
         self.openings = self.order.openings
+        self._known_relations: object = None  # those that `_idle` was made with
 
     def microbatches(self) -> int:
         return self.order.microbatches()
 
     def fetcher(self) -> map_fetcher.MapFetcher:
-        loader = self.loader
-        return map_fetcher.MapFetcher(
+        loader, idle = self.loader, self._idle
+        relations = dict(self.relations.twins), dict(self.relations.by_rank)
+        is_same = relations == self._known_relations
+        if (
+            is_same
+            and isinstance(idle, map_fetcher.MapFetcher)
+            and idle.renew(loader.dataset, loader.collate_fn)
+        ):
+            return idle
+        self._known_relations = relations
+        self._idle = fetcher = map_fetcher.MapFetcher(
             loader.dataset,
             loader.collate_fn,
             self.search_context(),
@@ -293,6 +311,7 @@ class MapReader(Reader):
             batched=loader.batch_sampler is not None,
             per_rank=self.order.per_rank,
         )
+        return fetcher
 
     def read(
         self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE

@@ -80,7 +80,7 @@ def _identity(dataset: Any, size: int, columns: list[Any]) -> str:
 
     def first_look() -> str:
         read = [(len(column), contents.row_digests(column, _PROBES)) for column in columns]
-        numbering = [digest([position]) for position in contents.spaced(size, _PROBES)]
+        numbering = [digest([position]) for position in contents.spaced(size, _PROBES)] if read else []
         telling = {
             digest(rows) for n, rows in read if n == size and _tells_rows_apart(rows) and rows != numbering
         }

@@ -134,7 +134,8 @@ class Recorder:
 
     def end_run(self, run: Callable[[], None]) -> None:
         self._final_switches = self.switches.changed() if self.switches else None
-        with self._stop.watching():
+        has_hooks = listeners.acting(self._trainer, "on_train_end", savers=False)
+        with self._stop.watching() if has_hooks else contextlib.nullcontext():
             run()
         self.tracker.has_run_ended = True
 

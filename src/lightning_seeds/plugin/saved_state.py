@@ -20,6 +20,7 @@ from lightning_seeds.plugin.loops.trainer import datamodule_of
 from lightning_seeds.plugin.replicas import checksum, is_plain
 
 _SAMPLED = 48  # tensors of a model
+_SMALL = 1024  # elements
 
 
 def fingerprint(value: Any) -> str:
@@ -29,8 +30,8 @@ def fingerprint(value: Any) -> str:
 
 def sampled(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
     """Some that stand for all."""
-    plain = [tensor for tensor in tensors if tensor is not None and is_plain(tensor)]
-    return [*(plain[n] for n in spaced(len(plain), _SAMPLED)), *plain[-1:]]
+    given = [tensor for tensor in tensors if tensor is not None]
+    return list(filter(is_plain, [*(given[n] for n in spaced(len(given), _SAMPLED)), *given[-1:]]))
 
 
 def weights_fingerprint(module: torch.nn.Module) -> str:
@@ -50,6 +51,18 @@ def _print_of(value: Any) -> object:
     if is_plain(value):
         return checksum(value.data) if value.numel() else None
     return None if value.is_inference() or torch.nn.parameter.is_lazy(value) else writes_to(value)
+
+
+def _prints_of(tensors: Iterable[torch.Tensor]) -> list[object]:
+    """Small ones are read together, since a model may have thousands."""
+    prints: list[object] = []
+    small: dict[object, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        if is_plain(tensor) and 0 < tensor.numel() <= _SMALL:
+            small.setdefault((tensor.device, tensor.dtype), []).append(tensor.data.reshape(-1))
+        else:
+            prints.append(_print_of(tensor))
+    return prints + [checksum(torch.cat(parts)) for parts in small.values()]
 
 
 def _slot_prints(trainer: Trainer) -> dict[str, object]:
@@ -206,8 +219,8 @@ def fingerprints(trainer: Trainer) -> dict[str, object]:
         (config.scheduler for config in trainer.lr_scheduler_configs),
     )
     return {
-        "weights": list(map(_print_of, module.parameters())),
-        "buffers": list(map(_print_of, saved_buffers(module).values())),
+        "weights": _prints_of(module.parameters()),
+        "buffers": _prints_of(saved_buffers(module).values()),
         "the optimizer's settings": fingerprint(optimizer_settings(trainer)),
         "a scheduler": repr([[v for v in vars(s).values() if type(v) in (int, float)] for s in schedulers]),
         **_slot_prints(trainer),

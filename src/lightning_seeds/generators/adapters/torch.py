@@ -1,9 +1,31 @@
 """torch's generators, on any device, and the integer seed of a DistributedSampler."""
 
+from typing import Any
+
 import torch
 from torch.utils.data import DistributedSampler
 
 from lightning_seeds.generators.registry import Adapter, install, register_adapter
+
+
+def _seed_gpus(cuda: Any, value: int) -> None:
+    for generator in cuda.default_generators:  # `manual_seed_all` takes many times as long
+        generator.manual_seed(value)
+
+
+def _set_gpus(cuda: Any, states: torch.Tensor) -> None:
+    for generator, state in zip(cuda.default_generators, states, strict=True):
+        generator.set_state(state.clone())  # it reads from the start of a tensor's storage
+
+
+# For `torch.cuda`. All get one seed, as from `torch.manual_seed`, so that the card does not matter.
+ALL_GPUS = Adapter(
+    "cuda",
+    _seed_gpus,
+    32,
+    lambda cuda: torch.stack([g.get_state() for g in cuda.default_generators]),
+    _set_gpus,
+)
 
 register_adapter(
     torch.Generator,
