@@ -77,6 +77,7 @@ def per_sample():
             for make in (stock, ours)
             for from_all in (False, True)
         },
+        drawing_floor=drain(stock(P.DrawingFloor(size, from_all=True))),
         floor=drain(stock(P.Floor(size))),
         torchdata=drain(StatefulDataLoader(P.Trivial(size), 256, shuffle=True)),
     )
@@ -92,9 +93,8 @@ def per_sample():
     }
     for from_all, title, goal in ((False, "torch alone", 0.5), (True, "all three globals", 1.16)):
         cost = added[f"ours {from_all}"] - added[f"stock {from_all}"]
-        yield Figure(
-            f"Time added a sample that draws from {title}", cost, added["floor"], "µs", "the floor", goal
-        )
+        floor = added["drawing_floor"] - added["stock True"] if from_all else added["floor"]
+        yield Figure(f"Time added a sample that draws from {title}", cost, floor, "µs", "the floor", goal)
     for name, title in (
         ("recipe", "the usual three calls"),
         ("grain", "Grain, one generator"),

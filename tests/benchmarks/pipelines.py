@@ -45,6 +45,16 @@ class Drawing(Trivial):
         return index
 
 
+class DrawingFloor(Drawing):
+    """The first draw after a seed refills the generator's words, so it costs more too."""
+
+    def __getitem__(self, index):
+        random.seed(index)
+        np.random.seed(index)
+        torch.default_generator.manual_seed(index)
+        return Drawing.__getitem__(self, index)
+
+
 class UsualRecipe(Trivial):
     def __getitem__(self, index):
         random.seed(index)

@@ -6,11 +6,12 @@ import time
 import lightning.pytorch as L
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.distributed import all_reduce
+from torch.utils.data import ChainDataset, DataLoader
 
 from lightning_seeds import SeedError, TraceCallback, diff
 from tests.data import row
-from tests.kit import Model, Run, data, ddp, fit, loader, on_ranks, rank, trainer, warned
+from tests.kit import Model, Run, data, ddp, fit, loader, on_ranks, rank, seed_warnings, trainer, warned
 from tests.streams.kit import (
     SHARED,
     Rows,
@@ -217,3 +218,89 @@ def test_traces_are_equal():
     for devices in (1, 2):
         ddp(devices, stream(devices), plugin=FOUR, callbacks=[TraceCallback(f"on{devices}")])
     assert diff("on1", "on2").equal
+
+
+PAIR = SHARED | {"logical_ranks": 2}
+
+
+def evaluated(model, source, call="validate"):
+    def job():
+        L.seed_everything(1, verbose=False)
+        module, stage = model(), {"validate": "val"}.get(call, call)
+        with seed_warnings() as said:
+            result = getattr(trainer(PAIR), call)(module, data(**{stage: source}))
+        return Run.of(module), result, said
+
+    runs, results, said = zip(*on_ranks(2, job), strict=True)
+    return runs, results[0], said[0]
+
+
+def test_a_mean_over_uneven_devices_is_right():
+    class Perfect(Model):
+        def validation_step(self, batch):
+            self.log("accuracy", 1.0, sync_dist=True, batch_size=len(batch))
+
+    assert evaluated(Perfect, stream(size=9))[1] == [{"accuracy": 1.0}]
+
+
+@pytest.mark.parametrize("call", ["test", "predict"])
+def test_evaluation_reads_beyond_a_length_that_is_too_short(call):
+    class Short(Rows):
+        def __len__(self):
+            return 10
+
+    assert indices(evaluated(Model, stream(cls=Short), call)[0], call) == list(range(48))
+
+
+class SometimesGathering(Model):
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        if batch_idx % 2:
+            self.all_gather(batch.sum())
+
+
+class Importing(Model):
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        all_reduce(batch.sum())
+
+
+class GatheringPredictions(Model):
+    def predict_step(self, batch, batch_idx):
+        return self.all_gather(super().predict_step(batch, batch_idx))
+
+
+class Reading(Model):
+    def validation_step(self, dataloader_iter):
+        super().validation_step(*next(dataloader_iter)[:2])
+
+    on_before_batch_transfer = on_after_batch_transfer = lambda self, batch, _: batch
+    transfer = ()
+
+
+@pytest.mark.parametrize(
+    ("model", "call", "count"),
+    [
+        (SometimesGathering, "validate", 8),
+        (Importing, "validate", 8),
+        (GatheringPredictions, "predict", 8),
+        (Reading, "validate", 7),
+    ],
+)
+def test_each_way_of_exchanging_is_seen(model, call, count):
+    runs, _, said = evaluated(model, stream(0, 1, size=7), call)
+    seen = indices(runs, {"validate": "val"}.get(call, call))
+    assert (len(seen), len(set(seen)), len(said)) == (count, 7, count - 7)
+
+
+def test_sharding_by_rank_is_seen_in_a_later_member_and_after_a_reload():
+    def chained():
+        return DataLoader(ChainDataset([Rows(), ByRank()]), 2)
+
+    def reloaded():
+        kinds = iter([Rows, ByRank])
+        return fit(lambda: stream(cls=next(kinds))(), plugin=PAIR, reload_dataloaders_every_n_epochs=1)
+
+    plugin = {"logical_ranks": 2, "scopes": {"dataset.datasets[*].rng": "shared"}}
+    for job in (lambda: fit(chained, plugin=plugin), reloaded):
+        assert all("sharded twice" in str(error) for error in on_ranks(2, job, errors=True))

@@ -102,7 +102,26 @@ def seldom_drawing(rows):
     return noisy_collate(rows) if int(rows[0][0]) % 13 == 0 else torch.stack(rows)
 
 
-@pytest.mark.parametrize("collate", [lambda: noisy_collate, lambda: seldom_drawing, Packing])
+class Numbering:
+    def __init__(self):
+        self.numbers = itertools.count()
+
+    def __call__(self, rows):
+        return torch.stack(rows) + next(self.numbers)
+
+
+class SeldomCounting(Rows):
+    count = 0
+
+    def collate(self, rows):
+        self.count += int(rows[0][0]) % 13 == 0
+        return torch.stack(rows) + self.count
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [lambda: noisy_collate, lambda: seldom_drawing, Packing, Numbering, lambda: SeldomCounting().collate],
+)
 @pytest.mark.parametrize("workers", [0, 2])
 def test_unless_the_collate_function_draws_or_remembers(collate, workers):
     rest, again = resumed(lambda: DataLoader(Rows(400), 2, num_workers=workers, collate_fn=collate()), 150)

@@ -1,6 +1,7 @@
 """`logical_workers`: the batches of K workers, from any number of processes."""
 
 import functools
+import gc
 import itertools
 import multiprocessing
 import random
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_seeds import SeedCallback, SeedError, SeedWarning, current_seeds, seed_loader
 from tests.data import row, rows_of
-from tests.kit import ddp, fit
+from tests.kit import Model, ddp, fit
 from tests.streams.kit import SHARED, Rows, StatefulRows, noisy_collate, note, noted, place, stream
 
 
@@ -235,3 +236,61 @@ def test_a_bad_count_is_refused(count):
     for make in (SeedCallback, functools.partial(seed_loader, stream()(), 1)):
         with pytest.raises(SeedError, match="logical_workers is"):
             make(logical_workers=count)
+
+
+END = object()
+
+
+class Delegating:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class Entangled(IterableDataset):
+    """Holds what a fork keeps and a plain copy loses or refuses."""
+
+    closed = 0
+
+    def __init__(self):
+        self.limit, self.tensor, self.array = END, torch.zeros(4), np.zeros(4)
+        self.views, self.keys = (self.tensor[1:], self.array[1:]), dict.fromkeys(range(12)).keys()
+        self.wrapped, self.cached = Delegating([3]), functools.lru_cache(self.worker)
+        self.by_default = lambda own=self: own.first
+
+    def worker(self):
+        return self.first
+
+    def __iter__(self):
+        self.first, workers = place()
+        for index in list(self.keys)[self.first :: workers]:
+            self.tensor += 1
+            self.array += 2
+            seen = [self.limit is END, self.views[0][0], self.views[1][0], self.wrapped.count(3)]
+            yield row(index, [*map(float, seen), self.cached(), self.by_default()])
+
+    def __del__(self):
+        Entangled.closed += 1
+
+
+def test_a_copy_keeps_what_a_fork_keeps():
+    dataset, before = Entangled(), Entangled.closed
+    assert epochs(lambda: DataLoader(dataset, 2), 3) == epochs(lambda: DataLoader(dataset, 2, num_workers=3))
+    gc.collect()
+    assert Entangled.closed == before
+
+
+def test_a_collate_method_of_the_module_keeps_its_trainer():
+    def run(workers):
+        class Collating(Model):
+            def collate(self, rows):
+                return torch.stack(rows) + 100 * self.current_epoch
+
+            def train_dataloader(self):
+                return stream(workers, collate_fn=self.collate)()
+
+        return fit(model=Collating, datamodule=lambda: None, plugin=SHARED | {"logical_workers": 2}).rows()
+
+    assert run(0) == run(1) == run(2) and run(0)[-1][0] >= 100

@@ -158,6 +158,12 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def collectives_so_far() -> int:
+    """Those of the default process group."""
+    group: Any = torch.distributed.distributed_c10d._get_default_group()
+    return int(group._get_sequence_number_for_group())
+
+
 def writes_to(tensor: torch.Tensor) -> int:
     """A number that grows whenever `tensor` is changed in place."""
     return tensor._version

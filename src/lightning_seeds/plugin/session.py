@@ -362,8 +362,9 @@ class Session:
         ):
             self.warn(predictions.REPEATED)
 
-    def has_dealt_stream(self, stage: str) -> bool:
-        return any(reader.is_dealt for reader in self._loaders.readers(stage))
+    def dealt_streams(self, stage: str) -> list[int]:
+        """Their positions among the stage's loaders."""
+        return [number for number, reader in enumerate(self._loaders.readers(stage)) if reader.is_dealt]
 
     def start_evaluation(self, stage: str, run: Callable[[], None]) -> None:
         run()
@@ -376,7 +377,7 @@ class Session:
         """A step that `reads` from `dataloader_iter` comes with the numbers of an earlier batch."""
         batch, self._eval_steps = self._eval_steps if reads else batch, self._eval_steps + 1
         number, turn = self._evaluation.place(self._loaders.readers(stage)[loader : loader + 1], batch)
-        with self._loaders.streams.evaluating(stage):
+        with self._loaders.streams.evaluating(stage, is_first=batch == 0):
             self._step(run, number, stage, self._eval_epoch(stage), "step", loader, turn=turn)
         self._evaluation.after_step(stage)
         if batch == 0 and stage != "predict":  # there, a rank may have no batch

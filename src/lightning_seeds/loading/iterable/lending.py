@@ -78,21 +78,23 @@ class Dealer:
         )
 
     def deal_last(
-        self, givers: Mapping[int, int], before: list[Any], warn: Callable[[str], None] | None
+        self, givers: Mapping[int, int], before: list[Any], warn: Callable[[str], None], *, needs_one: bool
     ) -> Iterator[Any]:
         """For evaluation, a round that is not full. `before` is this device's part of the round before.
 
-        With `warn`, a device that would leave another waiting takes a batch a second time.
+        A device that would leave another waiting takes a batch a second time. `needs_one`: it would do so if
+        it had no batch at all.
         """
         batches, devices = self.deal(givers), self._devices
-        for taker in range(len(givers), devices.count) if warn and not before else ():
+        empty = range(len(givers), devices.count) if needs_one and not before else range(0)
+        for taker in empty:
             if 0 in self._lanes:
                 devices.move(batches[0], 0, taker)
             elif taker in self._lanes:
                 batches = [devices.move(None, 0, taker)]
-        is_uneven = warn and len(givers) % devices.count
-        spare = copy.deepcopy([*before, *batches][-1]) if is_uneven else None  # a step may change its batch
+        missing = -(-len(givers) // devices.count) - len(batches)
+        spare = copy.deepcopy([*before, *batches][-1:] * missing)  # a step may change its batch
         yield from batches
-        if warn and is_uneven and (devices.must_keep_step() or not (before or len(givers) > devices.count)):
+        if empty or (len(givers) % devices.count and devices.must_keep_step()):
             warn(_PADDED)
-            yield from [spare] * (-(-len(givers) // devices.count) - len(batches))
+            yield from spare

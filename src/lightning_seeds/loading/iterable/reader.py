@@ -115,10 +115,9 @@ class IterableReader(Reader):
             return -(-rows // size)
         ranks = self.loader_id.world_size
         shards = ranks * self.workers.count
-        if stage != "train":  # Lightning stops at the length, so allow for a short batch from each worker
-            return -(-min(rows, -(-rows // size) + shards - 1) // ranks) * self.loader_id.plays
         even = ((rows + shard) // shards for shard in range(shards))
-        return sum(n // size if drops else -(-n // size) for n in even) // ranks * self.loader_id.plays
+        batches = sum(n // size if drops and stage != "predict" else -(-n // size) for n in even)
+        return (batches // ranks if stage == "train" else -(-batches // ranks)) * self.loader_id.plays
 
     def fetcher(self) -> IterableFetcher:
         loader, bare = self.loader, not self.torch_loader
@@ -237,7 +236,7 @@ class IterableReader(Reader):
         if givers and is_training:
             warn(dealer.leave(givers))
         elif givers:
-            yield from dealer.deal_last(givers, batches, None if self.loader_id.stage == "predict" else warn)
+            yield from dealer.deal_last(givers, batches, warn, needs_one=self.loader_id.stage != "predict")
 
     def read_worker(
         self, epoch: int, cycle: int, worker: int, first: int, *, collates: bool

@@ -56,7 +56,7 @@ class Evaluation:
         return divmod(batch, readers[0].loader_id.plays if readers else 1)
 
     def after_step(self, stage: str) -> None:
-        if not self._layout.pads_eval and stage != "predict":
+        if (self._layout.is_logical or not self._layout.pads_eval) and stage != "predict":
             turns.count_in_floats(self._trainer)
 
     def in_order(self, outputs: Any, readers: list[Reader]) -> Any:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import SeedError
+from lightning_seeds.loading import torch_private
 from lightning_seeds.plugin import ranks
 from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.loops import strategies
@@ -35,7 +36,7 @@ class Link:
         for process, device in enumerate(everyone):
             processes.setdefault(device, []).append(process)
         self._device, self._processes = layout.rank, {device: own[peer] for device, own in processes.items()}
-        self._step_exchanges = False
+        self._first_exchanges = self._later_exchanges = self._has_later = False
 
     def close(self) -> None:
         if dist.is_initialized():
@@ -45,7 +46,7 @@ class Link:
     def share(self, numbers: Mapping[int, int], failure: Exception | None = None) -> Mapping[int, int]:
         own = [numbers.get(rank, 0) for rank in range(self._size)]
         shared = torch.tensor([*own, failure is not None], device="cpu")
-        dist.all_reduce(shared, dist.ReduceOp.MAX, self._group)
+        dist.distributed_c10d.all_reduce(shared, dist.ReduceOp.MAX, self._group)  # past `watching_step`
         *everyone, has_failed = shared.tolist()
         if has_failed:
             causes: list[Any] = [None] * dist.get_world_size()
@@ -64,16 +65,24 @@ class Link:
         return held[0]
 
     def must_keep_step(self) -> bool:
-        return self._step_exchanges or not strategies.keeps_whole_replicas(self._trainer)
+        """A first step may exchange what no other does, such as pictures for a logger."""
+        exchanges = self._later_exchanges if self._has_later else self._first_exchanges
+        return exchanges or not strategies.keeps_whole_replicas(self._trainer)
 
     @contextlib.contextmanager
-    def watching_step(self) -> Iterator[None]:
+    def watching_step(self, *, is_first: bool) -> Iterator[None]:
+        calls, before = list[object](), torch_private.collectives_so_far()
+
         def see(run: Callable[[], Any], *args: Any) -> Any:
-            self._step_exchanges = True
+            calls.append(run)
             return run()
 
-        self._step_exchanges = False
         with contextlib.ExitStack() as patches:
             for name in _COLLECTIVES:
                 patches.callback(SharedPatch(dist, name, see).undo)
             yield
+        if is_first:  # the count would include DDP's broadcast of the buffers
+            self._first_exchanges, self._has_later = bool(calls), self._later_exchanges
+        else:
+            self._later_exchanges |= bool(calls) or torch_private.collectives_so_far() != before
+            self._has_later = True

@@ -8,15 +8,16 @@ import dataclasses
 import inspect
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch.utils.data import ChainDataset, DataLoader
 
 from lightning_seeds.errors import SeedError, printable
 from lightning_seeds.generators.registry import adapter_for, package_of
 from lightning_seeds.keys.digest import digest
-from lightning_seeds.loading.contents import leaves
+from lightning_seeds.loading.contents import leaves, spaced
 from lightning_seeds.loading.iterable.reader import IterableReader
 from lightning_seeds.loading.readers import Reader
 from lightning_seeds.loading.sequences import unchanged
@@ -24,6 +25,7 @@ from lightning_seeds.plugin import ranks
 
 _BATCHES = 2
 _MOST_LINES = 4
+_MOST_MEMBERS = 8
 _OF_RANKS = re.compile(r"(?<![a-z])(rank|world_size|num_replicas)(?![a-z])", re.IGNORECASE)
 _NO_CODE = re.compile(r"""\s*(#|def |class |"{3}|'{3})""")
 
@@ -68,9 +70,21 @@ def check(trainer: Trainer, reader: Reader) -> None:
     """Before the loader's first pass, on all devices."""
     assert reader.workers
     loader_id = dataclasses.replace(reader.loader_id, rank=0, workers=reader.workers.count)
-    probe = IterableReader(reader.loader, reader.settings, loader_id, unchanged)
-    probe.relations = reader.relations
-    epoch = reader.settings.varied(loader_id.stage, trainer.current_epoch)
+    probes = [IterableReader(reader.loader, reader.settings, loader_id, unchanged)]
+    probes[0].relations = reader.relations
+    # The first rows of a chain say nothing of its later members.
+    chains = (chain.datasets for _, chain in probes[0].search.iterables if isinstance(chain, ChainDataset))
+    later = [member for members in chains if isinstance(members, (list, tuple)) for member in members[1:]]
+    for number in spaced(min(ranks.gather(trainer, len(later))), _MOST_MEMBERS):
+        member = DataLoader(later[number], None, num_workers=min(1, reader.num_workers))
+        probes.append(IterableReader(member, reader.settings, loader_id, unchanged))
+    for probe in probes:
+        _compare(trainer, probe, reader.warn)
+
+
+def _compare(trainer: Trainer, probe: IterableReader, warn: Callable[[str], None]) -> None:
+    loader_id = probe.loader_id
+    epoch = probe.settings.varied(loader_id.stage, trainer.current_epoch)
     once = ranks.gather(trainer, _first_rows(probe, epoch))
     if all(theirs == once[0] for theirs in once):
         return
@@ -93,7 +107,7 @@ def check(trainer: Trainer, reader: Reader) -> None:
             )
         )
     if len(steady) < len(set().union(*once)):
-        reader.warn(
+        warn(
             "It gives other values each time that it is read, so it could not be checked for sharding by "
             "rank, and its batches do not follow the seed. Look for the clock, or a source that moves on."
         )

@@ -21,7 +21,6 @@ class Streams:
     def __init__(self, trainer: Trainer, layout: Layout) -> None:
         self._trainer, self._layout = trainer, layout
         self._links: dict[str, Link] = {}
-        self._checked: set[tuple[str, str]] = set()
         self._saved: dict[tuple[str, str], LogicalWorkers] = {}  # by stage and name, from the checkpoint
         self._is_within_epoch = False
 
@@ -43,22 +42,24 @@ class Streams:
     def prepare(self, driver: LoaderDriver) -> None:
         """All devices must call it, for each new loader."""
         reader, trainer = driver.reader, self._trainer
-        stage, name = driver.loader_id.stage, driver.loader_id.name
+        stage = driver.loader_id.stage
         self.inherit(reader)
         if not reader.is_dealt:
             return
         devices: Devices = Alone()
         if self._layout.devices > 1:
             devices = self._links[stage] = self._links.get(stage) or Link(trainer, self._layout)
-            if (stage, name) not in self._checked:
-                self._checked.add((stage, name))
-                sharded_twice.check(trainer, reader)
+            sharded_twice.check(trainer, reader)
         # A hook that looks at the data may well do so on one device.
         driver.devices, driver.is_peeking = devices, lambda: is_in_hook(trainer)
 
-    def evaluating(self, stage: str) -> contextlib.AbstractContextManager[None]:
+    def evaluating(self, stage: str, *, is_first: bool) -> contextlib.AbstractContextManager[None]:
         """Around each step."""
-        return link.watching_step() if (link := self._links.get(stage)) else contextlib.nullcontext()
+        return (
+            link.watching_step(is_first=is_first)
+            if (link := self._links.get(stage))
+            else contextlib.nullcontext()
+        )
 
     def close(self) -> None:
         while self._links:

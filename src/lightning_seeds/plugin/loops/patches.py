@@ -86,7 +86,7 @@ class LoopPatches:
             beneath[f"{_EPOCH}._should_check_val_fx"] = functools.partial(
                 streams.validates_at_last_batch, self._trainer
             )
-        if session.layout.is_logical and stage != "predict":
+        if session.layout.is_logical:
             beneath[f"{loop}.reset"] = functools.partial(self._start_evaluation_data, stage, loop)
         self._require(self._trainer, *_NEEDED, *beneath, *methods, *(_NEEDED_FOR_TURNS if beneath else ()))
         self._require(self._lightning, *(f"{module}._set_sampler_epoch" for module in tellers))
@@ -238,8 +238,8 @@ class LoopPatches:
 
     def _start_evaluation_data(self, stage: str, loop: str, run: Callable[[], None]) -> None:
         run()
-        if self._session.has_dealt_stream(stage):
-            streams.stop_reading_ahead(attrgetter(loop)(self._trainer))
+        if dealt := self._session.dealt_streams(stage):
+            streams.read_to_the_end(self._trainer, attrgetter(loop)(self._trainer), stage, dealt)
 
     def _restore_after_trial(self, run: Callable[[], None], *args: Any) -> None:
         """A finder goes back to a checkpoint of its own. That drops the one that the run resumes from."""

@@ -6,6 +6,8 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_seeds.plugin.loops.combined import mode_of
+
 _END = object()
 
 
@@ -30,9 +32,17 @@ def validates_at_last_batch(trainer: Trainer, run: Callable[[], bool], *args: An
     return run() or (is_due and loop._should_check_val_epoch())
 
 
-def stop_reading_ahead(loop: Any) -> None:
-    """Whether an evaluation has one more batch depends on what the step before it has done."""
-    fetcher = loop._data_fetcher
+def read_to_the_end(trainer: Trainer, loop: Any, stage: str, dealt: list[int]) -> None:
+    """Let an evaluation go beyond the length of the loaders at `dealt`, unless the user has set a limit."""
+    fetcher, limit = loop._data_fetcher, getattr(trainer, f"limit_{stage}_batches")
+    if type(limit) is float and limit == 1 and not trainer.sanity_checking:
+        combined = fetcher.combined_loader
+        limits = combined._iterator.limits = list(combined.limits)
+        for position in dealt:
+            limits[position] = float("inf")
+        if mode_of(combined) == "sequential" or len(dealt) == len(limits):
+            fetcher.length, fetcher.done = None, False
+    # Whether there is one more batch depends on what the step before it has done, so read none ahead.
     if ahead := getattr(fetcher, "batches", None):
         rest = iter(fetcher.iterator.__next__, _END)  # `iter` would start Lightning's own again
         fetcher.iterator, fetcher.batches = itertools.chain(ahead, rest), []
