@@ -184,18 +184,18 @@ class Tiny(L.LightningModule):
 
 def step_time(callbacks, batch_size, workers):
     model = Tiny()
-    batches = stock(TensorDataset(torch.rand(400 * batch_size, 32)), batch_size, num_workers=workers)
+    batches = stock(TensorDataset(torch.rand(150 * batch_size, 32)), batch_size, num_workers=workers)
     L.Trainer(callbacks=callbacks, max_epochs=1, **QUIET).fit(model, batches)
-    return (model.times[-1] - model.times[20]) / (len(model.times) - 21) * 1e6
+    return np.median(np.diff(model.times)) * 1e6
 
 
 def trainer_step():
-    pairs = [[step_time(callbacks, 1, 0) for callbacks in ([L.Callback()], [])] for _ in range(7)]
+    pairs = [[step_time(callbacks, 1, 0) for callbacks in ([L.Callback()], [])] for _ in range(21)]
     yield Figure("Peer: a callback that does nothing", *np.min(pairs, axis=0), "µs", "stock", peer=True)
     for batch_size, workers, goal in ((32, 0, 1.08), (32, 1, None), (1, 0, None)):
         callback = SeedCallback(1, verbose=False)
         pairs = [
-            [step_time(callbacks, batch_size, workers) for callbacks in ([callback], [])] for _ in range(7)
+            [step_time(callbacks, batch_size, workers) for callbacks in ([callback], [])] for _ in range(21)
         ]
         name = f"Trainer step, batch {batch_size}, {workers} worker{'s' * (workers != 1)}"
         yield Figure(name, *np.min(pairs, axis=0), "µs", "stock", goal, peer=goal is None)

@@ -175,8 +175,9 @@ class GeneratorSet:
         changed = [watch for watch in self._values if watch.holder.get(watch.key) is not watch.expected]
         changed += [watch for watch in self._lengths if len(watch.holder) != watch.expected]
         if self._globals_as and (now := (len(sys.modules), torch.cuda.is_initialized())) != self._modules:
-            self._modules = now
-            if len(self._process_wide()) + len(self._extra) != sum(ref.is_global for ref in self.listed):
+            if len(self._process_wide()) + len(self._extra) == sum(ref.is_global for ref in self.listed):
+                self._modules = now
+            else:
                 changed.append(Watch("", None, None, None))
         return changed
 

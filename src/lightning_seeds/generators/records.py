@@ -46,9 +46,10 @@ def _levels(items: Any, longest: int) -> Iterator[int | None]:
 
     It reads a whole level at a time, in C.
     """
-    level = [items]
+    level, nested = [items], set[Any]([type(items)])
     for _ in range(_MOST_LEVELS):
-        sizes = [len(value) for value in level if type(value) in _BASES[1:]] or [0]
+        sized = nested.intersection(_BASES)
+        sizes = [len(value) for value in level if type(value) in sized] if sized else [0]
         if sum(sizes) > _MOST_VALUES or max(sizes) > longest:
             break
         level = gc.get_referents(*level)
@@ -82,10 +83,11 @@ def are_many_nested(items: Any) -> bool:
 def are_values(rows: list[Any]) -> bool:
     """Whether they are numbers, text and arrays, also in built-in containers. No code of theirs can run."""
     for _ in range(_MOST_LEVELS):
-        nested = {kind for kind in set(map(type, rows)) - _VALUES if not issubclass(kind, np.generic)}
+        kinds = set(map(type, rows))
+        nested = {kind for kind in kinds - _VALUES if not issubclass(kind, np.generic)}
         if not (nested and nested <= {list, tuple, dict}):
             return not nested
-        rows = gc.get_referents(*[row for row in rows if type(row) in nested])
+        rows = gc.get_referents(*(rows if kinds == nested else [row for row in rows if type(row) in nested]))
     return False
 
 

@@ -26,8 +26,14 @@ def spread(counter: int, repeat: int = 0) -> tuple[int, int]:
     return narrow ^ narrow >> 16, wide ^ wide >> 64
 
 
+def wide_spreads(counters: list[int]) -> list[int]:
+    """The second value of `spread` for the first use of each counter."""
+    once = [counter * _ODD128 & _M128 for counter in counters]
+    return [x ^ x >> 64 for x in [(x ^ x >> 64) * _ODD128 & _M128 for x in once]]
+
+
 def narrow_spreads(counters: list[int]) -> list[int]:
-    """The first value of `spread` for the first use of each counter, many at a time."""
+    """The first value, likewise."""
     whole = np.array(counters, np.uint64)
     x = (whole + (whole >> np.uint64(32)) * np.uint64(0x9E3779B9)).astype(np.uint32)
     x = (x ^ x >> np.uint32(16)) * np.uint32(0x85EBCA6B)

@@ -16,7 +16,7 @@ from lightning_seeds.generators.generator_set import GeneratorSet, Rule, SearchC
 from lightning_seeds.generators.naming import state_digest
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.reseeding import Reseeder, Saved
-from lightning_seeds.keys.counter import narrow_spreads, spread
+from lightning_seeds.keys.counter import narrow_spreads, spread, wide_spreads
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import plain_data
@@ -337,9 +337,10 @@ class MapFetcher(Fetcher):
         counters = [
             first + i if type(i) is int and 0 <= i < size else self._counter(i, epoch) for i in indices
         ]
-        if len(indices) < _MANY_SPREADS or any(repeats) or any(each.is_wide for each in seeds):
+        if len(indices) < _MANY_SPREADS or any(repeats):
             return list(map(spread, counters, repeats))
-        return zip(narrow_spreads(counters), itertools.repeat(0))
+        wide = wide_spreads(counters) if any(each.is_wide for each in seeds) else [0] * len(counters)
+        return zip(narrow_spreads(counters), wide, strict=True)
 
     def _one_by_one(
         self, load: _Load, plans: dict[int | None, _Plan], members: list[int | None]

@@ -23,7 +23,7 @@ from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.samplers import SamplerRunner, shards_itself
 from lightning_seeds.loading.sequences import length_of, unchanged
 
-_CHUNK = 4096  # positions shuffled at once
+_CHUNK = 8192  # positions shuffled at once
 FIRST_UNITS = 32
 
 

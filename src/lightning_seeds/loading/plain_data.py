@@ -1,6 +1,9 @@
 """Reads datasets that run none of the user's code, and so draw nothing and need no seeds."""
 
+import collections
 import contextlib
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,9 +27,29 @@ def is_plain(dataset: Any) -> bool:
     return all(map(is_plain, dataset.datasets if cls is ConcatDataset else dataset.tensors))
 
 
+def _rows(dataset: Any, indices: Sequence[int]) -> Sequence[Any]:
+    """As indexing would give them, with most of the work done in C."""
+    cls = type(dataset)
+    if cls is Subset:
+        return _rows(dataset.dataset, _rows(dataset.indices, indices))
+    if cls is TensorDataset and dataset.tensors:
+        return list(zip(*(_rows(tensor, indices) for tensor in dataset.tensors), strict=True))
+    if cls is ConcatDataset and set(map(type, indices)) == {int} and min(indices) >= 0:
+        ends, rows = dataset.cumulative_sizes, list[Any](indices)
+        places = collections.defaultdict(list)
+        for place, member in enumerate(np.searchsorted(ends, indices, "right").tolist()):
+            places[member].append(place)
+        for member, own in places.items():
+            start = ends[member - 1] if member else 0
+            found = _rows(dataset.datasets[member], [indices[place] - start for place in own])
+            collections.deque(map(rows.__setitem__, own, found), maxlen=0)
+        return rows
+    return operator.itemgetter(*indices)(dataset) if len(indices) > 1 else [dataset[i] for i in indices]
+
+
 def rows_of(dataset: Any, indices: list[Any]) -> list[Any] | None:
     """None if they hold objects, whose code may run as they are collated."""
-    rows = [dataset[index] for index in indices]
+    rows = list(_rows(dataset, indices))
     return rows if are_values(rows) else None
 
 
@@ -38,10 +61,16 @@ def _is_dense(tensor: Any) -> bool:
 
 def collated(dataset: Any, indices: list[Any]) -> Any:
     """What torch's collate function makes of rows of tensors, in one step. None for other datasets."""
-    while type(dataset) is Subset and type(dataset.indices) in (list, tuple, range):
-        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    subsets = []
+    while type(dataset) is Subset:
+        subsets.append(dataset.indices)
+        dataset = dataset.dataset
     tensors = dataset.tensors if type(dataset) is TensorDataset else [dataset]
-    if all(map(_is_dense, tensors)) and set(map(type, indices)) == {int}:
+    if not all(map(_is_dense, tensors)):
+        return None
+    for chosen in subsets:
+        indices = list(_rows(chosen, indices))
+    if set(map(type, indices)) <= {int, np.int64} and indices:
         positions = torch.from_numpy(np.array(indices, np.int64))
         with contextlib.suppress(IndexError, RuntimeError):  # a negative index, or a rare dtype
             batch = [tensor.index_select(0, positions) for tensor in tensors]

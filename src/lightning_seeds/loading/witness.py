@@ -45,7 +45,9 @@ def _stride(size: int) -> int:
 
 
 def _sampled(tensor: torch.Tensor, size: int) -> torch.Tensor:
-    if size <= _ELEMENTS or tensor.is_contiguous():
+    if size <= _ELEMENTS:
+        return tensor.flatten().clone()
+    if tensor.is_contiguous():
         return tensor.reshape(-1)[:: _stride(size)].clone()
     # Flattening would copy all of it, and `take` lacks some types.
     like = _INTEGERS.get(tensor.element_size(), tensor.dtype)
@@ -56,7 +58,8 @@ def _sampled(tensor: torch.Tensor, size: int) -> torch.Tensor:
 def _copied_leaves(value: Any, depth: int) -> Iterator[Any]:
     if isinstance(value, torch.Tensor):
         if value.layout == torch.strided and not (value.is_nested or value.is_meta or value.is_quantized):
-            value, size = value.detach().as_subclass(torch.Tensor), value.numel()
+            value, size = value.detach() if value.requires_grad else value, value.numel()
+            value = value if type(value) is torch.Tensor else value.as_subclass(torch.Tensor)
             yield tuple(value.shape)
             yield _sampled(value, size)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject and value.dtype.kind != "T":
