@@ -5,7 +5,7 @@ PYTHON_ANNBATCH ?= python3.12
 BIN := .venv/bin
 PYTEST := pytest pytest-timeout pytest-xdist
 
-.PHONY: test test-quick test-gpu lint demo bench test-compat test-oldest test-annbatch test-ffcv test-mosaic
+.PHONY: test test-quick test-gpu lint docs demo bench test-compat test-oldest test-annbatch test-ffcv test-mosaic
 
 .venv/.%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -27,11 +27,14 @@ lint: .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/.docs
+	PATH="$(CURDIR)/$(BIN):$$PATH" NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
 demo: .venv/.demo
 	$(BIN)/python -m lightning_seeds.demo --config configs/demo.yaml
 
 bench: .venv/.bench
-	$(BIN)/python -m tests.benchmarks --plot docs/speed.png
+	$(BIN)/python -m tests.benchmarks
 
 test-compat: test-oldest test-annbatch test-ffcv test-mosaic
 

@@ -1,4 +1,4 @@
-"""One seed, the same data, on any number of workers or devices, across any restart."""
+"""One seed, the same run, on any number of workers or devices, across any restart."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -13,6 +13,8 @@ import torch
 from lightning_seeds import SeedCallback
 from lightning_seeds.generators.generator_set import GeneratorSet
 from lightning_seeds.generators.reseeding import Reseeder, Saved
+from lightning_seeds.keys.shuffle import Shuffle
+from lightning_seeds.loading.witness import Excerpt
 from tests.benchmarks.measures import drain, ours, step_time
 from tests.benchmarks.pipelines import Cifar
 
@@ -20,6 +22,8 @@ PARTS = {
     "Reseeding": [(Reseeder, "apply_spread")],
     "Saving and restoring": [(Saved, "__init__"), (Saved, "restore")],
     "Watching for new generators": [(GeneratorSet, "tripped")],
+    "Copying a little of the batch": [(Excerpt, "__init__")],
+    "Shuffling": [(Shuffle, "at")],
 }
 spent = collections.Counter()
 
@@ -48,11 +52,12 @@ if __name__ == "__main__":
     for part, methods in PARTS.items():
         for cls, name in methods:
             setattr(cls, name, timed(part, getattr(cls, name)))
-    print(f"| µs | {' | '.join(PARTS)} |\n|---|---|---|---|")
+    print(f"| µs | {' | '.join(PARTS)} |\n|---{'|---' * len(PARTS)}|")
     report("A CIFAR-style sample", 2048, drain(ours(Cifar(2048), 128)))
+    report("A batch of 256 from a list", 200, drain(ours(list(range(51_200)))))
     for size in (1, 32):
         report(
             f"A Trainer step, batch {size}",
-            400,
+            150,
             lambda n=size: step_time([SeedCallback(1, verbose=False)], n, 0),
         )

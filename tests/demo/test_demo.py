@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from lightning_seeds.tools.cli import main
 from tests.kit import ROOT, free_port
 from tests.plugin.test_launchers import started
 
@@ -85,9 +86,12 @@ def test_the_demo_from_a_wheel_that_pip_builds_from_a_git_url():
     assert after < 0.8 * before
 
 
-def test_the_readme_example():
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    preamble = "from lightning_seeds.demo.data import StockDigits as MyData\n"
-    preamble += "from lightning_seeds.demo.model import Reconstructor as MyModel\n"
-    Path("example.py").write_text(preamble + example.replace("Trainer(", "Trainer(max_steps=3, "))
-    assert "dataset.dataset.mask_func.rng" in run(sys.executable, "example.py")
+def test_the_readme_example_and_its_commands():
+    readme = (ROOT / "README.md").read_text()
+    [example] = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    Path("train.py").write_text(example)
+    Path("other.py").write_text(example.replace("num_workers=2", "num_workers=0"))
+    first, second = (run(sys.executable, name) for name in ("train.py", "other.py"))
+    assert "dataset.rng" in first and first.splitlines()[-1] == second.splitlines()[-1]
+    audit, replay = (line.split() for line in re.findall(r"^lightning-seeds (.*?) +#", readme, re.MULTILINE))
+    assert (main(audit), main(replay)) == (0, 0)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from lightning_seeds.loading.compatibility import global_batch_size
-from lightning_seeds.loading.iterable.fetcher import has_own_state
+from lightning_seeds.loading.own_state import has_own_state
 from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.readers import Batches, MapReader, Reader
 from lightning_seeds.loading.state import LoaderState, SubclassCursor, Witness

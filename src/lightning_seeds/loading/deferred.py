@@ -17,6 +17,9 @@ _MANY = 16  # generators of members. Fewer are seeded more quickly than they are
 _LEAST_BATCH = 4  # a smaller one does not repay the wires on the global generators
 _WIRES = threading.Lock()  # they belong to the process
 
+Bind = Callable[[list[GeneratorRef]], Reseeder]
+Counts = Callable[[int], tuple[int, int]]  # the counter and the repeat of the sample at a position
+
 
 class Deferred:
     """What one fetcher defers. A global generator that has been used once is not deferred again."""
@@ -37,7 +40,7 @@ class Deferred:
         self._classes = {type(refs[0].member) for refs in self._members.values()}
 
     @contextlib.contextmanager
-    def batch(self, size: int) -> Iterator["DeferredBatch | None"]:
+    def batch(self, size: int, bind: Bind, counts: Counts) -> Iterator["DeferredBatch | None"]:
         """None if nothing can be deferred in this batch."""
         wired = (
             [pair for pair in self._wired if id(pair[0].obj) not in self._used]
@@ -50,7 +53,7 @@ class Deferred:
         try:
             self._used.update(id(ref.obj) for ref, wire in wired if not wire.is_tight())
             tight = [pair for pair in wired if id(pair[0].obj) not in self._used]
-            yield DeferredBatch(tight, self._members, self._classes, self._used)
+            yield DeferredBatch(tight, self._members, self._classes, self._used, bind, counts)
         finally:
             _WIRES.release()
 
@@ -58,16 +61,16 @@ class Deferred:
 class DeferredBatch:
     """The fetcher sets `position` for each sample, and then applies `woken`."""
 
-    bind: Callable[[list[GeneratorRef]], Reseeder]
-    counts: Callable[[int], tuple[int, int]]  # the counter and the repeat of the sample at a position
-
     def __init__(
         self,
         wired: list[tuple[GeneratorRef, tripwires.Tripwire]],
         members: dict[int, list[GeneratorRef]],
         classes: set[type],
         used: set[int],
+        bind: Bind,
+        counts: Counts,
     ) -> None:
+        self.bind, self.counts = bind, counts
         self._wired, self._members, self._classes, self._used = wired, members, classes, used
         self.key = tuple(ref.path for ref, _ in wired), bool(members)  # says which are deferred
         self.position, self.was_late = 0, False

@@ -62,12 +62,18 @@ def _reader_for(loader: Any, settings: Settings, loader_id: LoaderId, warn: Warn
                 f"{cause}, so the {loader_id} cannot be dealt out to the ranks. Use a plain DataLoader, or a "
                 "DistributedSampler with use_distributed_sampler=False."
             )
-        warn(f"{cause}. Its draws repeat from run to run, but also across ranks and workers.")
+        warn(
+            f"{cause}. Its draws repeat from run to run, but also across ranks and workers. "
+            "Use a plain DataLoader."
+        )
         return IterableReader(loader, settings, loader_id, warn, is_opaque=True)
     if adapter and adapter.prepare and (text := adapter.prepare(loader)):
         warn(text)
     if not getattr(loader, "in_order", True):
-        warn("in_order=False would make the batches depend on timing, so they are delivered in order.")
+        warn(
+            "in_order=False would make the batches depend on timing, so they are delivered in order. "
+            "Remove it."
+        )
     kind = IterableReader if isinstance(loader.dataset, IterableDataset) else MapReader
     reader = kind(loader, settings, loader_id, warn)
     has_own_code = torch_private.overrides_iterator(loader) or any(

@@ -1,63 +1,32 @@
 """Fetches batches of a map-style dataset, reseeding before each sample."""
 
 import contextlib
-import itertools
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch.utils.data import default_collate, default_convert
+from torch.utils.data import default_collate
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.context import SeedContext
-from lightning_seeds.generators.generator_set import GeneratorSet, Rule, SearchContext
+from lightning_seeds.generators.generator_set import SearchContext
 from lightning_seeds.generators.naming import state_digest
-from lightning_seeds.generators.ref import GeneratorRef
-from lightning_seeds.generators.reseeding import Reseeder, Saved
-from lightning_seeds.keys.counter import narrow_spreads, spread, wide_spreads
-from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import plain_data
 from lightning_seeds.loading.contents import content_digest
-from lightning_seeds.loading.dealing import Step
-from lightning_seeds.loading.deferred import Deferred, DeferredBatch
+from lightning_seeds.loading.deferred import DeferredBatch
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.members import Members, fetches_batches
-from lightning_seeds.loading.sequences import length_of, position_of
+from lightning_seeds.loading.members import fetches_batches
+from lightning_seeds.loading.sample_seeds import MapRequest, Plan, SampleSeeds
 
-_RULE = Rule("augment", "sample")
 _SCOPES = ("sample", "worker", "rank", "shared")
 _MOST_ATTEMPTS = 8
-_MANY_SPREADS = 24  # from here on, NumPy works them out faster
 _SPLIT = (
     "dataset.__getitems__ draws random numbers, so it gets one index at a time. If it must see the whole "
     "batch, to pad or to mix, declare scopes={'*': 'worker'}."
 )
-
-
-class MapRequest(NamedTuple):
-    """Asks for one batch. It holds all that the seeds depend on, so any worker can serve it."""
-
-    epoch: int
-    cycle: int
-    number: int
-    step: Step
-    turn: int = 0  # which of the device's logical ranks it is for
-
-
-class _Plan(NamedTuple):
-    """Some generators, bound for one pass."""
-
-    sample: Reseeder  # counts samples
-    batch: Reseeder  # counts batches, so that the worker count does not matter
-    fixed: Reseeder | None  # starts afresh for each sample, for the same reason
-
-    def __add__(self, other: Any) -> "_Plan":
-        fixed = self.fixed + other.fixed if self.fixed and other.fixed else self.fixed or other.fixed
-        return _Plan(self.sample + other.sample, self.batch + other.batch, fixed)
 
 
 @dataclass
@@ -95,50 +64,15 @@ class MapFetcher(Fetcher):
         self.search()
 
     def search(self) -> None:
-        self._live_members = Members(self.dataset)
-        self._size = length_of(self.dataset) or 0
-        leaves = self._live_members.leaves.items()
-        self.sets = [
-            GeneratorSet(self.search_context, {path: leaf}, lambda ref: _RULE) for path, leaf in leaves
-        ]
-        self._live_leaves = len(self.sets)
-        self._live_globals = GeneratorSet(self.search_context, {}, lambda ref: _RULE, globals_as="global")
-        self._live_collate = None
-        self.sets.append(self._live_globals)
-        if self.collate_fn not in (default_collate, default_convert):
-            roots = {"collate_fn": self.collate_fn}
-            self._live_collate = GeneratorSet(self.search_context, roots, lambda ref: _RULE, skip_data=True)
-            self.sets.append(self._live_collate)
-        self._live_is_plain = plain_data.is_plain(self.dataset)
-        self._live_pass, self._live_deferred = (-1, -1), Deferred()
-        self._note_generators()
-
-    def _note_generators(self) -> None:
-        self._live_plans: dict[Any, _Plan] = {}
-        self._live_saved: dict[Any, list[GeneratorRef]] = {}
-        # One that the collate function or several leaves hold can be reached past its member.
-        holders = Counter(id(ref.obj) for generators in self.sets for ref in generators.listed)
-        held = [
-            s
-            for generators in self.sets[: self._live_leaves]
-            for s in generators.refs
-            if holders[id(s.obj)] == 1
-        ]
-        self._live_deferred.assign(self._live_globals.refs, held)
+        parts = self.dataset, self.collate_fn, self.search_context, self.loader_id
+        self._live_seeds = SampleSeeds(*parts, per_rank=self._per_rank)
+        self.sets, self._live_is_plain = self._live_seeds.sets, plain_data.is_plain(self.dataset)
 
     def renew(self, dataset: Any, collate_fn: Any) -> bool:
         """Make it as good as a new one for these, unless they have changed."""
-        if not (
-            dataset is self.dataset
-            and collate_fn is self.collate_fn
-            and (length_of(dataset) or 0) == self._size
-        ):
-            return False
         self._draws_in_getitems, self._wastes_entropy, self.batches_to_watch = False, False, 0
-        was, self._live_members = self._live_members.leaves, Members(dataset)
-        now, self._live_is_plain = self._live_members.leaves, plain_data.is_plain(dataset)
-        is_same = was.keys() == now.keys() and all(was[path] is leaf for path, leaf in now.items())
-        return is_same and all(generators.renew() for generators in self.sets)
+        self._live_is_plain = plain_data.is_plain(self.dataset)
+        return dataset is self.dataset and collate_fn is self.collate_fn and self._live_seeds.renew(dataset)
 
     def fetch(self, request: MapRequest) -> FetchResult:
         indices, rows = request.step.indices, None
@@ -147,110 +81,42 @@ class MapFetcher(Fetcher):
             if is_default and (batch := plain_data.collated(self.dataset, indices)) is not None:
                 return FetchResult(batch, [])
             rows = plain_data.rows_of(self.dataset, indices)
-        if rows is not None and self._live_collate is None:
+        if rows is not None and self._live_seeds.collate is None:
             return FetchResult(self.collate_fn(rows if self._batched else rows[0]), [])
         return self._seeded(request, rows)
 
     def _seeded(self, request: MapRequest, rows: list[Any] | None) -> FetchResult:
         """`rows` are given if they needed no seeds."""
-        if self._live_pass != request[:2]:
-            self._live_pass, self._live_plans = request[:2], {}
-        indices = request.step.indices
-        members: list[int | None] = [0] * len(indices)
-        if self._live_leaves > 1:
-            members = [self._live_members.number(index) for index in indices]
-        touched = set(members)
-        sets = self.sets[self._live_leaves :]
-        sets += self.sets[: self._live_leaves] if None in touched else [self.sets[m or 0] for m in touched]
+        seeds = self._live_seeds
+        members, sets = seeds.open(request)
         for _ in range(_MOST_ATTEMPTS):
             load = _Load(request, self.batches_to_watch > 0)
-            may_defer = rows is None and not (load.is_watched or self._getitems)
-            with (
-                self._live_deferred.batch(len(indices))
-                if may_defer
-                else contextlib.nullcontext() as load.deferred,
-                Saved(
-                    ()
-                    if self.worker is not None
-                    else itertools.chain(*(self._to_save(s, load) for s in sets))
-                ),
-            ):
+            with contextlib.ExitStack() as stack:
+                if rows is None and not (load.is_watched or self._getitems):
+                    load.deferred = stack.enter_context(seeds.deferring(request))
+                if self.worker is None:
+                    stack.enter_context(seeds.saved(sets, load.deferred))
                 try:
                     batch = self._load(load, members, rows and list(rows))
                 except StopIteration as error:  # it would end the epoch in silence
                     raise RuntimeError("The dataset or collate function raised StopIteration.") from error
             is_late = load.deferred is not None and load.deferred.was_late
-            if not (is_late or any(generators.tripped() for generators in sets)):
-                break
-            # All sets, in order, so that a generator of several members is named alike in each worker.
-            new = [ref for generators in self.sets for ref in generators.refresh()]
-            self._note_generators()
-            if not (new or is_late):
+            has_new = any(generators.tripped() for generators in sets) and seeds.refresh()
+            if not (is_late or has_new):
                 break
         self.batches_to_watch -= 1
         return FetchResult(batch, self.search_context.take_notes(), drawn=frozenset(load.drawn))
 
-    def _to_save(self, generators: GeneratorSet, load: _Load) -> list[GeneratorRef]:
-        """A member's deferred generators are saved when they are reached."""
-        if load.deferred is None or generators is self._live_globals:
-            return generators.refs
-        if (refs := self._live_saved.get(generators)) is None:
-            refs = self._live_saved[generators] = [s for s in generators.refs if not load.deferred.defers(s)]
-        return refs
-
-    def _key(self, scope: str, request: MapRequest, loader_id: LoaderId) -> tuple[str | int, ...]:
-        if scope != "sample":
-            return loader_id.key(scope, request.epoch, request.cycle)
-        return (
-            loader_id.stage,
-            loader_id.name,
-            self._size,
-            request.cycle,
-            loader_id.rank if self._per_rank else -1,
-        )
-
-    def _bind(self, refs: list[GeneratorRef], request: MapRequest, use: str) -> _Plan:
-        loader_id = self.loader_id.playing(request.turn)
-
-        def bound(*scopes: str) -> Reseeder:
-            chosen = (ref for ref in refs if ref.scope in scopes)
-            return Reseeder(chosen, lambda s: (*self._key(s.scope, request, loader_id.of(s)), use))
-
-        return _Plan(bound("sample"), bound("worker"), bound("rank", "shared") or None)
-
-    def _plan(self, member: int | str | None, load: _Load) -> _Plan:
-        """For a leaf's number, None for all leaves, "global" or "collate"."""
-        request, deferred = load.request, None if member == "collate" else load.deferred
-        if (plan := self._live_plans.get(key := (member, request.turn, deferred and deferred.key))) is None:
-            if member == "collate":
-                assert self._live_collate
-                plan = self._bind(self._live_globals.refs + self._live_collate.refs, request, "collate")
-            else:
-                leaves = [self.sets[member]] if isinstance(member, int) else self.sets[: self._live_leaves]
-                sets = [self._live_globals] if member == "global" else leaves
-                refs = [
-                    s for generators in sets for s in generators.refs if not (deferred and deferred.defers(s))
-                ]
-                plan = self._bind(refs, request, "fetch")
-                plan = plan if member == "global" else self._plan("global", load) + plan
-            self._live_plans[key] = plan
-        return plan
-
-    def _late_seeds(self, request: MapRequest, refs: list[GeneratorRef]) -> Reseeder:
-        if (plan := self._live_plans.get(key := (refs[0], request.turn))) is None:
-            plan = self._live_plans[key] = self._bind(refs, request, "fetch")
-        return plan.sample
-
-    def _counter(self, index: Any, epoch: int) -> int:
-        if (position := position_of(index, self._size)) is not None:
-            return epoch * self._size + position
-        return int.from_bytes(digest((epoch, index))[:8], "little")
+    def _plan(self, member: int | str | None, load: _Load) -> Plan:
+        return self._live_seeds.plan(member, load.request, load.deferred)
 
     def _tree(self, load: _Load, scope: str) -> SeedTree:
         request, root = load.request, self.search_context.settings.root("augment")
-        tree = root.child("current", scope, *self._key(scope, request, self.loader_id.playing(request.turn)))
+        tree = root.child(
+            "current", scope, *self._live_seeds.key(scope, request, self.loader_id.playing(request.turn))
+        )
         if scope == "sample":
-            return tree.child(self._counter(load.index, request.epoch), load.repeat, load.use)
+            return tree.child(self._live_seeds.counter(load.index, request.epoch), load.repeat, load.use)
         return tree.child(request.number, load.use) if scope == "worker" else tree
 
     def _context(self, load: _Load) -> SeedContext:
@@ -272,26 +138,21 @@ class MapFetcher(Fetcher):
         if self._getitems and not self._draws_in_getitems:
             rows = self._whole_batch(load)
         context = self._context(load)
-        with context, contextlib.ExitStack() as wires:
-            if deferred:
-                indices, repeats, _ = request.step
-                deferred.bind = lambda refs: self._late_seeds(request, refs)
-                deferred.counts = lambda at: (self._counter(indices[at], request.epoch), repeats[at])
-                wires.enter_context(deferred.on_members())
+        with context, deferred.on_members() if deferred else contextlib.nullcontext():
             with deferred.on_globals() if deferred else contextlib.nullcontext():
                 if rows is None:
                     rows = self._one_by_one(load, plans, members)
                 # torch's collate function gets no seeds of its own, and a row's code may run in it.
-                batch = None if self._live_collate else self._collate(load, rows)
-            batch = self._collate(load, rows) if self._live_collate else batch
+                batch = None if self._live_seeds.collate else self._collate(load, rows)
+            batch = self._collate(load, rows) if self._live_seeds.collate else batch
         if load.is_watched and context.was_used:
             load.drawn.add("")
         return batch
 
-    def _seed_as_first_sample(self, load: _Load, plan: _Plan) -> None:
+    def _seed_as_first_sample(self, load: _Load, plan: Plan) -> None:
         indices, repeats, _ = load.request.step
         load.index, load.repeat = (indices[0], repeats[0]) if indices else (None, 0)
-        plan.sample.apply(self._counter(load.index, load.request.epoch), load.repeat)
+        plan.sample.apply(self._live_seeds.counter(load.index, load.request.epoch), load.repeat)
         plan.batch.apply(load.request.number)
         if plan.fixed:
             plan.fixed.apply()
@@ -328,25 +189,9 @@ class MapFetcher(Fetcher):
         plan.batch.apply(load.request.number)
         return None
 
-    def _spreads(self, request: MapRequest, seeds: list[Reseeder]) -> Iterable[tuple[int, int]]:
-        """Between two samples the caches are cold, so these are worked out beforehand."""
-        (indices, repeats, _), epoch, size = request.step, request.epoch, self._size
-        if not any(seeds):
-            return [(0, 0)] * len(indices)
-        first = epoch * size
-        counters = [
-            first + i if type(i) is int and 0 <= i < size else self._counter(i, epoch) for i in indices
-        ]
-        if len(indices) < _MANY_SPREADS or any(repeats):
-            return list(map(spread, counters, repeats))
-        wide = wide_spreads(counters) if any(each.is_wide for each in seeds) else [0] * len(counters)
-        return zip(narrow_spreads(counters), wide, strict=True)
-
-    def _one_by_one(
-        self, load: _Load, plans: dict[int | None, _Plan], members: list[int | None]
-    ) -> list[Any]:
+    def _one_by_one(self, load: _Load, plans: dict[int | None, Plan], members: list[int | None]) -> list[Any]:
         (indices, repeats, _), dataset, deferred = load.request.step, self.dataset, load.deferred
-        spreads = self._spreads(load.request, [plan.sample for plan in plans.values()])
+        spreads = self._live_seeds.spreads(load.request, [plan.sample for plan in plans.values()])
         is_direct = not (self._getitems or load.is_watched)
 
         def get(index: Any) -> Any:
@@ -369,7 +214,7 @@ class MapFetcher(Fetcher):
         return rows
 
     def _collate(self, load: _Load, rows: Any) -> Any:
-        if self._live_collate:
+        if self._live_seeds.collate:
             load.use = "collate"
             self._seed_as_first_sample(load, self._plan("collate", load))
         try:
@@ -380,7 +225,7 @@ class MapFetcher(Fetcher):
             raise
 
     def _states(self) -> list[bytes | None]:
-        sets = self.sets[: self._live_leaves + 1]
+        sets = [*self._live_seeds.leaves, self._live_seeds.globals]
         return [state_digest(s) for generators in sets for s in generators.refs if s.scope != "worker"]
 
     def _can_split(self, rows: Any, count: int) -> bool:
@@ -388,6 +233,7 @@ class MapFetcher(Fetcher):
             return True
         self.search_context.notes.append(
             "dataset.__getitems__ draws random numbers and returns a whole batch, so its draws are seeded "
-            "for each batch. They repeat from run to run, but depend on batch size and world size."
+            "for each batch. They repeat from run to run, but depend on batch size and world size. Return "
+            "a list of samples, or declare scopes={'*': 'worker'}."
         )
         return False

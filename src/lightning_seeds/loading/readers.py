@@ -16,15 +16,16 @@ from lightning_seeds.generators.generator_set import SearchContext
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.relations import Relations
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.loading import map_fetcher
 from lightning_seeds.loading.dealing import Step
 from lightning_seeds.loading.devices import Devices
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
 from lightning_seeds.loading.iterable import shuffles
 from lightning_seeds.loading.loader_id import LoaderId
+from lightning_seeds.loading.map_fetcher import MapFetcher
 from lightning_seeds.loading.order import Openings, Order
 from lightning_seeds.loading.passes import Failed, surviving
 from lightning_seeds.loading.rows import Rows
+from lightning_seeds.loading.sample_seeds import MapRequest
 from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.loading.state import LogicalWorkers, PassCursor
 from lightning_seeds.loading.workers import Processes, Workers
@@ -292,18 +293,14 @@ class MapReader(Reader):
     def microbatches(self) -> int:
         return self.order.microbatches()
 
-    def fetcher(self) -> map_fetcher.MapFetcher:
+    def fetcher(self) -> MapFetcher:
         loader, idle = self.loader, self._idle
         relations = dict(self.relations.twins), dict(self.relations.by_rank)
         is_same = relations == self._known_relations
-        if (
-            is_same
-            and isinstance(idle, map_fetcher.MapFetcher)
-            and idle.renew(loader.dataset, loader.collate_fn)
-        ):
+        if is_same and isinstance(idle, MapFetcher) and idle.renew(loader.dataset, loader.collate_fn):
             return idle
         self._known_relations = relations
-        self._idle = fetcher = map_fetcher.MapFetcher(
+        self._idle = fetcher = MapFetcher(
             loader.dataset,
             loader.collate_fn,
             self.search_context(),
@@ -323,11 +320,11 @@ class MapReader(Reader):
         """The batches of `steps`, numbered from `first`."""
         sent: collections.deque[tuple[Step, int]] = collections.deque()
 
-        def requests() -> Iterator[map_fetcher.MapRequest]:
+        def requests() -> Iterator[MapRequest]:
             for number, step in enumerate(steps, first):
                 for turn, (indices, repeats, _) in enumerate(step.each()):
                     sent.append((step, turn))
-                    yield map_fetcher.MapRequest(epoch, cycle, number, Step(indices, repeats), turn)
+                    yield MapRequest(epoch, cycle, number, Step(indices, repeats), turn)
 
         with self._running(requests(), (epoch, cycle), unchanged, self.processes) as results:
             for result in results:
@@ -342,4 +339,4 @@ class MapReader(Reader):
     def rebuild(self, epoch: int, cycle: int, number: int) -> tuple[list[Any], Any]:
         """The indices and the data of one batch, fetched in this process."""
         step = next(self.order.steps(epoch, cycle, number, self.warn))
-        return step.indices, self.fetcher().fetch(map_fetcher.MapRequest(epoch, cycle, number, step)).batch
+        return step.indices, self.fetcher().fetch(MapRequest(epoch, cycle, number, step)).batch

@@ -25,9 +25,10 @@ from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.contents import content_digest
 from lightning_seeds.loading.fetcher import Fetcher
-from lightning_seeds.loading.iterable.fetcher import IterableFetcher, has_own_state, load_own_state
+from lightning_seeds.loading.iterable.fetcher import IterableFetcher
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.order import Order
+from lightning_seeds.loading.own_state import has_own_state, load_own_state
 from lightning_seeds.loading.passes import Failed, Pass, surviving
 from lightning_seeds.loading.readers import WHOLE, Batches, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of
@@ -343,7 +344,8 @@ class SubclassReader(Reader):
         elif supply.took_indices:
             self.warn(
                 f"{self._name} builds an iterator of its own. Its order is seeded and dealt out, but its "
-                "samples are not seeded one by one, and a resume reads the epoch again."
+                "samples are not seeded one by one, and a resume reads the epoch again. Let it iterate "
+                "super().__iter__()."
             )
         elif self.order is not None and self.order.is_dealt:
             raise SeedError(
@@ -354,7 +356,8 @@ class SubclassReader(Reader):
         else:
             self.warn(
                 f"{self._name}.__iter__ never calls DataLoader.__iter__, so its samples are not seeded one "
-                "by one, and its order and workers are not seeded at all."
+                "by one, and its order and workers are not seeded at all. Let it iterate "
+                "super().__iter__()."
             )
 
     def note_epoch_end(self) -> None:

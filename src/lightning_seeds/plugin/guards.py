@@ -84,7 +84,7 @@ class Guards:
                 "The checkpoint was made without lightning-seeds, and the DataModule's hooks draw from the "
                 "`split` stream. If that makes a split, it is not the one that the training run had, "
                 "and these rows may have been trained on. Evaluate with the DataModule that trained it, or "
-                "split with a generator of a fixed seed."
+                "save that run's indices and load them in setup()."
             )
         for reader in filter(self._is_new, readers) if self.trained else ():
             leaked, total = self.trained.leak(reader)

@@ -47,7 +47,7 @@ class ResumedData:
             self.is_same_run = False
             warn(
                 f"The checkpoint was made with scopes={state.data.scopes}, so the generators whose scope "
-                "has changed draw differently from here on."
+                "has changed draw differently from here on. Pass those scopes to go on as before."
             )
 
     def _refuse(self, changes: list[str]) -> None:

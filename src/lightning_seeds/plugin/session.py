@@ -12,13 +12,12 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_seeds.errors import SeedError, Warner
+from lightning_seeds.errors import Warner
 from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.context import running_job
 from lightning_seeds.generators.search import global_generators
-from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.driver import LoaderDriver
-from lightning_seeds.plugin import predictions, ranks
+from lightning_seeds.plugin import agreed, predictions, ranks
 from lightning_seeds.plugin.agreement import check_openings
 from lightning_seeds.plugin.announce import SeedLog, announce
 from lightning_seeds.plugin.by_rank import seeded_by_rank
@@ -26,7 +25,7 @@ from lightning_seeds.plugin.guards import Guards
 from lightning_seeds.plugin.hooks import reload_epoch, split_stream
 from lightning_seeds.plugin.loaders import Loaders
 from lightning_seeds.plugin.logical.evaluation import Evaluation
-from lightning_seeds.plugin.logical.layout import Layout, check_training
+from lightning_seeds.plugin.logical.layout import check_training
 from lightning_seeds.plugin.logical.turns import Turns
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.patches import LoopPatches
@@ -34,7 +33,7 @@ from lightning_seeds.plugin.loops.trainer import datamodule_of, doubt_of_version
 from lightning_seeds.plugin.loops.turns import heeding_sync_dist
 from lightning_seeds.plugin.mailbox import Mailbox
 from lightning_seeds.plugin.model import ModelStream
-from lightning_seeds.plugin.options import Options, options_of, resolve
+from lightning_seeds.plugin.options import options_of
 from lightning_seeds.plugin.resume import Resumer
 from lightning_seeds.plugin.run_state import STATE_KEY, RunState
 from lightning_seeds.plugin.update import Update
@@ -57,33 +56,6 @@ def open_session(trainer: Trainer) -> Session:
     return session
 
 
-def _agreed_settings(trainer: Trainer) -> Settings:
-    options = options_of(trainer)
-    count = options.predictions if options and trainer.state.fn == "predict" else None
-    earlier = count.get() if count else 0
-    everyone = ranks.on_all_ranks(trainer, lambda: resolve(options, datamodule_of(trainer)))
-    if any(settings.seed != everyone[0].seed for settings in everyone):
-        raise SeedError(
-            f"The ranks have different seeds: {[settings.seed for settings in everyone][:8]}. Give them all "
-            "one seed, with no `+ rank`: lightning-seeds derives each rank's streams from it."
-        )
-    if any(settings != everyone[0] for settings in everyone):
-        raise SeedError("The ranks have different streams or scopes. Give them all the same.")
-    if count:  # ranks may share the count, and by now all have read it
-        count.set(earlier + 1)
-    return dataclasses.replace(everyone[0], predictions=earlier)
-
-
-def _agreed_layout(trainer: Trainer, options: Options | None) -> Layout:
-    layouts = ranks.on_all_ranks(trainer, lambda: dataclasses.replace(Layout.of(trainer, options), rank=0))
-    if len(set(layouts)) > 1:
-        raise SeedError(
-            "The ranks have different logical_ranks, logical_workers, exact_weights or pad_eval. Give "
-            "all the same."
-        )
-    return Layout.of(trainer, options)
-
-
 class Session:
     """One call of `fit`, `validate`, `test` or `predict`.
 
@@ -91,10 +63,10 @@ class Session:
     """
 
     def __init__(self, trainer: Trainer, earlier: Session | None) -> None:
-        self.trainer, self.settings = trainer, _agreed_settings(trainer)
+        self.trainer, self.settings = trainer, agreed.settings(trainer)
         self.options = options_of(trainer)
         self.warn = Warner(trainer.global_rank)
-        self.layout = layout = _agreed_layout(trainer, self.options)
+        self.layout = layout = agreed.layout(trainer, self.options)
         self._loops = Loops(trainer, layout.plays)
         self._by_rank: dict[str, int] = {}  # as in `Relations`, for the global generators and the model's
         self._loaders = Loaders(self._loops, self.settings, layout, self._by_rank, self.warn)

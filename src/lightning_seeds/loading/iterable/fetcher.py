@@ -2,13 +2,11 @@
 
 import contextlib
 import copy
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.context import SeedContext
 from lightning_seeds.generators.edges import instance_dict
@@ -26,31 +24,12 @@ from lightning_seeds.loading.iterable import first_row, scopes, shuffles
 from lightning_seeds.loading.iterable.collating import CollateWatch
 from lightning_seeds.loading.iterable.messages import IterableRequest, Report
 from lightning_seeds.loading.loader_id import LoaderId
+from lightning_seeds.loading.own_state import has_own_state, load_own_state
 from lightning_seeds.loading.sequences import take, unchanged
 from lightning_seeds.loading.state import WorkerCursor
 from lightning_seeds.loading.workers import renew_worker_seed
 
 _SAMPLED = 64  # items of a list that show whether it was shuffled
-
-
-def has_own_state(dataset: Any) -> bool:
-    if not callable(getattr(type(dataset), "load_state_dict", None)):
-        return False
-    try:
-        inspect.signature(dataset.state_dict).bind()
-    except (AttributeError, TypeError, ValueError):
-        return False
-    return True
-
-
-def load_own_state(owner: Any, state: Any) -> None:
-    try:
-        owner.load_state_dict(copy.deepcopy(state))
-    except (LookupError, TypeError) as error:
-        raise SeedError(
-            f"The saved state of {type(owner).__name__} is damaged, or is that of other code: its "
-            f"load_state_dict raised {error!r}. Resume from another checkpoint."
-        ) from error
 
 
 def _content(batch: Any) -> str | None:

@@ -11,13 +11,14 @@ from lightning_seeds.generators.search import Search
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.devices import Alone
 from lightning_seeds.loading.iterable import lending
-from lightning_seeds.loading.iterable.fetcher import IterableFetcher, has_own_state
+from lightning_seeds.loading.iterable.fetcher import IterableFetcher
 from lightning_seeds.loading.iterable.inbox import Inbox, Slot
 from lightning_seeds.loading.iterable.lane import Lane
 from lightning_seeds.loading.iterable.logical_workers import Host
 from lightning_seeds.loading.iterable.messages import IterableRequest
 from lightning_seeds.loading.iterable.reports import Reports
 from lightning_seeds.loading.loader_id import LoaderId
+from lightning_seeds.loading.own_state import has_own_state
 from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.readers import WHOLE, Batches, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of, unchanged

@@ -17,8 +17,8 @@ from lightning_seeds.loading.dealing import Step
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.iterable.reader import IterableReader
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.map_fetcher import MapRequest
 from lightning_seeds.loading.readers import MapReader, Reader
+from lightning_seeds.loading.sample_seeds import MapRequest
 from lightning_seeds.loading.sequences import length_of, unchanged
 from lightning_seeds.plugin.loaders import DriverFactory
 from lightning_seeds.plugin.loops.combined import mode_of, recombine

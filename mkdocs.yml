@@ -1,0 +1,70 @@
+site_name: lightning-seeds
+site_dir: build/site
+strict: true
+use_directory_urls: false  # so that the site also opens from the disk
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, navigation.footer, content.code.copy]
+
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+  - pymdownx.highlight
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            separate_signature: true
+            members_order: source
+            docstring_section_style: list
+            filters: ["!^_"]
+
+nav:
+  - Overview: index.md
+  - Start:
+      - Tutorial: tutorial.md
+      - Recipes: recipes.md
+      - Moving a project: migrating.md
+      - Troubleshooting: troubleshooting.md
+  - Guides:
+      - Seeding: seeding.md
+      - Resume: resume.md
+      - Any number of devices: devices.md
+      - Several nodes: multi-node.md
+      - Iterable datasets: iterables.md
+      - Streaming data on any layout: streams.md
+      - Libraries: libraries.md
+  - Tools:
+      - Audit: audit.md
+      - Trace and diff: trace.md
+      - Replay: replay.md
+  - Reference:
+      - API: api.md
+      - Checks: checks.md
+      - Speed: speed.md
+      - Stream format: stream-format.md
+      - Changelog: CHANGELOG.md
+  - Contributing:
+      - Architecture: architecture.md
+      - Development: development.md
