@@ -2,21 +2,25 @@
 
 import collections
 import dataclasses
+import functools
 import inspect
 import random
 import types
 
+import dill
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from lightning_seeds import seed_loader
 from lightning_seeds.generators import tripwires
 from lightning_seeds.generators.search import GLOBALS, Search
 from lightning_seeds.keys.counter import narrow_spreads, spread, wide_spreads
 from lightning_seeds.loading import deferred, plain_data
-from tests.data import all_distinct
+from tests.data import Noise, all_distinct
 from tests.kit import Model, fit
 
 
@@ -99,6 +103,8 @@ DRAWS = {
     "imported late": imported_late,
     "saved and restored": restoring(random.getstate, random.setstate, lambda: random.random()),
     "seeded by the sample": reseeding(lambda n: random.seed(n), lambda: random.random()),
+    "pickled with its module": lambda: dill.loads(dill.dumps(random)).random(),
+    "another bit generator": lambda: type(np.random.get_bit_generator())(3).random_raw(),
     "numpy": np.random.rand,
     "numpy's normal": np.random.normal,
     "numpy, saved and restored": restoring(np.random.get_state, np.random.set_state, np.random.rand),
@@ -377,3 +383,70 @@ def test_the_generators_of_gpus_are_seeded_for_each_sample(monkeypatch):
         return values
 
     assert draws(3) == draws(4) and all_distinct(draws(3))
+
+
+class Lending(Dataset):
+    """Keeps its members' transforms where no search looks."""
+
+    def __init__(self, way):
+        self.members = [Member(Noise()) for _ in range(20)]
+        self.cached = functools.lru_cache(lambda number: self.members[number].transform)
+        self.table = pd.Series([member.transform for member in self.members] if way == "table" else [])
+        for number in range(20) if way == "filled cache" else ():
+            self.cached(number)
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        return torch.tensor((self.table[index % 20] if len(self.table) else self.cached(index % 20))())
+
+
+@pytest.mark.parametrize("way", ["cache", "filled cache", "table"])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}], ids=ids)
+def test_a_transform_that_is_used_past_its_member(way, options, in_full):
+    assert read(lambda: Lending(way), **options) == in_full(lambda: Lending(way), **options)
+
+
+def test_a_subset_that_is_asked_for_whole_batches(in_full):
+    options = {"batch_size": None, "shuffle": False, "sampler": BatchSampler(range(40), 8, False)}
+    assert read(lambda: PLAIN["Subset"], **options) == in_full(lambda: PLAIN["Subset"], **options)
+
+
+def test_a_registered_way_of_collating_tensors(monkeypatch):
+    monkeypatch.setitem(default_collate_fn_map, torch.Tensor, lambda rows, **_: 2 * torch.stack(rows))
+    assert next(iter(seed_loader(DataLoader(torch.arange(4), 4), 1))).tolist() == [0, 2, 4, 6]
+
+
+def make_variable(worker):
+    globals()["MADE_LATER"] = np.random.default_rng(worker)
+
+
+class UsingVariable(Member):
+    def __getitem__(self, index):
+        return MADE_LATER.random()  # noqa: F821
+
+
+class BesideRecords(Nested):
+    def __init__(self):
+        super().__init__()
+        self.options = {"records": vars(self).pop("records"), "rng": None}
+
+    def __getitem__(self, index):
+        self.options["rng"] = self.options["rng"] or np.random.default_rng(0)
+        return self.options["rng"].random()
+
+
+@pytest.mark.parametrize(("make", "init"), [(UsingVariable, make_variable), (BesideRecords, None)])
+def test_a_generator_that_a_worker_makes_is_found(make, init):
+    batches = seed_loader(DataLoader(make(), num_workers=2, worker_init_fn=init), 1)
+    assert all_distinct(batch.item() for _ in range(2) for batch in batches)
+
+
+def test_a_member_with_a_transform_of_its_own_is_put_off_too():
+    class Looking(Joined):
+        def __getitem__(self, index):
+            return object.__getattribute__(self.datasets[-1], "transform").torch.initial_seed()
+
+    batches = seed_loader(DataLoader(Looking([Member(Noise(0)) for _ in range(30)]), 8, num_workers=1), 1)
+    assert len(set(next(iter(batches)).tolist())) == 1

@@ -87,7 +87,14 @@ class GeneratorSet:
         context, key, roots = self._search_context, tuple(self._roots), list(self._roots.values())
         earlier, search = context.searches.get(key, ([], None))
         if search is None or any(map(operator.is_not, earlier, roots)) or not self._holds(search):
-            search = Search(context.settings, context.barren, self._skip_data, context.prepare, context.ranks)
+            search = Search(
+                context.settings,
+                context.barren,
+                self._skip_data,
+                context.prepare,
+                context.ranks,
+                self._most_watches,
+            )
             context.searches[key] = roots, search.run(self._roots)
         return search
 

@@ -1,6 +1,7 @@
 """Quick looks at containers that are too large to walk item by item."""
 
 import collections
+import enum
 import functools
 import gc
 import itertools
@@ -17,6 +18,8 @@ from lightning_seeds.generators.registry import adapter_for
 
 SMALL = 64  # items; a larger container of data is searched once and not watched
 PROBES = 256
+_ALIKE = 8  # items of one class, which make a collection and not a few settings
+_LONGEST = 20_000
 _MANY = 5000  # objects in small containers, which are then taken for data too
 _MOST_VALUES = 2_000_000
 _MOST_LEVELS = 12
@@ -38,7 +41,10 @@ def _only_holds(cls: type) -> bool:
     """Whether a search would find nothing in an instance but through the references that it holds."""
     if issubclass(cls, (Dataset, DataLoader, types.FunctionType, functools.partial)) or has_class_state(cls):
         return False
-    return all(base in _BASES or base.__flags__ & _IS_WRITTEN_IN_PYTHON for base in cls.__mro__)
+    return all(
+        base in _BASES or base is types.SimpleNamespace or base.__flags__ & _IS_WRITTEN_IN_PYTHON
+        for base in cls.__mro__
+    )
 
 
 def _levels(items: Any, longest: int) -> Iterator[int | None]:
@@ -48,7 +54,7 @@ def _levels(items: Any, longest: int) -> Iterator[int | None]:
     """
     level, nested = [items], set[Any]([type(items)])
     for _ in range(_MOST_LEVELS):
-        sized = nested.intersection(_BASES)
+        sized = nested.intersection(_BASES[1:])
         sizes = [len(value) for value in level if type(value) in sized] if sized else [0]
         if sum(sizes) > _MOST_VALUES or max(sizes) > longest:
             break
@@ -57,7 +63,7 @@ def _levels(items: Any, longest: int) -> Iterator[int | None]:
         kinds = set(classes)
         if np.ndarray in kinds and any(type(v) is np.ndarray and v.dtype == object for v in level):
             break
-        nested = {kind for kind in kinds if kind is not np.ndarray and not is_inert(kind)}
+        nested = {kind for kind in kinds if not (issubclass(kind, (np.ndarray, enum.Enum)) or is_inert(kind))}
         if not nested:
             return
         if any(adapter_for(kind) or not _only_holds(kind) for kind in nested):
@@ -75,8 +81,11 @@ def is_plain_data(items: Any) -> bool:
 
 
 def are_many_nested(items: Any) -> bool:
-    """Whether it is plain data of very many records, though none of its containers is large."""
-    counts = list(_levels(items, SMALL))
+    """Whether it is plain data of very many records, though none of its containers is very large."""
+    kinds = set(map(type, items.values() if isinstance(items, dict) else items))
+    if len(items) < _ALIKE or len(kinds) > 1:
+        return False
+    counts = list(_levels(items, _LONGEST))
     return None not in counts and sum(filter(None, counts)) > _MANY
 
 

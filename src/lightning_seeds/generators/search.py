@@ -79,6 +79,7 @@ class _Node(NamedTuple):
     holders: tuple[_Holder, ...] = ()
     in_records: bool = False
     member: Any = None  # see `GeneratorRef`
+    way: tuple[Any, ...] = ()
 
     @property
     def scope(self) -> str | None:
@@ -119,6 +120,13 @@ def _is_member(obj: Any) -> bool:
     return is_dataset and not (issubclass(cls, torch.nn.Module) or edges.instance_dict(obj) is None)
 
 
+def _holders(edge: Edge) -> int:
+    return sys.getrefcount(edge.value)
+
+
+_ONE_HOLDER = _holders(Edge("", (_HOLDER := [object()])[0]))
+
+
 def _is_concatenation(obj: Any) -> bool:
     if issubclass(type(obj), (ConcatDataset, ChainDataset)):
         return True
@@ -148,13 +156,14 @@ def _in_transform(parent: _Node, edge: Edge) -> bool:
 
 @dataclass
 class Search:
-    """One search. Call `run`, then read the results from the fields below `ranks`."""
+    """One search. Call `run`, then read the results from `found` and the fields below it."""
 
     settings: Settings
     barren: set[tuple[str, int]]  # large containers known to hold no generator, by path and length
     skip_data: bool = False  # stay out of datasets, samplers and loaders, other than the roots
     prepare: bool = True  # let adapters change what they meet
     ranks: int = 1  # data-parallel ranks of the run
+    most_watches: int = MOST_OBJECTS  # no more of `watches` will be used
     found: dict[int, GeneratorRef] = field(default_factory=dict)
     watches: list[Watch] = field(default_factory=list)  # on what may become a generator
     trail: dict[str, Watch] = field(default_factory=dict)  # on the way to each generator
@@ -168,6 +177,7 @@ class Search:
     footprint: Footprint = field(default_factory=Footprint)
     _member_of: dict[int, Any] = field(default_factory=dict)  # for each object below one
     _open_members: set[int] = field(default_factory=set)  # something below them can be reached otherwise too
+    _held_twice: set[int] = field(default_factory=set)  # perhaps by a cache or a table that we do not enter
     _seen: dict[int, Any] = field(default_factory=dict)
     _large: list[tuple[str, int]] = field(default_factory=list)
 
@@ -190,11 +200,14 @@ class Search:
         held = [path for found in self.found.values() for path in found.paths]
         self.barren.update(e for e in self._large if not any(path.startswith(e[0] + "[") for path in held))
         for found in self.found.values():
-            found.member = None if id(found.member) in self._open_members else found.member
+            if id(found.member) in self._open_members or self._held_twice.intersection(map(id, found.way)):
+                found.member = None
         self.footprint.close()
         return self
 
     def _visit(self, node: _Node, queue: deque[_Node]) -> None:
+        if node.member is not None and _holders(node.edge) > _ONE_HOLDER:
+            self._held_twice.add(id(node.edge.value))
         obj = node.edge.value
         cls = type(obj)
         if (member := self._member_of.get(id(obj))) is not None and member is not node.member:
@@ -212,9 +225,10 @@ class Search:
         self._seen[id(obj)] = obj
         self._note_limits(node)
         if node.depth and _is_member(obj):
-            node = node._replace(member=obj)
+            node = node._replace(member=obj, way=())
         elif node.member is not None:
             self._member_of[id(obj)] = node.member
+            node = node._replace(way=(*node.way, obj))
         if adapter := adapter_for(cls):
             node = self._adapt(node, adapter)
             if adapter.get_state or adapter.scopes.get("") == "off":
@@ -232,6 +246,8 @@ class Search:
             if not node.in_records:
                 self.watches.append(Watch(node.path + ".", attributes, None, len(attributes)))
         self._follow(node, edges.attribute_edges(obj), queue)
+        for edge in edges.unfollowed(obj):
+            self.footprint.add(edge)
 
     def _note_limits(self, node: _Node) -> None:
         obj = node.edge.value
@@ -264,6 +280,7 @@ class Search:
         if adapter.seed:
             found = GeneratorRef([node.path], obj, adapter, node.in_transform, node.pipeline, node.scope)
             found.member = None if node.member is obj else node.member
+            found.way = node.way[:-1]
             found.is_steady = not adapter.get_state and any(h.structure.steady for h in node.holders)
             # A user's transform keeps a line of its own in the summary, wherever a library holds it.
             is_own = found.declared or (node.parent and adapter_for(type(node.parent.edge.value)))
@@ -343,6 +360,11 @@ class Search:
         self.barren.add((path, size))
         return False
 
+    def _is_bare_layer(self, obj: Any) -> bool:
+        """Whether a visit would find nothing, and add no watch that is used. A model may have thousands."""
+        settings = edges.layer_settings(obj) if len(self.watches) >= self.most_watches else None
+        return settings is not None and records.are_values(settings)
+
     def _follow(self, node: _Node, found: Any, queue: deque[_Node], separate: bool = False) -> None:
         for edge in found:
             value = edge.value
@@ -351,6 +373,8 @@ class Search:
             if value is None and edge.holder is not None and not node.in_records:
                 self.vacant.append(node.path + edge.label)
                 self.watches.append(Watch(node.path + edge.label, edge.holder, edge.key, None))
+            elif self._is_bare_layer(value):
+                self.footprint.holders += [vars(value), vars(value)["_modules"]]
             elif not edges.is_inert(type(value)):
                 path = node.path + edge.label
                 queue.append(
@@ -364,5 +388,6 @@ class Search:
                         node.holders,
                         node.in_records,
                         None if edge.is_shared else node.member,
+                        node.way,
                     )
                 )

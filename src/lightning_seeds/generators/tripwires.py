@@ -55,6 +55,9 @@ class _Python:
                     trip(True)
                 return types.ModuleType.__getattribute__(self, name)
 
+            def __reduce__(self) -> Any:  # cloudpickle and dill know a module by its exact class
+                return __import__, ("random",)
+
         class Generator(random.Random):
             def __getattribute__(self, name: str) -> Any:
                 trip(True)
@@ -124,13 +127,16 @@ class _NumPy:
         wire = self
 
         class StandIn(np.random.MT19937):
+            def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+                return np.random.MT19937(*args, **kwargs)
+
             def __getattribute__(self, name: str) -> Any:
                 return wire._at_hand[name] if name in wire._at_hand else getattr(wire._reach(), name)
 
             def __setattr__(self, name: str, value: Any) -> None:
                 setattr(wire._reach(), name, value)
 
-        self._stand_in = StandIn.__new__(StandIn)
+        self._stand_in = np.random.MT19937.__new__(StandIn)
         self._alone = self._holders(np.random.RandomState(0)), sys.getrefcount(self._stand_in)
 
     @staticmethod

@@ -6,6 +6,7 @@ wrapper's many member datasets, of which a sample uses one.
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 
@@ -21,8 +22,14 @@ Bind = Callable[[list[GeneratorRef]], Reseeder]
 Counts = Callable[[int], tuple[int, int]]  # the counter and the repeat of the sample at a position
 
 
+def _holders(refs: list[GeneratorRef]) -> list[int]:
+    return [sys.getrefcount(obj) for ref in refs for obj in (*ref.way, ref.obj)]
+
+
 class Deferred:
-    """What one fetcher defers. A global generator that has been used once is not deferred again."""
+    """What one fetcher defers. That ends for a global generator once it has been used, and for a member
+    once something has kept a part of it.
+    """
 
     def __init__(self) -> None:
         self._used: set[int] = set()
@@ -33,7 +40,11 @@ class Deferred:
         self._wired = [
             (s, wire) for s in global_refs if s.scope == "sample" and (wire := tripwires.wire_on(s.obj))
         ]
-        of_members = [ref for ref in held if ref.member is not None and ref.scope == "sample"]
+        of_members = [
+            ref
+            for ref in held
+            if ref.member is not None and ref.scope == "sample" and id(ref.member) not in self._used
+        ]
         self._members: dict[int, list[GeneratorRef]] = {}
         for ref in of_members if len(of_members) > _MANY else ():
             self._members.setdefault(id(ref.member), []).append(ref)
@@ -59,7 +70,7 @@ class Deferred:
 
 
 class DeferredBatch:
-    """The fetcher sets `position` for each sample, and then applies `woken`."""
+    """Before each sample, the fetcher settles what was `reached`, sets `position` and applies `woken`."""
 
     def __init__(
         self,
@@ -72,9 +83,10 @@ class DeferredBatch:
     ) -> None:
         self.bind, self.counts = bind, counts
         self._wired, self._members, self._classes, self._used = wired, members, classes, used
-        self.key = tuple(ref.path for ref, _ in wired), bool(members)  # says which are deferred
+        self.key = tuple(ref.path for ref, _ in wired), len(members)  # says which are deferred
         self.position, self.was_late = 0, False
         self.woken: list[Reseeder] = []
+        self.reached: dict[int, list[int]] = {}  # this sample's members, with `_holders` from before
         self._seeded_at: dict[int, int] = {}
         self._saved: list[Saved] = []
 
@@ -105,6 +117,15 @@ class DeferredBatch:
             self._seeded_at[key] = self.position
             self._saved += [Saved(refs)] if last is None else []
             self.bind(refs).apply(*self.counts(self.position))
+            self.reached[key] = _holders(refs)
+
+    def settle(self) -> None:
+        """After a sample. A transform that a cache or a row now holds can be used past its member."""
+        for key, before in self.reached.items():
+            if any(now > was for now, was in zip(_holders(self._members[key]), before, strict=True)):
+                self._used.add(key)
+                self.woken.append(self.bind(self._members.pop(key)))
+        self.reached = {}
 
     @contextlib.contextmanager
     def on_members(self) -> Iterator[None]:
@@ -117,5 +138,6 @@ class DeferredBatch:
             ):
                 yield
         finally:
+            self.settle()
             for saved in self._saved:
                 saved.restore()

@@ -62,6 +62,7 @@ class Fetcher(ABC):
 
     def after_init(self, before: dict[str, bytes | None]) -> None:
         """`before` has each generator's state from before the `worker_init_fn`."""
+        self.search_context.searches.clear()
         self.search()
         GeneratorSet.regroup(self.sets, before)
 

@@ -13,7 +13,7 @@ from lightning_seeds.generators.context import SeedContext
 from lightning_seeds.generators.generator_set import SearchContext
 from lightning_seeds.generators.naming import state_digest
 from lightning_seeds.keys.tree import SeedTree
-from lightning_seeds.loading import plain_data
+from lightning_seeds.loading import plain_data, torch_private
 from lightning_seeds.loading.contents import content_digest
 from lightning_seeds.loading.deferred import DeferredBatch
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
@@ -64,6 +64,8 @@ class MapFetcher(Fetcher):
         self.search()
 
     def search(self) -> None:
+        self.sets = []  # a search counts who holds an object, so let go of the last one's
+        vars(self).pop("_live_seeds", None)
         parts = self.dataset, self.collate_fn, self.search_context, self.loader_id
         self._live_seeds = SampleSeeds(*parts, per_rank=self._per_rank)
         self.sets, self._live_is_plain = self._live_seeds.sets, plain_data.is_plain(self.dataset)
@@ -76,7 +78,7 @@ class MapFetcher(Fetcher):
 
     def fetch(self, request: MapRequest) -> FetchResult:
         indices, rows = request.step.indices, None
-        if self._live_is_plain:
+        if self._live_is_plain and torch_private.collates_as_shipped():
             is_default = self._batched and self.collate_fn is default_collate
             if is_default and (batch := plain_data.collated(self.dataset, indices)) is not None:
                 return FetchResult(batch, [])
@@ -204,6 +206,8 @@ class MapFetcher(Fetcher):
             if fixed is not None:
                 fixed.apply()
             if deferred is not None:
+                if deferred.reached:
+                    deferred.settle()
                 deferred.position = len(rows)
                 for seeds in deferred.woken:
                     seeds.apply(*deferred.counts(len(rows)))

@@ -30,7 +30,7 @@ def is_plain(dataset: Any) -> bool:
 def _rows(dataset: Any, indices: Sequence[int]) -> Sequence[Any]:
     """As indexing would give them, with most of the work done in C."""
     cls = type(dataset)
-    if cls is Subset:
+    if cls is Subset and list not in map(type, indices):  # it takes a list for a batch of its own
         return _rows(dataset.dataset, _rows(dataset.indices, indices))
     if cls is TensorDataset and dataset.tensors:
         return list(zip(*(_rows(tensor, indices) for tensor in dataset.tensors), strict=True))
@@ -66,7 +66,7 @@ def collated(dataset: Any, indices: list[Any]) -> Any:
         subsets.append(dataset.indices)
         dataset = dataset.dataset
     tensors = dataset.tensors if type(dataset) is TensorDataset else [dataset]
-    if not all(map(_is_dense, tensors)):
+    if not all(map(_is_dense, tensors)) or list in map(type, indices):
         return None
     for chosen in subsets:
         indices = list(_rows(chosen, indices))

@@ -66,7 +66,7 @@ class SampleSeeds:
 
     def _note_generators(self) -> None:
         self._plans: dict[Any, Plan] = {}
-        self._saved: dict[GeneratorSet, list[GeneratorRef]] = {}
+        self._saved: dict[Any, list[GeneratorRef]] = {}
         # One that the collate function or several leaves hold can be reached past its member.
         holders = Counter(id(ref.obj) for generators in self.sets for ref in generators.listed)
         held = [ref for generators in self.leaves for ref in generators.refs if holders[id(ref.obj)] == 1]
@@ -117,9 +117,9 @@ class SampleSeeds:
         def due(generators: GeneratorSet) -> list[GeneratorRef]:
             if deferred is None or generators is self.globals:
                 return generators.refs
-            if generators not in self._saved:
-                self._saved[generators] = [ref for ref in generators.refs if not deferred.defers(ref)]
-            return self._saved[generators]
+            if (key := (generators, deferred.key)) not in self._saved:
+                self._saved[key] = [ref for ref in generators.refs if not deferred.defers(ref)]
+            return self._saved[key]
 
         return Saved(itertools.chain.from_iterable(map(due, sets)))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
+from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import worker as _worker
 
 from lightning_seeds import versions
@@ -21,7 +22,11 @@ _SUPERSEDED = {("torchdata", "__iter__"), ("torchdata", "_get_iterator"), ("litd
 def check_names() -> None:
     iterator = "dataloader._MultiProcessingDataLoaderIter._shutdown_workers"
     names: tuple[str, ...] = ("DataLoader._get_iterator", "DataLoader._index_sampler", iterator)
-    names += ("_utils.worker._worker_info", "_utils.worker.WorkerInfo")
+    names += (
+        "_utils.worker._worker_info",
+        "_utils.worker.WorkerInfo",
+        "_utils.collate.default_collate_fn_map",
+    )
     versions.require("torch", torch.__version__, torch.utils.data, names)
 
 
@@ -151,6 +156,12 @@ def worker_count() -> int:
 def has_read_worker_count() -> bool:
     """False within a `worker_info` whose `num_workers` nobody has looked at."""
     return not getattr(_worker._worker_info, "_count_is_unread", False)
+
+
+def collates_as_shipped() -> bool:
+    """Whether nobody has taught torch's collate function a way of their own."""
+    ways = _collate.default_collate_fn_map.values()
+    return all(getattr(way, "__module__", None) == _collate.__name__ for way in ways)
 
 
 def default_store() -> Any:
