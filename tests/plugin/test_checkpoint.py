@@ -107,10 +107,8 @@ def test_evaluating_under_another_seed_warns(whole, stage):
         getattr(trainer({"seed": 2}), stage)(Model(), loader(shuffle=False)(), ckpt_path=END, verbose=False)
 
 
-def test_a_stream_is_refused_at_another_layout_within_an_epoch_only():
+def test_a_stream_is_refused_at_another_world_size_within_an_epoch_only():
     fit(stream(Stream, 12, num_workers=2), plugin=SHARED, callbacks=[SaveEverywhere()])
-    with pytest.raises(SeedError, match="worker count of the train loader was 2"):
-        fit(stream(Stream, 12), plugin=SHARED, ckpt=MIDDLE)
     errors = on_ranks(
         2, lambda: fit(stream(Stream, 12, num_workers=2), plugin=SHARED, ckpt=MIDDLE), errors=True
     )

@@ -9,7 +9,10 @@ from tests.kit import fit, warned
 
 
 class Item:
-    pass
+    """With code of its own, it cannot be passed over as a mere record."""
+
+    def __getitem__(self, key):
+        return key
 
 
 class Cached(Draws):
