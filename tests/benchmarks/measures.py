@@ -252,7 +252,7 @@ def many_members():
         times["one"] / size * 1e6,
         "µs",
         "one member",
-        2,
+        peer=True,
     )
 
 

@@ -127,6 +127,11 @@ def _holders(edge: Edge) -> int:
 _ONE_HOLDER = _holders(Edge("", (_HOLDER := [object()])[0]))
 
 
+def _is_bare_layer(obj: Any) -> bool:
+    """Whether a visit would find nothing, and only add a watch. A model may have thousands."""
+    return (settings := edges.layer_settings(obj)) is not None and records.are_values(settings)
+
+
 def _is_concatenation(obj: Any) -> bool:
     if issubclass(type(obj), (ConcatDataset, ChainDataset)):
         return True
@@ -360,11 +365,6 @@ class Search:
         self.barren.add((path, size))
         return False
 
-    def _is_bare_layer(self, obj: Any) -> bool:
-        """Whether a visit would find nothing, and add no watch that is used. A model may have thousands."""
-        settings = edges.layer_settings(obj) if len(self.watches) >= self.most_watches else None
-        return settings is not None and records.are_values(settings)
-
     def _follow(self, node: _Node, found: Any, queue: deque[_Node], separate: bool = False) -> None:
         for edge in found:
             value = edge.value
@@ -373,7 +373,7 @@ class Search:
             if value is None and edge.holder is not None and not node.in_records:
                 self.vacant.append(node.path + edge.label)
                 self.watches.append(Watch(node.path + edge.label, edge.holder, edge.key, None))
-            elif self._is_bare_layer(value):
+            elif len(self.watches) + len(queue) > 2 * self.most_watches and _is_bare_layer(value):
                 self.footprint.holders += [vars(value), vars(value)["_modules"]]
             elif not edges.is_inert(type(value)):
                 path = node.path + edge.label

@@ -274,7 +274,8 @@ class Reader(ABC):
     def close(self) -> None:
         if self._persistent:
             self._persistent.close()
-        self._persistent = None
+        self._persistent = self._idle = None
+        self._searches.clear()  # they hold each object that they have seen
 
 
 class MapReader(Reader):

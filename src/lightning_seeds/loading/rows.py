@@ -120,9 +120,13 @@ def _concatenated(members: list[Any], positions: Positions | None, above: frozen
 
 def _parts(dataset: Any, positions: Positions | None, above: frozenset[int] = frozenset()) -> Iterator[Part]:
     """Follow `positions` down through subsets, concatenations and wrappers. `above` has those on the way."""
-    if id(dataset) in above or not (size := length_of(dataset)):
+    if id(dataset) not in above:
+        yield from _parts_within(dataset, positions, above | {id(dataset)})
+
+
+def _parts_within(dataset: Any, positions: Positions | None, above: frozenset[int]) -> Iterator[Part]:
+    if not (size := length_of(dataset)):
         return
-    above |= {id(dataset)}
     if isinstance(dataset, Subset):
         indices, inner_size = _as_positions(dataset.indices), length_of(dataset.dataset)
         if indices is not None and inner_size:
@@ -157,10 +161,11 @@ def _own_class(dataset: Any, size: int, positions: Positions | None, above: froz
         tables = (_as_positions(c.index) for c in own if contents.is_pandas(c) and hasattr(c, "iloc"))
         for hint in (indices if len(own) == 1 and reach < 100 * size else None, *tables):
             yield from () if hint is None else (Part(None, size, hint),)
+        beside = above.union(map(id, inner))
         for member in inner:
             # One that repeats or windows a shorter dataset reads all of it. Of a longer one, we cannot tell.
             covers = positions is None and len(member) <= size
-            for part in _parts(member, None, above.union(map(id, inner)) - {id(member)}):
+            for part in _parts_within(member, None, beside):
                 if part.positions is not None:
                     yield part if covers else replace(part, base=None)
 

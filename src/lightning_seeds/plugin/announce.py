@@ -21,6 +21,17 @@ from lightning_seeds.plugin.patches import Patch
 from lightning_seeds.plugin.summary import summary
 
 
+def _remark(reader: Reader) -> str:
+    if (workers := reader.workers) is None:
+        return ""
+    is_fixed = workers.is_inherited or (
+        reader.loader_id.workers and not (reader.is_opaque or reader.is_elastic)
+    )
+    if is_fixed:
+        return f" (iterable, read as with num_workers={workers.count})"
+    return " (iterable: its batches depend on the worker count)"
+
+
 def announce(
     trainer: Trainer,
     settings: Settings,
@@ -37,8 +48,7 @@ def announce(
 
     def look() -> set[str]:
         for reader in readers:
-            remark = "" if reader.order is not None else " (iterable: its batches depend on the worker count)"
-            sections[f"{reader.loader_id}{remark}"], more = reader.inventory()
+            sections[f"{reader.loader_id}{_remark(reader)}"], more = reader.inventory()
             paths.extend(more)
         if model:
             sections["model"] = model.listed
