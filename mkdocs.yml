@@ -16,6 +16,8 @@ theme:
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
 
+extra_css: [wide.css]
+
 markdown_extensions:
   - tables
   - pymdownx.superfences
