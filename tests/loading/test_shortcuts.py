@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from lightning_seeds import seed_loader
+from lightning_seeds import audit, seed_loader
 from lightning_seeds.generators import tripwires
 from lightning_seeds.generators.search import GLOBALS, Search
 from lightning_seeds.keys.counter import narrow_spreads, spread, wide_spreads
@@ -286,6 +286,11 @@ def test_plain_data_needs_no_seeds(name, options, in_full):
         {**options, "batch_size": 1} if name == "rows that draw" and "batch_size" in options else options
     )
     assert read(lambda: PLAIN[name], **options) == in_full(lambda: PLAIN[name], **options)
+
+
+def test_the_audit_does_not_take_a_late_seed_for_a_draw():
+    report = audit(lambda: DataLoader(Joined([Member()] * 8), 4), with_plugin=True, progress=False)
+    assert report.streams["train loader"] and "global.numpy" not in report.streams["train loader"]
 
 
 def test_spreads_of_many_counters():
