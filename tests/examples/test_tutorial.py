@@ -24,9 +24,13 @@ def commands(number):
 
 
 def assert_shows(shown, output):
-    """Each line of the page is in the output, but for fingerprints and losses, which depend on the CPU."""
+    """Each line of the page is in the output, but for fingerprints and losses, which depend on the CPU.
+
+    The summary also lists the global generators of libraries that other tests have imported.
+    """
 
     def lines(text):
+        text = re.sub(r"(, numba|, cv2)+(?=\))", "", re.sub(r"(?<=\S) +", " ", text))
         return re.sub(r"\b[0-9a-f]{12}\b|\d+\.\d+", "#", text).splitlines()
 
     assert [line for line in lines(shown) if line and line not in lines(output)] == [], output

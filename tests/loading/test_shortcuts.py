@@ -43,6 +43,16 @@ def read(make, **options):
     return [(plain(batch), random.gauss(0, 1), np.random.normal()) for _ in range(2) for batch in batches]
 
 
+@pytest.fixture(autouse=True)
+def _no_way_round_the_wire(monkeypatch):
+    """botocore and Numba, which other tests load, hold `random.random`, and that turns the shortcut off.
+
+    Each lookup on the generator makes a new method object, which nobody holds.
+    """
+    for name in tripwires._DRAWN_IN_C:
+        monkeypatch.setattr(random, name, getattr(GLOBALS["python"], name))
+
+
 @pytest.fixture
 def in_full(monkeypatch):
     def run(make, **options):
