@@ -1,5 +1,7 @@
+import gc
 import io
 import itertools
+import multiprocessing
 import pickle
 import random
 
@@ -273,3 +275,29 @@ def test_out_of_order_delivery_is_turned_off():
 
 def test_pin_memory_keeps_the_batches():
     assert rows_of(seed_loader(loader(pin_memory=True)(), 1)) == rows_of(seed_loader(loader()(), 1))
+
+
+class Forwarding(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+@pytest.mark.parametrize("cls", [DataLoader, Forwarding])
+@pytest.mark.parametrize("dataset", [Draws, Stream])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda plain: plain, lambda plain: seed_loader(plain, 1, scopes={"*.rng": "shared"})],
+    ids=["stock", "seeded"],
+)
+def test_persistent_workers_end_with_the_loader_and_its_last_pass(wrap, dataset, cls, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    others = set(multiprocessing.active_children())
+    batches = wrap(cls(dataset(), 2, num_workers=2, persistent_workers=True))
+    count, last = sum(1 for _ in batches), iter(batches)
+    next(last)
+    del batches
+    assert len(set(multiprocessing.active_children()) - others) == 2
+    assert sum(1 for _ in last) == count - 1
+    del last
+    assert set(multiprocessing.active_children()) <= others

@@ -82,6 +82,21 @@ def _reader_for(loader: Any, settings: Settings, loader_id: LoaderId, warn: Warn
     return SubclassReader(reader) if has_own_code else reader
 
 
+def _close_with(owner: object, reader: Reader) -> None:
+    """End persistent workers as soon as `owner` is dropped, as torch does for a loader.
+
+    A reader is part of reference cycles. The garbage collector would close the workers' queues first, and
+    then wait 5 s for each worker. The reader is held weakly, as its dataset may lead back to `owner`.
+    """
+    method = weakref.WeakMethod(reader.close)
+
+    def close() -> None:
+        if bound := method():
+            bound()
+
+    weakref.finalize(owner, close).atexit = False
+
+
 class LoaderDriver:
     """Opens a loader's epochs at a cursor, hands out their passes, and saves and checks its state.
 
@@ -98,6 +113,7 @@ class LoaderDriver:
 
         self.original, self.settings, self.loader_id = loader, settings, loader_id
         self.reader = _reader_for(loader, settings, loader_id, warn)
+        _close_with(self, self.reader)
         self.clock: Callable[[], int] | None = None
         self.devices: Devices | None = None  # if they take the owner's passes together
         self.is_peeking: Callable[[], bool] = bool  # a pass that starts now is this device's alone
@@ -156,7 +172,7 @@ class LoaderDriver:
         ):
             devices = None if is_peek or self.loader_id.stage == "train" else self.devices
             epoch = Epoch(self.reader, self._varied(self.clock()), devices=devices)
-        batches = Pass(epoch.next_pass(), self.reader.__len__)
+        batches = Pass(epoch.next_pass(), lambda: len(self.reader))  # so a pass keeps us, and our workers
         if epoch is self._epoch or self.loader_id.stage != "train":  # evaluation opens no epochs
             self._passes.add(batches)
         return batches
