@@ -424,6 +424,18 @@ def test_the_version_1_checkpoint_still_resumes_to_the_same_batches():
 ACCUMULATING = {"train": loader(20), "val": VAL, "accumulate_grad_batches": 3, "val_check_interval": 2}
 
 
+class TakeWeights(L.Callback):
+    """Goes on from a checkpoint's weights at its step. They hold the dropout of the torch that saved it."""
+
+    def __init__(self, path):
+        self.saved = torch.load(path, weights_only=True)
+
+    def on_train_batch_start(self, trainer, module, *args):
+        if trainer.global_step == self.saved["global_step"]:
+            module.load_state_dict(self.saved["state_dict"])
+            trainer.optimizers[0].load_state_dict(self.saved["optimizer_states"][0])
+
+
 @pytest.mark.parametrize(
     ("name", "options", "done", "validated"),
     [
@@ -434,6 +446,7 @@ ACCUMULATING = {"train": loader(20), "val": VAL, "accumulate_grad_batches": 3, "
 )
 def test_other_checkpoints_of_the_first_release_resume(name, options, done, validated):
     shutil.copy(Path(__file__).parents[1] / "fixtures" / f"v1_{name}.ckpt", "old.ckpt")
-    whole, resumed = fit(**options), fit(ckpt="old.ckpt", **options)
+    whole = fit(callbacks=[TakeWeights("old.ckpt")], **options)
+    resumed = fit(ckpt="old.ckpt", **options)
     assert resumed.steps() == whole.steps()[done:] and resumed.steps("val") == whole.steps("val")[validated:]
     torch.testing.assert_close(resumed.weights, whole.weights)
