@@ -425,7 +425,7 @@ ACCUMULATING = {"train": loader(20), "val": VAL, "accumulate_grad_batches": 3, "
 
 
 class TakeWeights(L.Callback):
-    """Goes on from a checkpoint's weights at its step. They hold the dropout of the torch that saved it."""
+    """Goes on from a checkpoint's weights and optimizer state at its step."""
 
     def __init__(self, path):
         self.saved = torch.load(path, weights_only=True)
@@ -446,7 +446,9 @@ class TakeWeights(L.Callback):
 )
 def test_other_checkpoints_of_the_first_release_resume(name, options, done, validated):
     shutil.copy(Path(__file__).parents[1] / "fixtures" / f"v1_{name}.ckpt", "old.ckpt")
-    whole = fit(callbacks=[TakeWeights("old.ckpt")], **options)
+    # torch 2.4 draws other dropout masks than those that the fixture's weights were trained with.
+    has_other_masks = done > 0 and torch.__version__.startswith("2.4.")
+    whole = fit(callbacks=[TakeWeights("old.ckpt")] if has_other_masks else [], **options)
     resumed = fit(ckpt="old.ckpt", **options)
     assert resumed.steps() == whole.steps()[done:] and resumed.steps("val") == whole.steps("val")[validated:]
     torch.testing.assert_close(resumed.weights, whole.weights)

@@ -74,7 +74,7 @@ def test_a_callback_hears_each_hook_once(seed):
 @pytest.mark.parametrize("name", sorted(drawn.CALLBACKS.keys() - {"counting"}))
 def test_lightnings_own_callbacks(name, seed):
     hooks = [*ENDS, "on_validation_batch_end"] if name == "ema" else ENDS[1:2] if "finder" in name else ENDS
-    if name == "finetuning" and L.__version__.startswith("2.4"):
+    if name == "finetuning" and seed == 0 and L.__version__.startswith("2.4"):
         hooks = ENDS[1:]  # it cannot load the state that it has before its first `on_train_epoch_start`
     assert inexact_resumes(hooks, seed=seed, size=6, callbacks=[name], options={"max_epochs": 4}) == {}
 
