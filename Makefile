@@ -60,7 +60,7 @@ endef
 	$(call environment,$(PYTHON),'mosaicml-streaming==0.13.0')
 
 test-oldest: .venvs/oldest/.ready
-	.venvs/oldest/bin/pytest -n 2 tests/keys tests/generators tests/loading tests/plugin
+	.venvs/oldest/bin/pytest -n 2 tests/keys tests/generators tests/loading tests/plugin tests/released
 
 test-annbatch: .venvs/annbatch/.ready
 	.venvs/annbatch/bin/pytest tests/compat/test_annbatch.py

@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 
-from tests.data import all_distinct
+from tests.data import Draws, Stream, all_distinct
 from tests.gpu.kit import gpu_options, on_gpu
-from tests.kit import fit, loader, trainer
+from tests.kit import Model, fit, loader, trainer
 
 
 def test_noise_follows_the_model_stream():
@@ -145,6 +145,24 @@ def test_two_ranks_resume_and_draw_apart():
 
     (a_resumes, a), (b_resumes, b) = on_gpu(job, 2)
     assert a_resumes and b_resumes and all_distinct(a + b)
+
+
+@pytest.mark.parametrize("workers", [False, True], ids=["plain", "with Lightning's worker_init_fn"])
+def test_forked_workers_leave_cuda_alone(workers):
+    def job():
+        def rows(num_workers, cls):
+            dataset, plugin = cls(), {"scopes": {"dataset.on_gpu": "worker"}}
+            dataset.on_gpu = torch.Generator("cuda")  # which no sample draws from
+            if cls is Stream:
+                plugin = {"scopes": {"dataset.rng": "shared", **plugin["scopes"]}, "logical_workers": 4}
+            L.seed_everything(1, workers=workers)
+            source = DataLoader(dataset, 2, num_workers=num_workers)
+            trainer(plugin, **gpu_options()).fit(model := Model(), source)
+            return [step.rows for step in model.seen]
+
+        return [rows(0, cls) == rows(2, cls) for cls in (Draws, Stream)]
+
+    assert on_gpu(job) == [[True, True]]
 
 
 @pytest.mark.parametrize("is_held", [False, True], ids=["the device's generator", "one of its own"])

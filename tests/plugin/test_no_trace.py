@@ -96,12 +96,14 @@ def test_two_trainers_in_two_threads_keep_their_own_runs():
         return host, Run.of(model).rows()
 
     first_began, second_began, first_ended = (threading.Event() for _ in range(3))
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(2) as pool, seed_warnings() as said:
         first = pool.submit(run, first_began, second_began)
         assert first_began.wait(30)
         second = pool.submit(run, second_began, first_ended)
         first.result()
         first_ended.set()
+        second.result()
+    assert len(said) == 1 and "Another fit is running in a thread" in said[0]
     for host, rows in (first.result(), second.result()):
         assert rows == fit(train).rows() and patched(host) == []
 

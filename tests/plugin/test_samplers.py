@@ -11,13 +11,14 @@ from torch.utils.data import (
     DistributedSampler,
     RandomSampler,
     Sampler,
+    SequentialSampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
 
 from lightning_seeds import SeedError
 from tests.data import Draws, all_distinct, row, values_of
-from tests.kit import ddp, fit, global_steps, loader, on_ranks, seed_warnings
+from tests.kit import ddp, fit, global_steps, loader, on_ranks, seed_warnings, warned
 from tests.plugin.test_resume import InPlace
 
 
@@ -226,3 +227,83 @@ def test_a_sampler_that_differs_by_rank_is_never_dealt_out_in_silence(stage):
 def test_without_injection_each_rank_can_have_its_own_order(train, scopes):
     a, b = ddp(2, train, use_distributed_sampler=False, plugin={"scopes": scopes})
     assert a.indices() != b.indices()
+
+
+class Pairs(Sampler):
+    """Gives the two samples of each class one after the other."""
+
+    def __len__(self):
+        return 20
+
+    def __iter__(self):
+        return (2 * pair + member for pair in torch.randperm(10).tolist() for member in (0, 1))
+
+
+class Weights(WeightedRandomSampler):
+    """Its order is still torch's."""
+
+    def __init__(self):
+        super().__init__([1] * 20, 20)
+
+
+def batches(runs):
+    """In the order of the steps, and within a step in that of the ranks."""
+    steps = zip(*(run.steps() for run in runs), strict=True)
+    return [[int(row[0]) for row in step.rows] for ranks in steps for step in ranks]
+
+
+@pytest.mark.parametrize("sampler", [Pairs, lambda: list(range(20))], ids=["a class", "a list"])
+def test_each_rank_gets_a_batch_that_the_users_sampler_has_arranged(sampler):
+    def train():
+        return DataLoader(Draws(20), 4, sampler=sampler())
+
+    one = batches([fit(train, max_epochs=1)])
+    two = batches(ddp(2, train, max_epochs=1))
+    assert two == [*one[:4], one[4][:2], one[4][2:]]  # the last step is shared out evenly
+    assert batches([fit(train, max_epochs=1, plugin={"logical_ranks": 2})]) == two
+
+
+def test_torchs_own_order_and_an_evaluation_stay_interleaved():
+    def train():
+        return DataLoader(Draws(20), 2, sampler=Weights())
+
+    def val():
+        return DataLoader(Draws(20), 2, sampler=Pairs())
+
+    one, (first, _) = fit(train, val, max_epochs=1), ddp(2, train, val, max_epochs=1)
+    assert all(first.indices(stage) == one.indices(stage)[::2] for stage in ("train", "val"))
+
+
+def test_a_list_of_indices_stays_beside_the_unshuffled_loader_that_it_is_read_with():
+    def train():
+        return [DataLoader(Draws(), 2, sampler=list(range(12))), DataLoader(Draws(), 2)]
+
+    runs, _ = warned(2, train)
+    assert all(batch[:2] == batch[2:] for batch in batches(runs))
+
+
+class Groups(BatchSampler):
+    def __init__(self, arrange):
+        super().__init__(SequentialSampler(range(24)), 2, False)
+        self.arrange, self.epoch = arrange, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(self.arrange(list(super().__iter__()), self.epoch))
+
+
+@pytest.mark.parametrize(
+    ("arrange", "epochs", "warnings"),
+    [
+        (lambda groups, epoch: np.random.permutation(groups).tolist(), 2, 0),
+        (lambda groups, epoch: random.Random(epoch).sample(groups, 12), 2, 0),
+        (lambda groups, epoch: groups, 1, 1),
+        (lambda groups, epoch: groups[::-1], 2, 1),
+    ],
+    ids=["a global generator", "its own seed", "in order", "one order in all epochs"],
+)
+def test_a_batch_sampler_is_told_of_its_order_only_if_it_does_not_shuffle(arrange, epochs, warnings):
+    _, said = warned(2, lambda: DataLoader(Draws(24), batch_sampler=Groups(arrange)), max_epochs=epochs)
+    assert len(said) == warnings and all("takes the indices in order" in text for text in said)

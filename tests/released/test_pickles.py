@@ -11,16 +11,12 @@ from tests.released.draws import PICKLED, evaluations
 from tests.released.golden import FIXTURES
 from tests.released.parts import StatefulStream, fit, shuffled
 
-BROKEN = pytest.mark.xfail(
-    raises=AttributeError, strict=True, reason="Release 0.2.0 renamed `_options`, and does not migrate it."
-)
-
 
 def unpickled(name):
     return pickle.loads((FIXTURES / f"{name}.pickle").read_bytes())
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=BROKEN) if "0_1_0" in n else n for n in PICKLED])
+@pytest.mark.parametrize("name", PICKLED)
 def test_a_pickled_callback_runs_as_a_new_one(name):
     arguments = PICKLED[name]
     run = partial(evaluations, predictions=2 if arguments.get("vary_predict") else 1)

@@ -107,7 +107,7 @@ def item_edges(items: Any) -> Iterator[Edge]:
             yield Edge(f"[{number}]", value)
 
 
-def _is_framework(module: object) -> bool:
+def is_framework(module: object) -> bool:
     package = str(module).partition(".")[0]
     return package != "__main__" and (
         package in sys.stdlib_module_names or package in ("torch", "numpy", "lightning", "pytorch_lightning")
@@ -130,7 +130,7 @@ def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
     defaults = dict(zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False))
     for name, value in {**defaults, **(function.__kwdefaults__ or {})}.items():
         yield Edge(f".{name}", value)
-    if _is_framework(function.__module__):
+    if is_framework(function.__module__):
         return
     namespace = function.__globals__
     for name in _names(code):
@@ -145,7 +145,7 @@ def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
 def _class_members(cls: type) -> tuple[tuple[str, Any], ...]:
     """(name, namespace) for class data, slots, and the methods that a fetch can reach."""
     homes = {name: base for base in reversed(cls.__mro__) for name in vars(base)}
-    spaces = {name: vars(base) for name, base in homes.items() if not _is_framework(base.__module__)}
+    spaces = {name: vars(base) for name, base in homes.items() if not is_framework(base.__module__)}
     wanted = {
         name
         for name, space in spaces.items()
@@ -156,7 +156,7 @@ def _class_members(cls: type) -> tuple[tuple[str, Any], ...]:
     while pending:
         name = pending.pop()
         if name in spaces and name not in wanted and name != "__init__":
-            function = _unwrapped(spaces[name][name])
+            function = unwrapped(spaces[name][name])
             if type(function) is types.FunctionType:
                 wanted.add(name)
                 pending.extend(_names(function.__code__))
@@ -165,11 +165,11 @@ def _class_members(cls: type) -> tuple[tuple[str, Any], ...]:
 
 def has_class_state(cls: type) -> bool:
     """Whether the search would follow anything of the class itself."""
-    members = (_unwrapped(space.get(name)) for name, space in _class_members(cls))
+    members = (unwrapped(space.get(name)) for name, space in _class_members(cls))
     return not all(type(m) is types.MemberDescriptorType or is_inert(type(m)) for m in members)
 
 
-def _unwrapped(member: Any) -> Any:
+def unwrapped(member: Any) -> Any:
     return member.__func__ if issubclass(type(member), (staticmethod, classmethod)) else member
 
 
@@ -194,7 +194,7 @@ def attribute_edges(obj: Any) -> Iterator[Edge]:
         if "__pl_saved" not in str(name):
             yield Edge(f".{name}", attributes[name], attributes, name)
     for name, space in _class_members(cls):
-        member = _unwrapped(space.get(name))
+        member = unwrapped(space.get(name))
         if type(member) is types.MemberDescriptorType:
             holder = _Attributes(obj)
             yield Edge(f".{name}", holder.get(member), holder, member)
@@ -206,7 +206,7 @@ def attribute_edges(obj: Any) -> Iterator[Edge]:
 
 def unfollowed(obj: Any) -> Iterator[Edge]:
     """Places that `attribute_edges` reads, and gives no holder for: methods, and variables not yet set."""
-    if type(obj) is types.FunctionType and not _is_framework(obj.__module__):
+    if type(obj) is types.FunctionType and not is_framework(obj.__module__):
         namespace = obj.__globals__
         yield from (Edge("", None, namespace, name) for name in _names(obj.__code__) if name not in namespace)
     cls: type = type(obj)

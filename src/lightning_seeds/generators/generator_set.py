@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_seeds.errors import SeedError
+from lightning_seeds.generators.adapters.torch import is_lost_in_fork
+from lightning_seeds.generators.modules import MODULES
 from lightning_seeds.generators.naming import Names
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import version_doubt
@@ -41,6 +43,7 @@ class SearchContext:
     prepare: bool = True
     relations: Relations = field(default_factory=Relations)
     ranks: int = 1
+    spared: set[int] = field(default_factory=set)  # the ids of modules' generators that are to be left out
     searches: dict[tuple[str, ...], tuple[list[Any], Search]] = field(default_factory=dict)  # by their roots
 
     def __getstate__(self) -> dict[str, Any]:
@@ -51,14 +54,15 @@ class SearchContext:
         return notes
 
 
-def _has_tripped(watch: Watch) -> bool:
-    if watch.key is None:
-        return bool(len(watch.holder) != watch.expected)
-    return watch.holder.get(watch.key) is not watch.expected
+def _process_state() -> tuple[int, bool, int]:
+    """While this stays the same, so do the generators that belong to the whole process."""
+    return len(sys.modules), torch.cuda.is_initialized(), MODULES.version
 
 
 class GeneratorSet:
-    """The generators below `roots`, and the global generators too if `globals_as` gives their path."""
+    """The generators below `roots`. It also has the global generators if `globals_as` gives their path, and
+    those of the user's modules if `modules_as` does.
+    """
 
     def __init__(
         self,
@@ -67,12 +71,13 @@ class GeneratorSet:
         rule: Callable[[GeneratorRef], Rule],
         *,
         globals_as: str | None = None,
+        modules_as: str | None = None,
         extra: tuple[GeneratorRef, ...] = (),
         skip_data: bool = False,
         most_watches: int = 4096,
     ) -> None:
         self._search_context, self._roots, self._rule = search_context, roots, rule
-        self._globals_as, self._extra = globals_as, extra
+        self._globals_as, self._modules_as, self._extra = globals_as, modules_as, extra
         self._skip_data, self._most_watches = skip_data, most_watches
         self._strikes: Counter[str] = Counter()
         self._replaced: set[str] = set()
@@ -81,7 +86,7 @@ class GeneratorSet:
     def _holds(self, search: Search) -> bool:
         """Whether another search would find the same."""
         watches = [*search.trail.values(), *search.watches[: self._most_watches]]
-        return not any(map(_has_tripped, watches)) and search.footprint.is_unchanged()
+        return not any(watch.has_tripped() for watch in watches) and search.footprint.is_unchanged()
 
     def _search(self) -> Search:
         context, key, roots = self._search_context, tuple(self._roots), list(self._roots.values())
@@ -100,8 +105,15 @@ class GeneratorSet:
 
     def _process_wide(self) -> list[GeneratorRef]:
         """A model has the generator of its own device among `extra`, and a sampler draws on the CPU."""
-        prefix = self._globals_as or ""
+        if not (prefix := self._globals_as):
+            return []
         return global_generators(prefix) + (device_generators(prefix) if prefix == "global" else [])
+
+    def _of_modules(self) -> tuple[list[GeneratorRef], list[Watch]]:
+        """One that the search has found below the roots keeps that path, as its draws depend on it."""
+        refs, watches = MODULES.look_up(self._modules_as) if self._modules_as else ([], [])
+        left_out = self.search.found.keys() | self._search_context.spared
+        return [ref for ref in refs if id(ref.obj) not in left_out], watches
 
     def renew(self) -> bool:
         """Make it as good as a new one, unless that needs a search."""
@@ -112,20 +124,19 @@ class GeneratorSet:
     def rescan(self) -> None:
         search_context, self.search = self._search_context, self._search()
         search_context.notes += self.search.notes
-        generators = [*self.search.found.values(), *self._extra]
-        watches = [*self.search.trail.values(), *self.search.watches[: self._most_watches]]
-        if self._globals_as:
-            process_wide = self._process_wide()
-            generators += process_wide
-            search_context.notes += filter(
-                None, (version_doubt(g.paths[0].split(".")[-1]) for g in process_wide)
-            )
-        self._modules = len(sys.modules), torch.cuda.is_initialized()
+        process_wide, (of_modules, in_modules) = self._process_wide(), self._of_modules()
+        search_context.notes += filter(None, (version_doubt(g.path.split(".")[-1]) for g in process_wide))
+        generators = [*self.search.found.values(), *self._extra, *process_wide, *of_modules]
+        watches = [*self.search.trail.values(), *self.search.watches[: self._most_watches], *in_modules]
+        self._unset = [watch.path for watch in in_modules if watch.expected is None]
+        self._process, self._outside = _process_state(), [id(ref.obj) for ref in (*process_wide, *of_modules)]
         live = [watch for watch in watches if self._strikes[watch.path] < _FUTILE_SEARCHES]
         self._lengths = [watch for watch in live if watch.key is None]
         self._values = [watch for watch in live if watch.key is not None]
-        self._scoped = [(ref, *self._scope(ref)) for ref in generators]
-        search_context.names.assign(next(iter(self._roots.values()), None), self._groups())
+        self._scoped = [(ref, *self._scope(ref)) for ref in generators if not is_lost_in_fork(ref.obj)]
+        names, groups = search_context.names, self._groups()
+        names.assign(next(iter(self._roots.values()), None), [g for g in groups if not g[0].in_module])
+        names.assign(MODULES, [group for group in groups if group[0].in_module])
         self._list()
 
     def _groups(self) -> list[tuple[GeneratorRef, object]]:
@@ -176,14 +187,14 @@ class GeneratorSet:
 
     def paths(self) -> list[str]:
         """Every path that a pattern may name."""
-        return [*(path for ref in self.listed for path in ref.paths), *self.search.vacant]
+        return [*(path for ref in self.listed for path in ref.paths), *self.search.vacant, *self._unset]
 
     def tripped(self) -> list[Watch]:
         changed = [watch for watch in self._values if watch.holder.get(watch.key) is not watch.expected]
         changed += [watch for watch in self._lengths if len(watch.holder) != watch.expected]
-        if self._globals_as and (now := (len(sys.modules), torch.cuda.is_initialized())) != self._modules:
-            if len(self._process_wide()) + len(self._extra) == sum(ref.is_global for ref in self.listed):
-                self._modules = now
+        if (self._globals_as or self._modules_as) and _process_state() != self._process:
+            if [id(ref.obj) for ref in (*self._process_wide(), *self._of_modules()[0])] == self._outside:
+                self._process = _process_state()
             else:
                 changed.append(Watch("", None, None, None))
         return changed

@@ -18,6 +18,7 @@ class GeneratorRef:
     pipeline: str = ""  # generators of different pipelines are never twins
     declared: str | None = None  # the scope that an adapter gives it
     is_global: bool = False
+    in_module: str = ""  # for a global one that a module of the user's holds, its path from there
     is_steady: bool = False  # it gets one seed for all epochs
     may_be_cut: bool = False  # it orders a library's stream, of which other code may read only a part
     library: str = ""  # the path of the outermost object of an adapted library that holds it
@@ -35,3 +36,8 @@ class GeneratorRef:
     @property
     def path(self) -> str:
         return self.paths[0]
+
+    @property
+    def may_have_twins(self) -> bool:
+        """Equal seeds say something only about generators that the user has made."""
+        return not self.is_global or bool(self.in_module)

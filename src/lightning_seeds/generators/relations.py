@@ -7,6 +7,8 @@ from lightning_seeds.generators.ref import GeneratorRef
 
 def rank_key(ref: GeneratorRef) -> str:
     """Its entry in `Relations.by_rank`. A global generator has one entry for all the places that use it."""
+    if ref.in_module:
+        return f"modules.{ref.in_module}"
     return "global." + ref.path.rpartition(".")[2] if ref.is_global else ref.path
 
 

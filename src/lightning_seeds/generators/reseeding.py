@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.keys.counter import spread
+from lightning_seeds.keys.tree import SeedTree
 
 Reseed = Callable[[int], object]
 
@@ -16,14 +17,17 @@ class Reseeder:
     """Generators bound to their keys. `where(ref)` gives the part of the key that follows its name."""
 
     def __init__(
-        self, refs: Iterable[GeneratorRef], where: Callable[[GeneratorRef], tuple[str | int, ...]]
+        self,
+        refs: Iterable[GeneratorRef],
+        where: Callable[[GeneratorRef], tuple[str | int, ...]],
+        root: Callable[[GeneratorRef], SeedTree] = lambda ref: ref.root,
     ) -> None:
         self._narrow: list[tuple[Reseed, int]] = []
         self._wide: list[tuple[Reseed, int]] = []
         for ref in refs:
             adapter = ref.adapter
             assert adapter.seed
-            key = ref.root.child(ref.name, ref.scope, *where(ref)).seed(adapter.bits)
+            key = root(ref).child(ref.name, ref.scope, *where(ref)).seed(adapter.bits)
             calls = self._narrow if adapter.bits == 32 else self._wide
             calls.append((functools.partial(adapter.seed, ref.obj), key))
 

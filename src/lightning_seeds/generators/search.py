@@ -55,6 +55,11 @@ class Watch(NamedTuple):
     key: Any
     expected: Any
 
+    def has_tripped(self) -> bool:
+        if self.key is None:
+            return bool(len(self.holder) != self.expected)
+        return self.holder.get(self.key) is not self.expected
+
 
 class _Holder(NamedTuple):
     """An object with an adapter, on the way to a generator."""
@@ -107,7 +112,7 @@ def global_generators(prefix: str) -> list[GeneratorRef]:
 
 
 def device_generators(prefix: str) -> list[GeneratorRef]:
-    """Those of all GPUs, as one, once this process has started CUDA."""
+    """Those of all GPUs, as one, once this process has started CUDA. A fork has not, and cannot."""
     if not torch.cuda.is_initialized():
         return []
     return [GeneratorRef([f"{prefix}.device"], torch.cuda, ALL_GPUS, is_global=True)]

@@ -3,14 +3,18 @@
 import functools
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lightning_seeds.errors import SeedError, nearest
 from lightning_seeds.keys.tree import SeedTree, check_seed
 
-STREAMS = ("split", "order", "augment", "model")
+RUN = "run"  # it moves the three streams before it together, in training and in `predict` alone
+STREAMS = ("split", "order", "augment", "model", RUN)
 SCOPES = ("sample", "worker", "rank", "shared", "off")
-ROOTS = ("dataset", "collate_fn", "sampler", "batch_sampler", "loader", "global", "model", "datamodule")
+ROOTS = (
+    *("dataset", "collate_fn", "sampler", "batch_sampler", "loader"),
+    *("global", "modules", "model", "datamodule"),
+)
 
 
 @functools.cache
@@ -55,6 +59,10 @@ def check_streams(streams: object) -> dict[str, int]:
     return checked
 
 
+def without_run(streams: Mapping[str, int]) -> dict[str, int]:
+    return {name: seed for name, seed in streams.items() if name != RUN}
+
+
 def check_scope(scope: object) -> str:
     scope = "off" if scope is False else scope  # YAML reads a bare `off` as false
     if scope not in SCOPES:
@@ -90,6 +98,14 @@ class Settings:
             return epoch
         return (epoch if self.vary_eval else 0) + self.predictions
 
+    def for_stage(self, stage: str) -> "Settings":
+        """The settings that `stage` draws from. A stream that the user has given a seed keeps it."""
+        if RUN not in self.streams or stage not in ("train", "predict"):
+            return self
+        tree = SeedTree(self.seed).child(RUN, self.streams[RUN])
+        derived = {stream: tree.child(stream).seed() for stream in ("order", "augment", "model")}
+        return replace(self, streams={**derived, **self.streams})
+
     def root(self, stream: str, paths: Iterable[str] = ()) -> SeedTree:
         """The tree of `stream`, for the generator at `paths`."""
         pattern = _best((key for key in self.streams if key not in STREAMS), paths)
@@ -102,7 +118,12 @@ class Settings:
     def unmatched(self, paths: Iterable[str]) -> set[str]:
         """The patterns that match none of `paths`."""
         paths = list(paths)
-        patterns = (set(self.scopes) | set(self.streams).difference(STREAMS)) - {"*", "model", "global"}
+        patterns = (set(self.scopes) | set(self.streams).difference(STREAMS)) - {
+            "*",
+            "model",
+            "global",
+            "modules",
+        }
         return {pattern for pattern in patterns if not any(matches(pattern, path) for path in paths)}
 
 

@@ -44,6 +44,7 @@ def describe(reader: Reader, cursor: Cursor) -> LoaderState:
         pass_length=None if order is None else order.last_length,
         logical_workers=workers,
         dealt_on=loader_id.devices if reader.is_dealt else None,
+        is_consecutive=order is not None and order.is_consecutive,
     )
 
 

@@ -12,8 +12,9 @@ from lightning_seeds.loading.witness import OTHER_VALUES, Excerpt, step_of
 
 def has_same_batches(saved: LoaderState, reader: Reader) -> bool:
     """Whether the samples are cut into batches and dealt out as they were."""
-    now = global_batch_size(reader), reader.loader_id.world_size
-    return (saved.global_batch_size, saved.world_size) == now
+    is_consecutive = reader.order is not None and reader.order.is_consecutive
+    now = global_batch_size(reader), reader.loader_id.world_size, is_consecutive
+    return (saved.global_batch_size, saved.world_size, saved.is_consecutive) == now
 
 
 def is_restored_by_user(reader: Reader) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,9 @@ _TOO_FEW = (
     "pad_eval=False needs a sample for each rank's last batch, and there are too few, so {count} counted "
     "twice. Use a larger batch_size, fewer ranks or more samples."
 )
+
+# What a rank takes of a round. Consecutive indices need a round that divides evenly among the ranks.
+Share = Literal["whole batch", "consecutive", "interleaved"]
 
 
 class Step(NamedTuple):
@@ -48,13 +51,18 @@ class Tally:
         return before
 
 
-def deal(units: list[Any], tally: Tally, ranks: range, size: int, *, whole_batches: bool) -> list[Step]:
+def deal(units: list[Any], tally: Tally, ranks: range, size: int, share: Share) -> list[Step]:
     """The steps of `ranks`, among `size` in all. The last of them get none if the units run out."""
-    if whole_batches:
+    ranks = range(ranks.start, min(ranks.stop, len(units)), ranks.step)
+    if share == "whole batch":
         steps = [Step(batch, [tally(index) for index in batch]) for batch in units]
-        return [steps[rank] for rank in ranks if rank < len(units)]
-    repeats = [tally(index) for index in units]
-    return [Step(units[rank::size], repeats[rank::size]) for rank in ranks if rank < len(units)]
+        return [steps[rank] for rank in ranks]
+    repeats, count = [tally(index) for index in units], len(units) // size
+    parts = (
+        slice(rank * count, (rank + 1) * count) if share == "consecutive" else slice(rank, None, size)
+        for rank in ranks
+    )
+    return [Step(units[part], repeats[part]) for part in parts]
 
 
 def evened(

@@ -112,7 +112,7 @@ class LoaderDriver:
             warner(note(f"In the {loader_id}: {text}", cause_of(text)))
 
         self.original, self.settings, self.loader_id = loader, settings, loader_id
-        self.reader = _reader_for(loader, settings, loader_id, warn)
+        self.reader = _reader_for(loader, settings.for_stage(loader_id.stage), loader_id, warn)
         _close_with(self, self.reader)
         self.clock: Callable[[], int] | None = None
         self.devices: Devices | None = None  # if they take the owner's passes together
@@ -243,7 +243,7 @@ class LoaderDriver:
             # Release 0.1.0 took each such loader as opaque, and its checkpoints go on that way.
             was_opaque = saved.is_opaque is not False
             if was_opaque and not (reader.is_opaque or _must_be_dealt(loader, self.loader_id)):
-                reader = IterableReader(loader, self.settings, self.loader_id, reader.warn, is_opaque=True)
+                reader = IterableReader(loader, reader.settings, self.loader_id, reader.warn, is_opaque=True)
                 self.reader, self._epoch = reader, Epoch(reader, self._varied(self._number))
         numbers = saved.cursor_of(self.loader_id.rank).sampler_numbers
         if reader.order is not None and not is_rebuilt:

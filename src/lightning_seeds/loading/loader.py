@@ -10,8 +10,15 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_seeds.errors import SeedError, Warner, check_count, nearest
+from lightning_seeds.generators.modules import MODULES
 from lightning_seeds.generators.relations import Relations
-from lightning_seeds.generators.settings import Settings, check_scopes, check_streams, refuse_unmatched
+from lightning_seeds.generators.settings import (
+    Settings,
+    check_scopes,
+    check_streams,
+    refuse_unmatched,
+    without_run,
+)
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.loading import stored, torch_private
 from lightning_seeds.loading.continuation import is_restored_by_user
@@ -200,7 +207,8 @@ def settings_for(loader: object, ours: Settings) -> Settings:
     if (driver := driver_of(loader)) is None:
         return ours
     theirs = driver.settings
-    if driver.is_explicit and (theirs.seed != ours.seed or theirs.streams not in ({}, ours.streams)):
+    fits = theirs.streams in ({}, ours.streams, without_run(ours.streams))
+    if driver.is_explicit and (theirs.seed != ours.seed or not fits):
         raise SeedError(
             f"A loader comes from seed_loader with seed {theirs.seed} and streams {dict(theirs.streams)}, "
             f"but the Trainer's are {ours.seed} and {dict(ours.streams)}. Pass the plain DataLoader."
@@ -278,6 +286,7 @@ def seed_loader(
         raise SeedError(f"seed_loader got a {type(loader).__name__}. Wrap the dataset in a DataLoader first.")
     if logical_workers is not None:
         check_count("logical_workers", logical_workers, 1)
+    MODULES.forget()
     loader_id = LoaderId(stage, str(name), rank, world_size, shard, workers=logical_workers)
     driver = LoaderDriver(unwrap(loader), settings, loader_id, Warner(rank))
     driver.is_explicit = True

@@ -99,7 +99,8 @@ class MapFetcher(Fetcher):
                 if self.worker is None:
                     stack.enter_context(seeds.saved(sets, load.deferred))
                 try:
-                    batch = self._load(load, members, rows and list(rows))
+                    with self.reading(seeds.roots):
+                        batch = self._load(load, members, rows and list(rows))
                 except StopIteration as error:  # it would end the epoch in silence
                     raise RuntimeError("The dataset or collate function raised StopIteration.") from error
             is_late = load.deferred is not None and load.deferred.was_late
@@ -229,7 +230,7 @@ class MapFetcher(Fetcher):
             raise
 
     def _states(self) -> list[bytes | None]:
-        sets = [*self._live_seeds.leaves, self._live_seeds.globals]
+        sets = [*self._live_seeds.leaves, self._live_seeds.globals, self._live_seeds.modules]
         return [state_digest(s) for generators in sets for s in generators.refs if s.scope != "worker"]
 
     def _can_split(self, rows: Any, count: int) -> bool:

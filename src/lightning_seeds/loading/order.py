@@ -1,7 +1,9 @@
 """Which dataset indices each rank gets at each step.
 
 One process would draw one sequence of units: indices, or whole batches from a custom batch sampler.
-Rank r of W takes every W-th unit from the r-th on, so a step holds the same units for any W.
+A step takes the next units of that sequence for all W ranks, so it holds the same ones for any W. Rank r gets
+every W-th from the r-th on. A training sampler of the user's own may have arranged neighbours on purpose, as
+in pairs or in alternating classes, so of its indices each rank gets consecutive ones.
 """
 
 import copy
@@ -10,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_seeds.generators.generator_set import Rule, SearchContext
@@ -18,7 +21,7 @@ from lightning_seeds.generators.registry import package_of
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.shuffle import Shuffle
 from lightning_seeds.loading import self_resume
-from lightning_seeds.loading.dealing import Step, Tally, deal, evened, joined
+from lightning_seeds.loading.dealing import Share, Step, Tally, deal, evened, joined
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.samplers import SamplerRunner, shards_itself
 from lightning_seeds.loading.sequences import length_of, unchanged
@@ -30,6 +33,12 @@ FIRST_UNITS = 32
 def _is_stock(obj: object, cls: type) -> bool:
     """Whether `obj` is exactly torch's class, or torchdata's copy of it."""
     return type(obj) is cls or (package_of(type(obj)), type(obj).__name__) == ("torchdata", cls.__name__)
+
+
+def _has_torchs_order(sampler: object) -> bool:
+    """Whether the code that gives its indices is torch's, as it is in a subclass that only sets weights."""
+    home = next((cls for cls in type(sampler).__mro__ if "__iter__" in vars(cls)), object)
+    return package_of(home) in ("torch", "torchdata") and not isinstance(sampler, torch.Tensor)
 
 
 class Openings(dict[tuple[int, int], str]):
@@ -88,6 +97,8 @@ class Order:
         self.per_rank = self.world_size < loader_id.world_size
         # We, and not the sampler, share the samples out between ranks.
         self.is_dealt = self.world_size > 1 and type(sampler) is not DistributedSampler
+        is_arranged = loader_id.stage == "train" and self.splits_batches and not _has_torchs_order(sampler)
+        self.is_consecutive = self.is_dealt and is_arranged
         self.openings = Openings()
         # A stock sampler cannot shard, so where nothing else does, its generator was meant for this rank.
         apart = self.per_rank and type(sampler).__module__ == RandomSampler.__module__
@@ -109,7 +120,7 @@ class Order:
 
     @property
     def splits_batches(self) -> bool:
-        """Whether neighbouring samples of the order go to different ranks."""
+        """Whether the order is one of single samples, of which we make each rank's batches."""
         return self._loader.batch_sampler is not None and not self._whole_batches
 
     @property
@@ -220,10 +231,9 @@ class Order:
     ) -> Iterator[Step]:
         tally, world = Tally(length_of(self._loader.dataset) or 0), self.world_size
         ranks = range(world) if self._evens else self.ranks
-        rounds = (
-            deal(units, tally, ranks, world, whole_batches=self._whole_batches)
-            for units in self._padded(chunks, epoch, cycle)
-        )
+        share: Share = "consecutive" if self.is_consecutive else "interleaved"
+        share = "whole batch" if self._whole_batches else share
+        rounds = (deal(units, tally, ranks, world, share) for units in self._padded(chunks, epoch, cycle))
         if self._evens:
             rounds = ([steps[rank] for rank in self.ranks] for steps in evened(rounds, world, tally, warn))
         return (joined(steps) for steps in rounds if steps)

@@ -56,6 +56,14 @@ def _twins(
     }
 
 
+def _keep_rows_aligned(*loaders: _Loader) -> None:
+    """A fixed order of the user's may go row by row with a `shuffle=False` loader. Share both out alike."""
+    orders = [each.reader.order for each in loaders if each.reader.order is not None and each.is_in_order]
+    if len(orders) == 2 and loaders[0].size == loaders[1].size and any(o.shuffled is False for o in orders):
+        for order in orders:
+            order.is_consecutive = False
+
+
 class Pairs:
     """The loaders of one stage. `zipped`: a step takes a batch of each."""
 
@@ -66,6 +74,8 @@ class Pairs:
     def add(self, reader: Reader) -> None:
         """Give `reader` the keys of an earlier loader for all that it has in step with that one."""
         ours = _Loader.of(reader)
+        for leader in self._leaders if self._zipped else ():
+            _keep_rows_aligned(ours, leader)
         for leader in self._leaders:
             if twins := self._in_step(ours, leader):
                 name = leader.reader.loader_id.name

@@ -46,7 +46,7 @@ class Plan(NamedTuple):
 
 
 class SampleSeeds:
-    """`sets` has one for each leaf of the dataset, then the global one, then the collate function's."""
+    """`sets` has one for each leaf of the dataset, then those of the process, then the collate function's."""
 
     def __init__(
         self, dataset: Any, collate_fn: Any, context: SearchContext, loader_id: LoaderId, *, per_rank: bool
@@ -58,9 +58,12 @@ class SampleSeeds:
         self._members, self._size = Members(dataset), length_of(dataset) or 0
         self.leaves = [found({path: leaf}) for path, leaf in self._members.leaves.items()]
         self.globals = found({}, globals_as="global")
+        self.modules = found({}, modules_as="modules")
         is_stock = collate_fn in (default_collate, default_convert)
         self.collate = None if is_stock else found({"collate_fn": collate_fn}, skip_data=True)
-        self.sets = [*self.leaves, self.globals, *filter(None, [self.collate])]
+        self.sets = [*self.leaves, self.globals, self.modules, *filter(None, [self.collate])]
+        # A few members show as well as thousands would where a dataset's class keeps its generators.
+        self.roots = dict(itertools.islice(self._members.leaves.items(), 8), collate_fn=collate_fn)
         self._pass, self._deferred = (-1, -1), Deferred()
         self._note_generators()
 
@@ -71,6 +74,16 @@ class SampleSeeds:
         holders = Counter(id(ref.obj) for generators in self.sets for ref in generators.listed)
         held = [ref for generators in self.leaves for ref in generators.refs if holders[id(ref.obj)] == 1]
         self._deferred.assign(self.globals.refs, held)
+        # A module's generator that the dataset or the collate function holds too keeps the draws and the
+        # scope of that path. It is seeded as the module's only for the leaves that do not hold it.
+        of_leaves = [ref for generators in self.leaves for ref in generators.listed]
+        others = [*of_leaves, *(self.collate.listed if self.collate else ())]
+        known, counts = {id(ref.obj) for ref in others}, Counter(id(ref.obj) for ref in of_leaves)
+        settled = {id(ref.obj) for ref in others if ref.scope != "sample"}
+        settled |= {key for key, count in counts.items() if count == len(self.leaves)}
+        self.modules.refs = [ref for ref in self.modules.refs if id(ref.obj) not in settled]
+        self._for_samples = self.globals.refs + self.modules.refs
+        self._for_collate = self.globals.refs + [r for r in self.modules.refs if id(r.obj) not in known]
 
     def renew(self, dataset: Any) -> bool:
         """Get ready for another pass, unless the dataset has changed."""
@@ -143,12 +156,10 @@ class SampleSeeds:
         if (plan := self._plans.get(key := (member, request.turn, deferred and deferred.key))) is None:
             if member == "collate":
                 assert self.collate
-                plan = self._bind(self.globals.refs + self.collate.refs, request, "collate")
+                plan = self._bind(self._for_collate + self.collate.refs, request, "collate")
             else:
                 leaves = [self.leaves[member]] if isinstance(member, int) else self.leaves
-                refs = (
-                    ref for each in ([self.globals] if member == "global" else leaves) for ref in each.refs
-                )
+                refs = self._for_samples if member == "global" else [r for each in leaves for r in each.refs]
                 plan = self._bind(
                     [s for s in refs if not (deferred and deferred.defers(s))], request, "fetch"
                 )

@@ -89,6 +89,7 @@ class SamplerRunner:
             {self._path: self._sampler},
             self._rule,
             globals_as=f"{self._path}.global",
+            modules_as=None if self.is_stock else f"{self._path}.modules",
             skip_data=self.is_stock,
         )
 

@@ -164,6 +164,8 @@ class LoaderState:
     pass_length: int | None = optional()  # in batches, of a custom sampler
     logical_workers: LogicalWorkers | None = optional()  # of an iterable
     dealt_on: int | None = optional()  # the number of devices, if those workers are dealt to logical ranks
+    # As in `Order`. Up to release 0.2.0, every sampler's indices were interleaved.
+    is_consecutive: bool = optional(False)
 
     def __post_init__(self) -> None:
         for cursor in (self.cursor, *self.own_cursors.values()):

@@ -321,7 +321,14 @@ class SubclassReader(Reader):
             if name not in _STOCK_ATTRIBUTES and "__" not in name
         }
         search_context = SearchContext(self.settings, relations=self.relations)
-        return GeneratorSet(search_context, own, _rule, globals_as="loader.global", skip_data=True)
+        return GeneratorSet(
+            search_context,
+            own,
+            _rule,
+            globals_as="loader.global",
+            modules_as="loader.modules",
+            skip_data=True,
+        )
 
     def own_refs(self) -> list[GeneratorRef]:
         return [*super().own_refs(), *self._own_generators().listed]

@@ -128,6 +128,7 @@ def _enter_process(worker: int) -> None:
             "Its workers are threads, which share the generators with each other and with the model, so "
             "draws depend on timing. Use worker processes, or num_workers=0."
         )
+    fetcher.enter_process()
     if not carrier.host:
         enter_worker(fetcher, carrier.init, carrier.first, worker)
 

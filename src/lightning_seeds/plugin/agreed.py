@@ -26,7 +26,7 @@ def settings(trainer: Trainer) -> Settings:
         raise SeedError("The ranks have different streams or scopes. Give them all the same.")
     if count:  # ranks may share the count, and by now all have read it
         count.set(earlier + 1)
-    return dataclasses.replace(everyone[0], predictions=earlier)
+    return dataclasses.replace(everyone[0], streams=dict(everyone[0].streams), predictions=earlier)
 
 
 def layout(trainer: Trainer, options: Options | None) -> Layout:

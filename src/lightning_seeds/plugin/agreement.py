@@ -34,8 +34,12 @@ def check_dealing(trainer: Trainer, reader: Reader) -> None:
                 "dealing it out would lose samples. If each rank already holds its own share, pass "
                 "Trainer(use_distributed_sampler=False)."
             )
-        if loader_id.stage == "train" and loader_id.devices > 1 and not overfits(trainer):
-            _warn_if_unshuffled(reader, order)
+        is_training = loader_id.stage == "train" and not overfits(trainer)
+        if is_training and loader_id.devices > 1 and order.shuffled is False:
+            reader.warn(
+                "It has shuffle=False, and is read in order. Without lightning-seeds, Lightning would "
+                "shuffle it under DDP. Pass shuffle=True if you relied on that."
+            )
     if not order.per_rank and (difference := _difference(trainer, reader)):
         text = (
             f"The ranks' copies of its dataset differ: {difference}. Each rank takes its share by position, "
@@ -45,19 +49,27 @@ def check_dealing(trainer: Trainer, reader: Reader) -> None:
         reader.warn(note(text, "the ranks' datasets differ"))
 
 
-def _warn_if_unshuffled(reader: Reader, order: Order) -> None:
-    if order.shuffled is False:
-        reader.warn(
-            "It has shuffle=False, and is read in order. Without lightning-seeds, Lightning would shuffle "
-            "it under DDP. Pass shuffle=True if you relied on that."
-        )
+def check_batch_order(reader: Reader, earlier: bytes | None, *, is_over: bool) -> bytes | None:
+    """Warn if a batch sampler relied on the shuffled sampler that Lightning would have put inside it.
+
+    One that is given its indices in order may still shuffle by itself, so its first batches decide: they
+    are in order, or equal to `earlier`, which is what this returned at the end of the epoch before.
+    """
+    order = reader.order
+    if order is None or not order.is_dealt or not (is_over or len(order.first_units) == FIRST_UNITS):
+        return None
     inner = getattr(order.sampler, "sampler", None) if order.path == "batch_sampler" else None
-    if isinstance(inner, (SequentialSampler, range, list)) and not reader.settings.declaration([order.path]):
+    if not isinstance(inner, (SequentialSampler, range, list)) or reader.settings.declaration([order.path]):
+        return None
+    indices, batches = list(itertools.chain(*order.first_units)), content_digest(order.first_units)
+    is_in_order = digest(indices) == digest(list(itertools.islice(inner, len(indices))))
+    if is_in_order or batches == earlier:
         reader.warn(
             "Its batch sampler takes the indices in order. Without lightning-seeds, Lightning would give it "
             "a shuffled sampler under DDP. Give it a RandomSampler if you relied on that; if not, declare "
             "scopes={'batch_sampler': 'shared'}."
         )
+    return batches
 
 
 def _columns(reader: Reader) -> dict[str, copies.Column]:

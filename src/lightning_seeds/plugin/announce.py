@@ -1,6 +1,7 @@
 """What a run does once its loaders are known: check the user's patterns, print the summary, log the seed."""
 
 import argparse
+import dataclasses
 import functools
 import inspect
 import re
@@ -10,7 +11,7 @@ from lightning.pytorch import Trainer
 
 from lightning_seeds.generators.generator_set import GeneratorSet
 from lightning_seeds.generators.ref import GeneratorRef
-from lightning_seeds.generators.settings import Settings, refuse_unmatched
+from lightning_seeds.generators.settings import RUN, Settings, refuse_unmatched, without_run
 from lightning_seeds.loading.readers import Reader
 from lightning_seeds.plugin import ranks
 from lightning_seeds.plugin.hooks import datamodule_generators
@@ -59,7 +60,7 @@ def announce(
     if trainer.state.fn == "fit":
         refuse_unmatched(unmatched, paths)
     if options and options.verbose and trainer.is_global_zero:
-        print(summary(settings, options.seed is not None, layout, sections), flush=True)
+        print(summary(settings, options, layout, sections), flush=True)
 
 
 def _hyperparameters(settings: Settings) -> dict[str, int]:
@@ -79,15 +80,26 @@ class SeedLog:
     """
 
     def __init__(self, trainer: Trainer, settings: Settings) -> None:
-        self._ours = _hyperparameters(settings)
+        self._ours = _hyperparameters(dataclasses.replace(settings, streams=without_run(settings.streams)))
+        self._loggers = trainer.loggers if getattr(trainer, "enable_autolog_hparams", True) else []
         self._waiting: dict[int, tuple[Any, Patch]] = {}
-        for logger in trainer.loggers if getattr(trainer, "enable_autolog_hparams", True) else ():
+        for logger in self._loggers:
             if isinstance(collected := getattr(logger, "hparams", None), dict):
                 collected.update(self._ours)  # TensorBoardLogger writes hparams.yaml from these, once
                 patch = Patch(logger, "log_hyperparams", functools.partial(self._add_ours, id(logger)))
                 self._waiting[id(logger)] = logger, patch
             else:
                 logger.log_hyperparams(self._ours)
+
+    def add_run(self, run: int) -> None:
+        """The `run` stream is known only after the start hooks, and MLflow refuses to change a value."""
+        entry = {f"lightning_seeds/streams/{RUN}": run}
+        self._ours = {**self._ours, **entry}
+        for logger in self._loggers:
+            if isinstance(collected := getattr(logger, "hparams", None), dict):
+                collected.update(entry)
+            else:
+                logger.log_hyperparams(entry)
 
     def _add_ours(self, key: int, run: Any, *args: Any) -> Any:
         if key not in self._waiting:  # the user has kept the method

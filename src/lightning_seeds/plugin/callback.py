@@ -1,6 +1,7 @@
 """SeedCallback."""
 
 from collections.abc import Callable, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import lightning.pytorch
@@ -9,10 +10,13 @@ import pytorch_lightning
 from lightning_seeds.errors import check_count, check_flag
 from lightning_seeds.generators.settings import check_scopes, check_streams
 from lightning_seeds.keys.tree import check_seed
+from lightning_seeds.plugin.marks import Start, before_launch
 from lightning_seeds.plugin.options import HasOptions, Options
 from lightning_seeds.plugin.predictions import PredictionCount
 from lightning_seeds.plugin.run_state import STATE_KEY
 from lightning_seeds.plugin.session import open_session, session_of
+
+_OF_A_RUN = ("log", "log_dict", "_start")  # the first two are Lightning's, and hold the whole module
 
 
 def _passing_on(hook: str) -> Callable[..., None]:
@@ -32,8 +36,10 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
         L.Trainer(callbacks=[SeedCallback()]).fit(model, datamodule=data)
 
     Args:
-        seed: By default, the seed of `seed_everything`.
+        seed: By default, the seed of `seed_everything`, under which each further `fit` draws anew. With a
+            seed given here, all draw alike.
         streams: Another seed for `split`, `order`, `augment`, `model`, or the generators at a path pattern.
+            `run` moves `order`, `augment` and `model` together, but not for validation and test.
         scopes: For a path pattern, who shares its draws: `sample`, `worker`, `rank`, `shared` or `off`.
         logical_ranks: Train and evaluate as so many data-parallel ranks would, on any number of devices that
             divides it. A loader's `batch_size` is then that of one logical rank: do not divide it by the
@@ -88,11 +94,40 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
         )
 
     @property
+    def log(self) -> Any:
+        return vars(self).get("log")
+
+    @log.setter
+    def log(self, method: Any) -> None:
+        # Lightning sets this at the start of each call of the Trainer. No hook comes before DDP's launch.
+        vars(self)["log"], self._start = method, before_launch(self.seed_options.logical_ranks)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values, so that a safe loader needs to be told of this class alone."""
+        state = {name: value for name, value in vars(self).items() if name not in _OF_A_RUN}
+        if get_spawning_popen():  # for the ranks of `ddp_spawn`, which go on with this process's counts
+            return {**state, "first_number": Start.latest_first_number}
+        count = self.seed_options.predictions
+        return {**state, "seed_options": {**vars(self.seed_options), "predictions": count and count.get()}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Start.latest_first_number = vars(self).pop("first_number", Start.latest_first_number)
+        if "seed_options" not in state:  # release 0.1.0 had another name for it
+            self.seed_options = vars(self).pop("_options")
+        elif isinstance(options := state["seed_options"], dict):  # release 0.2.0 pickled the object
+            count = None if options["predictions"] is None else PredictionCount(options["predictions"])
+            self.seed_options = Options(**{**options, "predictions": count})
+
+    @property
     def state_key(self) -> str:
         return STATE_KEY
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         open_session(trainer).log_seed()
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        open_session(trainer).await_start_hooks()
 
     on_train_epoch_start = _passing_on("on_train_epoch_start")
     on_train_epoch_end = _passing_on("on_train_epoch_end")
@@ -109,17 +144,8 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
             checkpoint["callbacks"][STATE_KEY] = session.state()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn != "fit":
-            return
-        session = open_session(trainer)
-        if checkpoint["callbacks"].get(STATE_KEY) is not None:
-            session.resume(checkpoint, strict=self.seed_options.strict_resume)
-        else:
-            session.warn(
-                "The checkpoint was made without SeedCallback. Training goes on with seeded data, but in "
-                "another order: an epoch that was under way repeats some samples and misses others, and a "
-                "random split may differ from the one that the weights were trained on."
-            )
+        if trainer.state.fn == "fit":
+            open_session(trainer).resume(checkpoint, strict=self.seed_options.strict_resume)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if (session := session_of(trainer)) is None:

@@ -50,6 +50,7 @@ class CatchUp:
         self._loops, self._trainer, self._logged, self._warn = loops, loops.trainer, logged, warn
         self._restored, self.state, self._layout, self._model = restored, state, layout, model
         self._snapshot: Snapshot | None = None  # while the run is behind the checkpoint
+        self.has_same_batches = True  # False if the ranks got other parts of a step, as up to release 0.2.0
 
     @property
     def is_behind(self) -> bool:
@@ -153,7 +154,8 @@ class CatchUp:
         if self._snapshot is None:
             return
         if self._trainer.training:
-            self._check_gradients(self._snapshot)
+            if self.has_same_batches:
+                self._check_gradients(self._snapshot)
             self._restore_logged()
         self.put_back()
         self._snapshot = None if is_final else self._snapshot

@@ -24,6 +24,7 @@ class Guards:
         self._has_drifted = self._checkpoint_is_unrecorded = False
         self.hooks_took_entropy = False  # those of the module; a DataModule's are on record in `hook_use`
         self._seen: list[Reader] = []
+        self._first_batches: dict[str, bytes | None] = {}  # of the first epoch, by the loader's name
 
     def _is_new(self, reader: Reader) -> bool:
         is_new = reader not in self._seen
@@ -54,6 +55,11 @@ class Guards:
         for reader in readers if not self._epochs else ():
             agreement.check_peers(self._trainer, reader, is_over=is_over)
             agreement.check_shards(self._trainer, reader)
+        for reader in readers if self._epochs < 2 and not overfits(self._trainer) else ():
+            name = reader.loader_id.name
+            batches = agreement.check_batch_order(reader, self._first_batches.get(name), is_over=is_over)
+            if is_over:
+                self._first_batches[name] = batches
         if not (self._has_drifted or self._loops.averages_weights) and (
             text := replicas.drift(self._trainer)
         ):

@@ -1,7 +1,8 @@
 """The `model` stream: what steps, batch-transfer hooks and the module's own generators draw from."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,6 +62,7 @@ def model_generators(
         roots,
         lambda ref: _RULE,
         globals_as="model.global",
+        modules_as="model.modules",
         extra=extra,
         skip_data=True,
         most_watches=64,
@@ -104,6 +106,7 @@ class ModelStream:
         self._search_context = SearchContext(settings)
         self.generators = model_generators(module, datamodule, device, self._search_context, warn)
         self._bound: dict[tuple[str | int, ...], Reseeder] = {}
+        self._as_given: dict[int, Saved] = {}  # the modules' generators from before we seeded them, by id
 
     def rescan(self) -> None:
         self.generators.rescan()
@@ -114,14 +117,48 @@ class ModelStream:
     def saved(self) -> Saved:
         return Saved(self.generators.refs)
 
+    def _of_modules(self) -> list[GeneratorRef]:
+        return [ref for ref in self.generators.refs if ref.in_module]
+
+    def restore_modules(self) -> None:
+        """Put the generators of the user's modules back to where the user's own code had left them."""
+        for saved in self._as_given.values():
+            saved.restore()
+        self._as_given = {}
+
+    @contextlib.contextmanager
+    def modules_as_given(self) -> Iterator[None]:
+        """For a dataloader hook, in which a module's generator with a fixed seed may choose a hold-out."""
+        seeded = [ref for ref in self._of_modules() if id(ref.obj) in self._as_given]
+        with Saved(seeded):
+            self.restore_modules()
+            yield
+            self._as_given = {id(ref.obj): Saved([ref]) for ref in seeded}
+
+    def spare(self, refs: Iterable[GeneratorRef]) -> None:
+        """Leave out the modules' generators among `refs`, which a loader has with the scope `off`."""
+        if spared := {id(ref.obj) for ref in self._of_modules()}.intersection(id(ref.obj) for ref in refs):
+            self._search_context.spared |= spared
+            for key in spared & self._as_given.keys():
+                self._as_given.pop(key).restore()
+            self.rescan()
+
     def _tree(self, where: tuple[str | int, ...], rank: int, step: int, scope: str) -> SeedTree:
-        return self._settings.root("model").child("current", scope, *_key(where, rank, scope), step)
+        root = self._settings.for_stage(str(where[0])).root("model")
+        return root.child("current", scope, *_key(where, rank, scope), step)
+
+    def _bind(
+        self, stage: str | int, refs: list[GeneratorRef], key: Callable[[GeneratorRef], tuple[str | int, ...]]
+    ) -> Reseeder:
+        """One set of generators serves all stages, whose streams may differ."""
+        settings, paths = self._settings.for_stage(str(stage)), self._search_context.names.paths
+        return Reseeder(refs, key, lambda ref: settings.root("model", paths[ref.name]))
 
     def at(self, *where: str | int, step: int = 0, rank: int | None = None) -> SeedContext:
         """Reseed, and return the context in which `current_seeds` answers for this step of a logical rank."""
         played = self._rank if rank is None else rank
         if (seeds := self._bound.get((played, *where))) is None:
-            seeds = Reseeder(self.generators.refs, lambda ref: _key(where, played, ref.scope))
+            seeds = self._bind(where[0], self.generators.refs, lambda ref: _key(where, played, ref.scope))
             self._bound[(played, *where)] = seeds
         seeds.apply(step)
         tree = functools.partial(self._tree, where, played, step)
@@ -166,7 +203,7 @@ class ModelStream:
             if ref not in step.own_states:
                 step.own_states[ref] = Saved([ref])
             if (key := (*where, ref.path)) not in self._bound:
-                self._bound[key] = Reseeder([ref], lambda ref: where)
+                self._bound[key] = self._bind(where[0], [ref], lambda ref: where)
             self._bound[key].apply(step.number, step.switches)
         if new:
             step.switches += 1
@@ -206,7 +243,8 @@ class ModelStream:
             return where if rank is None else (*where, rank)
 
         self.rescan()
-        Reseeder(self.generators.refs, key).apply()
+        self._as_given = {id(ref.obj): Saved([ref]) for ref in self._of_modules()} | self._as_given
+        self._bind(where[0], self.generators.refs, key).apply()
         tree = functools.partial(self._tree, where, self._rank, 0)
         return SeedContext("an epoch's hooks", ("shared", "rank"), tree, lambda: tree("rank"))
 

@@ -13,6 +13,7 @@ from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings, check_scopes
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.plugin.loops.trainer import callbacks_of
+from lightning_seeds.plugin.marks import Start
 from lightning_seeds.plugin.predictions import PredictionCount
 
 
@@ -41,6 +42,7 @@ class HasOptions(Onlooker):
     """The base by which this module knows a SeedCallback, which it cannot import."""
 
     seed_options: Options
+    _start: Start | None = None  # of the call of a Trainer that has just begun
 
 
 PINNED: ContextVar[tuple[Settings, int] | None] = ContextVar("pinned", default=None)
@@ -64,6 +66,11 @@ def options_of(trainer: Trainer | None) -> Options | None:
             "callbacks=[...]."
         )
     return found[0] if found else None
+
+
+def take_start(trainer: Trainer) -> Start | None:
+    ours = next((callback for callback in callbacks_of(trainer) if isinstance(callback, HasOptions)), None)
+    return vars(ours).pop("_start", None) if ours else None
 
 
 def resolve(options: Options | None, datamodule: Any) -> Settings:

@@ -272,6 +272,12 @@ class Resumer:
         if not (is_over or loops.is_stopping):
             loops.start_fetching(done, drop=done * is_reread)
             last = data.seek(drivers)
+        orders = [(data.state.data.loaders.get(d.loader_id.name), d.reader.order) for d in drivers]
+        catch_up.has_same_batches = not any(
+            saved and order is not None and order.is_consecutive and not saved.is_consecutive
+            for saved, order in orders
+            if saved and saved.world_size > 1
+        )
         catch_up.open_epoch()
         if not position.rewound:
             self._finish_batch(catch_up, last, done - 1)

@@ -15,9 +15,11 @@ from lightning.pytorch import Trainer
 from lightning_seeds.errors import Warner
 from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.context import running_job
+from lightning_seeds.generators.modules import MODULES
 from lightning_seeds.generators.search import global_generators
+from lightning_seeds.generators.settings import RUN, without_run
 from lightning_seeds.loading.driver import LoaderDriver
-from lightning_seeds.plugin import agreed, predictions, ranks
+from lightning_seeds.plugin import agreed, ranks, repeats
 from lightning_seeds.plugin.agreement import check_openings
 from lightning_seeds.plugin.announce import SeedLog, announce
 from lightning_seeds.plugin.by_rank import seeded_by_rank
@@ -34,8 +36,10 @@ from lightning_seeds.plugin.loops.turns import heeding_sync_dist
 from lightning_seeds.plugin.mailbox import Mailbox
 from lightning_seeds.plugin.model import ModelStream
 from lightning_seeds.plugin.options import options_of
+from lightning_seeds.plugin.patches import Patch
 from lightning_seeds.plugin.resume import Resumer
 from lightning_seeds.plugin.run_state import STATE_KEY, RunState
+from lightning_seeds.plugin.runs import Run
 from lightning_seeds.plugin.update import Update
 
 _ATTRIBUTE = "_lightning_seeds"
@@ -65,6 +69,7 @@ class Session:
     def __init__(self, trainer: Trainer, earlier: Session | None) -> None:
         self.trainer, self.settings = trainer, agreed.settings(trainer)
         self.options = options_of(trainer)
+        MODULES.forget()
         self.warn = Warner(trainer.global_rank)
         self.layout = layout = agreed.layout(trainer, self.options)
         self._loops = Loops(trainer, layout.plays)
@@ -72,6 +77,8 @@ class Session:
         self._loaders = Loaders(self._loops, self.settings, layout, self._by_rank, self.warn)
         self._guards = Guards(self._loops, self.warn)
         self._is_fit = trainer.state.fn == "fit"
+        self._run: Run = Run(trainer, self.settings, earlier._run if earlier else None, self._drop_loaders)
+        self._seed_log: SeedLog | None = None
         self._mailbox = Mailbox(trainer)
         # A checkpoint saved after `test` still describes the last `fit`.
         self.resumer: Resumer = earlier.resumer if earlier and not self._is_fit else self._new_resumer()
@@ -90,6 +97,7 @@ class Session:
         if earlier is None and (doubt := doubt_of_versions(trainer)):
             self.warn(doubt)
         self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(lambda: self._run.end(has_run=self._announced))
         self._cleanup.callback(self._loaders.end_run)
         self._cleanup.callback(LoopPatches(self, update).undo)
         self._cleanup.enter_context(running_job())
@@ -101,6 +109,24 @@ class Session:
 
     def __reduce__(self) -> Any:
         return type(None), ()
+
+    def _drop_loaders(self) -> None:
+        """The streams have changed since `estimated_stepping_batches` or the like built the loaders."""
+        if self._loaders.drivers("train"):
+            self._loops.drop_training_data()
+
+    def await_start_hooks(self) -> None:
+        """Settle the `run` stream after the module's `on_fit_start`, which may seed torch."""
+
+        def on_fit_start(run: Callable[[], None]) -> None:
+            patch.undo()
+            run()
+            self._run.follow_start_hooks()
+            if self._seed_log and RUN in self.settings.streams:
+                self._seed_log.add_run(self.settings.streams[RUN])
+
+        patch = Patch(self.trainer.lightning_module, "on_fit_start", on_fit_start)
+        self._cleanup.callback(patch.undo)
 
     def _new_resumer(self) -> Resumer:
         return Resumer(self._loops, self.settings, self.layout, self._mailbox, lambda: self._model, self.warn)
@@ -114,11 +140,16 @@ class Session:
     def close(self) -> None:
         if self.is_open and self._is_fit:
             self.resumer.close(sys.exc_info()[1] if self.trainer.interrupted else None)
+        if self.is_open and (model := vars(self).get("_model")):
+            model.restore_modules()
         self.is_open = False
         self._cleanup.close()
 
     def log_seed(self) -> None:
-        self._cleanup.callback(SeedLog(self.trainer, self.settings).finish)
+        self._seed_log = SeedLog(self.trainer, self.settings)
+        self._cleanup.callback(self._seed_log.finish)
+        if not self._is_fit and RUN in self.settings.streams:
+            self._seed_log.add_run(self.settings.streams[RUN])
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds."""
@@ -148,7 +179,15 @@ class Session:
     def resume(self, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
         if self._is_trial:
             return
-        state = RunState.read(checkpoint["callbacks"][STATE_KEY])
+        saved = checkpoint["callbacks"].get(STATE_KEY)
+        state = None if saved is None else RunState.read(saved)
+        self._run.resume(state.data.streams.get(RUN) if state else None)
+        if state is None:
+            return self.warn(
+                "The checkpoint was made without SeedCallback. Training goes on with seeded data, but in "
+                "another order: an epoch that was under way repeats some samples and misses others, and a "
+                "random split may differ from the one that the weights were trained on."
+            )
         self.resumer.load(state, strict=strict)
         self.resumer.restored.note(checkpoint)
         self._loaders.resume(state.workers(), is_within_epoch=state.position.is_within_epoch)
@@ -196,7 +235,11 @@ class Session:
 
     def request(self, stage: str, run: Callable[[], Any]) -> Any:
         epoch = reload_epoch(self.trainer) if stage == "train" else 0
-        with split_stream(self.settings, datamodule_of(self.trainer), "loaders", epoch) as context:
+        model = vars(self).get("_model")  # None until something has been seeded
+        with (
+            model.modules_as_given() if model else contextlib.nullcontext(),
+            split_stream(self.settings, datamodule_of(self.trainer), "loaders", epoch) as context,
+        ):
             loaders = run()
         self._guards.hooks_took_entropy |= context.gave_entropy
         return self._loaders.receive(stage, loaders)
@@ -224,6 +267,8 @@ class Session:
         check_training(self.trainer, self.layout, self.warn)  # configure_model may have added layers
         self.resumer.enter(self._training_drivers)
         if not (self._announced or self._is_trial):
+            for text in self._run.begin_fit():
+                self.warn(text)
             self._loops.set_up_training_data()
             self._loops.set_up_validation_data(even_if_not_due=bool(self.settings.unmatched(())))
             self._announce("train", "val")
@@ -241,6 +286,8 @@ class Session:
         if not self._announced:
             self._announced, model = True, self._model.generators if self._model else None
             readers = self._loaders.readers(*stages)
+            if self._model and "off" in self.settings.scopes.values():
+                self._model.spare(ref for r in readers for ref in r.inventory()[0] if ref.scope == "off")
             announce(self.trainer, self.settings, self.options, self.layout, readers, model)
 
     def start_epoch(self, run: Callable[[], None]) -> None:
@@ -261,7 +308,10 @@ class Session:
         if (saved := checkpoint.get("callbacks", {}).get(STATE_KEY)) is not None:
             state = RunState.read(saved)
             trained = state.records.trained or {}
-            if change := next(state.data.seed_changes(self.settings), None):
+            # Validation and test are the same in all runs under one seed.
+            theirs = dataclasses.replace(state.data, streams=without_run(state.data.streams))
+            ours = dataclasses.replace(self.settings, streams=without_run(self.settings.streams))
+            if change := next(theirs.seed_changes(ours), None):
                 self.warn(f"This checkpoint's results may not be comparable: {change}")
         if checkpoint:
             self._guards.load_checkpoint(trained)
@@ -329,10 +379,9 @@ class Session:
     def _warn_if_predict_repeats(self) -> None:
         trainer = self.trainer
         has_drawn = self._model_has_drawn or any(r.observed.drawn for r in self._loaders.readers("predict"))
-        if has_drawn and predictions.repeats_earlier(
-            trainer.lightning_module, self.settings, trainer.current_epoch
-        ):
-            self.warn(predictions.REPEATED)
+        module, epoch = trainer.lightning_module, trainer.current_epoch
+        if has_drawn and (text := repeats.of_predict(module, self.settings, epoch, self._run.number)):
+            self.warn(text)
 
     def dealt_streams(self, stage: str) -> list[int]:
         """Their positions among the stage's loaders."""

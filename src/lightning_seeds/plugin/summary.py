@@ -7,6 +7,7 @@ from lightning_seeds.errors import any_member, printable
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.plugin.logical.layout import Layout
+from lightning_seeds.plugin.options import Options
 
 _MOST_ROWS = 16  # for one loader
 
@@ -43,17 +44,29 @@ def _rows(refs: list[GeneratorRef]) -> Iterator[tuple[str, str]]:
         yield f"and {len(rows) - _MOST_ROWS} more", ""
 
 
+def _repeat_line(settings: Settings, options: Options) -> str:
+    """All that decides the run's draws. The weights' first values are left to `seed_everything`."""
+    given = {
+        "seed": options.seed,
+        "streams": dict(settings.streams) or None,
+        "scopes": options.scopes or None,
+        "logical_ranks": options.logical_ranks,
+        "logical_workers": options.logical_workers,
+        "exact_weights": options.exact_weights or None,
+        "pad_eval": None if options.pad_eval else False,
+        "vary_eval": options.vary_eval or None,
+        "vary_predict": True if options.predictions else None,
+    }
+    arguments = ", ".join(f"{name}={value!r}" for name, value in given.items() if value is not None)
+    calls = [f"seed_everything({settings.seed})"] if options.seed is None else []
+    calls += [f"SeedCallback({arguments})"] if arguments else []
+    return f"lightning-seeds: repeat this run with {' and '.join(calls)}"
+
+
 def summary(
-    settings: Settings, explicit: bool, layout: Layout, sections: Mapping[str, list[GeneratorRef]]
+    settings: Settings, options: Options, layout: Layout, sections: Mapping[str, list[GeneratorRef]]
 ) -> str:
-    arguments = [f"seed={settings.seed}"] if explicit else []
-    arguments += [f"streams={dict(settings.streams)}"] if settings.streams else []
-    arguments += [f"logical_ranks={layout.size}"] if layout.is_logical else []
-    arguments += [f"logical_workers={layout.workers}"] if layout.workers else []
-    arguments += ["exact_weights=True"] if layout.is_exact else []
-    repeat = [] if explicit else [f"seed_everything({settings.seed})"]
-    repeat += [f"SeedCallback({', '.join(arguments)})"] if arguments else []
-    lines = [f"lightning-seeds: repeat this run with {' and '.join(repeat)}"]
+    lines = [_repeat_line(settings, options)]
     if layout.plays > 1:
         lines += [f"  each device plays {layout.plays} logical ranks, each with a batch of batch_size"]
     tables = {title: list(_rows(refs)) for title, refs in sections.items()}

@@ -82,6 +82,7 @@ def _import(target: str) -> Any:
         assert spec and spec.loader
         module = sys.modules[stem] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
+        sys.modules[stem] = sys.modules.pop(stem)  # as after an import, it follows what it has imported
     else:
         try:
             module = importlib.import_module(place)

@@ -1,11 +1,20 @@
 """torch's generators, on any device, and the integer seed of a DistributedSampler."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DistributedSampler
 
 from lightning_seeds.generators.registry import Adapter, install, register_adapter
+
+
+def is_lost_in_fork(obj: object) -> bool:
+    """Whether it is a generator on a GPU, in a fork of a process that had started CUDA.
+
+    Seeding or reading it there asks the driver for the current device, which raises.
+    """
+    is_on_gpu = issubclass(type(obj), torch.Generator) and cast(torch.Generator, obj).device.type == "cuda"
+    return is_on_gpu and bool(torch.cuda._is_in_bad_fork())
 
 
 def _seed_gpus(cuda: Any, value: int) -> None:

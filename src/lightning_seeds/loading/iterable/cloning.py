@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from lightning_seeds.errors import SeedError
+from lightning_seeds.generators.adapters.torch import is_lost_in_fork
 from lightning_seeds.generators.edges import instance_dict, is_inert, is_trainer
 from lightning_seeds.generators.registry import package_of
 from lightning_seeds.generators.search import GLOBALS
@@ -95,6 +96,8 @@ def _is_its_dict(cls: type) -> bool:
 def _is_shared(obj: Any) -> bool:
     cls = type(obj)
     if issubclass(cls, _NEVER_COPIED) or package_of(cls) in _SHARED_PACKAGES or is_trainer(cls):
+        return True
+    if is_lost_in_fork(obj):  # a copy would have to read its state
         return True
     if issubclass(cls, torch.Tensor):
         return bool(obj.requires_grad or (obj.layout == torch.strided and obj.is_shared()))  # as on a GPU

@@ -76,9 +76,17 @@ class IterableFetcher(Fetcher):
     def _rule(self, ref: GeneratorRef) -> Rule:
         return scopes.rule_for(ref, is_opaque=self._is_opaque, reseeded=ref.path in self._reseeded)
 
+    def _roots(self) -> dict[str, Any]:
+        return {self._root: self.dataset, "collate_fn": self.collate_fn}
+
+    def _workers(self) -> int:
+        return 1 if self.worker is None else torch_private.worker_count()
+
     def search(self) -> None:
-        roots = {self._root: self.dataset, "collate_fn": self.collate_fn}
-        self.sets = [GeneratorSet(self.search_context, roots, self._rule, globals_as="global")]
+        roots = self._roots()
+        self.sets = [
+            GeneratorSet(self.search_context, roots, self._rule, globals_as="global", modules_as="modules")
+        ]
         self.stateful = has_own_state(self.dataset) and not self.sets[0].search.needs_fast_forward
 
     def deal(self) -> None:
@@ -169,8 +177,8 @@ class IterableFetcher(Fetcher):
         self._live_swap: Any = contextlib.nullcontext()
         if self.worker is None:
             self._live_swap = Swap(lambda: self.sets[0].refs)
-        workers = 1 if self.worker is None else torch_private.worker_count()
-        self.search_context.notes += scopes.shared_by_guess(self.sets[0], workers)
+        workers, held = self._workers(), (ref for ref in self.sets[0].refs if not ref.in_module)
+        self.search_context.notes += scopes.shared_by_guess(held, workers)
         is_sharded = self.loader_id.world_size * workers > 1 and not self._is_opaque
         self._checks_order = request.checks_order and is_sharded
         suspects = scopes.undeclared_apart(self.sets[0]) if self._checks_order else []
@@ -244,6 +252,8 @@ class IterableFetcher(Fetcher):
     def _bind_batches(self) -> None:
         self._live_by_batch = self._seeds([s for s in self.sets[0].refs if self._by_batch(s)])
         self._live_running = [s for s in self.sets[0].listed if not self._by_batch(s)]
+        # Nothing says that the dataset uses a module's generator, so its warning waits for a draw.
+        self._live_guesses = Activity(ref for ref in self.sets[0].refs if ref.in_module and ref.guessed)
 
     def _restart(self) -> None:
         self._count = 0
@@ -298,7 +308,7 @@ class IterableFetcher(Fetcher):
 
     def _cursor(self, batch: Any) -> WorkerCursor:
         state = copy.deepcopy(self.dataset.state_dict())
-        running = [state_digest(s) for s in self.sets[0].refs if not self._by_batch(s)]
+        running = [state_digest(s) for s in self.sets[0].refs if not (self._by_batch(s) or s.in_module)]
         before, self._live_state = getattr(self, "_live_state", None), state
         # A loader's state may hold counters that a resume moves, so there an equal batch will do.
         content = _content(batch)
@@ -311,7 +321,9 @@ class IterableFetcher(Fetcher):
         assert self._live_rows is not None
         self._live_by_batch.apply(self._count)
         wanted = self._batch_size or 1
-        rows = list(take(self._live_rows, wanted))
+        with self.reading(self._roots()):
+            rows = list(take(self._live_rows, wanted))
+        self.search_context.notes += scopes.shared_by_guess(self._live_guesses.moved(), self._workers())
         if self._rows_to_note > 0:
             self._report.rows += map(shuffles.fields_of, rows[: self._rows_to_note])
             self._rows_to_note -= len(rows)

@@ -1,6 +1,6 @@
 """Who shares an iterable dataset's generators when the user has not said, and the warnings about that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from lightning_seeds.errors import any_member
 from lightning_seeds.generators.generator_set import GeneratorSet, Rule
@@ -11,17 +11,17 @@ _ALLOWED = ("worker", "rank", "shared", "off")
 
 def rule_for(ref: GeneratorRef, *, is_opaque: bool, reseeded: bool) -> Rule:
     """`reseeded`: the user's `worker_init_fn` has given it a state of its own."""
-    if ref.is_global:
+    if ref.is_global and not ref.in_module:
         return Rule("augment", "shared" if is_opaque else "worker", _ALLOWED)
     if ref.in_transform or reseeded:
         return Rule("augment", "worker", _ALLOWED)
     return Rule("order", "shared", _ALLOWED, guessed=True)
 
 
-def shared_by_guess(generators: GeneratorSet, workers: int) -> Iterator[str]:
+def shared_by_guess(refs: Iterable[GeneratorRef], workers: int) -> Iterator[str]:
     """One warning for all the generators whose scope is the safe guess."""
     # Where the user seeded by rank, only a rank's workers are left to guess about.
-    guessed = [ref for ref in generators.refs if ref.guessed and (ref.rank is None or workers > 1)]
+    guessed = [ref for ref in refs if ref.guessed and (ref.rank is None or workers > 1)]
     if not guessed:
         return
     paths = [ref.path for ref in guessed]

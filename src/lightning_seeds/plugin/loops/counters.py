@@ -70,8 +70,12 @@ class Loops:
 
     def set_up_training_data(self, *, again: bool = False) -> None:
         if again:
-            self._fit._combined_loader = None
+            self.drop_training_data()
         self._fit.setup_data()
+
+    def drop_training_data(self) -> None:
+        """Have Lightning ask for the training loaders again."""
+        self._fit._combined_loader = None
 
     def set_up_validation_data(self, *, even_if_not_due: bool) -> None:
         trainer = self.trainer

@@ -26,6 +26,12 @@ def doubt_of_versions(trainer: Trainer) -> str | None:
     return versions.doubt_if_newer({"Lightning": lightning.__version__, "torch": torch.__version__})
 
 
+def returns_to_parent(trainer: Trainer) -> bool:
+    """Whether this is a rank of `ddp_spawn` or `ddp_fork`, whose `trainer.state` is sent back at the end."""
+    launcher = imported(trainer, "strategies.launchers.multiprocessing")._MultiProcessingLauncher
+    return isinstance(trainer.strategy.launcher, launcher)
+
+
 # Lightning sets these attributes from outside the Trainer's class, so a type checker does not know them.
 
 

@@ -90,6 +90,8 @@ def _reader(driver: LoaderDriver, spec: RunSpec) -> Reader:
             )
         if changes:
             raise SeedError(f"The DataModule is not the checkpoint's: {changes[0]}")
+        if order is not None:
+            order.is_consecutive = saved.is_consecutive
     return reader
 
 
@@ -208,6 +210,15 @@ class PastRun:
         numbers = range(traced[0].number, traced[-1].number + 1)
         with contextlib.suppress(SeedError):
             return self._batches(epoch, numbers, traced, guesses=True)[0]
+        # A trace of release 0.2.0 has each sampler's indices interleaved.
+        orders = [r.order for r in self.loaders(epoch)[1] if r.order is not None and r.order.is_consecutive]
+        for order in orders:
+            order.is_consecutive = False
+        if orders:
+            with contextlib.suppress(SeedError):
+                return self._batches(epoch, numbers, traced)[0]
+        for order in orders:
+            order.is_consecutive = True
         return self._batches(epoch, numbers, traced)[0]
 
     def _of_stream(
