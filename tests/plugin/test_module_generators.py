@@ -130,13 +130,15 @@ def test_one_that_cannot_be_seeded_is_warned_about_if_it_is_used(helper, way, wo
 @pytest.mark.parametrize("folder", ["site-packages", "target"])
 def test_an_installed_librarys_are_left_alone(helper, folder):
     Path(folder, "other-1.0.dist-info").mkdir(parents=True) if folder == "target" else None
-    source = "\nclass Rows(torch.utils.data.Subset):\n  def __getitems__(self, rows):"
-    source += " return [torch.tensor([i, draw()]) for i in rows]\n  def __getitem__(self, i): pass"
-    module = helper(PLAIN + source, folder)()
+    source = """
+        class Rows:
+            def __len__(self): return 16
+            def __getitem__(self, index): return torch.tensor([index, draw()])"""
+    module = helper(SEEDED["a class"] + source, folder)()
     assert two_epochs(Rows()) == np.random.default_rng(0).random(32).tolist()
     with seed_warnings() as said:
-        two_epochs(module.Rows(range(16), range(16)))
-    assert len(said) == 1 and "helper.rng" in said[0]
+        two_epochs(module.Rows())
+    assert len(said) == 1 and "helper.Noise.rng" in said[0]
 
 
 def test_equal_seeds_in_one_module_stay_in_step(helper):

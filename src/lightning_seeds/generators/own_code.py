@@ -11,6 +11,7 @@ from typing import Any
 from lightning_seeds.generators.edges import instance_dict, is_framework
 
 _MAIN = ("__main__", "__mp_main__")  # a spawned process has the script under the second name
+_OF_LIBRARIES: dict[str, Any] = {}  # a process has thousands, so each is looked at once
 
 
 @functools.lru_cache(maxsize=8)
@@ -18,10 +19,28 @@ def _library_folders(import_path: tuple[str, ...]) -> tuple[str, ...]:
     """Python's own folder, and each one on the import path into which pip has installed something."""
     installed = (
         folder
-        for folder in import_path
+        for folder in map(os.path.abspath, import_path)
         if folder.endswith(("site-packages", "dist-packages")) or glob.glob("*.dist-info", root_dir=folder)
     )
     return tuple(os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), *installed))
+
+
+def _is_own(key: str, module: Any) -> bool:
+    file = (instance_dict(module) or {}).get("__file__")
+    if is_framework(key) or key.partition(".")[0] == "lightning_seeds":
+        return False
+    if not isinstance(file, str):
+        return key in _MAIN  # a notebook
+    return not file.startswith(_library_folders(tuple(sys.path)))
+
+
+def is_own(key: str) -> bool:
+    """Whether the module of that key in `sys.modules` is the user's."""
+    module = sys.modules.get(key)
+    if _OF_LIBRARIES.get(key) is module or not _is_own(key, module):
+        _OF_LIBRARIES[key] = module
+        return False
+    return True
 
 
 def own_modules() -> dict[str, Any]:
@@ -30,14 +49,8 @@ def own_modules() -> dict[str, Any]:
     They come in the order in which their imports ended, with the script last. So a module that defines a
     variable comes before those that import it.
     """
-    libraries = _library_folders(tuple(os.path.abspath(folder) for folder in sys.path))
-    found = {}
-    for key, module in sys.modules.copy().items():
-        file = (instance_dict(module) or {}).get("__file__")
-        is_own = not file.startswith(libraries) if isinstance(file, str) else key in _MAIN  # a notebook
-        if is_own and not (is_framework(key) or key.partition(".")[0] == "lightning_seeds"):
-            found[key] = module
-    return dict(sorted(found.items(), key=lambda item: item[0] in _MAIN))
+    new = ((key, m) for key, m in sys.modules.copy().items() if _OF_LIBRARIES.get(key) is not m)
+    return dict(sorted((item for item in new if is_own(item[0])), key=lambda item: item[0] in _MAIN))
 
 
 def stable_name(key: str, module: Any) -> str:

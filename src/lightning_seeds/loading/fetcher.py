@@ -9,7 +9,7 @@ from torch.utils.data import get_worker_info
 
 from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.generator_set import GeneratorSet, SearchContext
-from lightning_seeds.generators.modules import MODULES, hidden_generators
+from lightning_seeds.generators.modules import MODULES
 from lightning_seeds.generators.naming import state_digest
 from lightning_seeds.loading.loader_id import LoaderId
 
@@ -80,7 +80,7 @@ class Fetcher(ABC):
     def after_init(self, before: dict[str, bytes | None]) -> None:
         """`before` has each generator's state from before the `worker_init_fn`."""
         self.search_context.searches.clear()
-        MODULES.forget()
+        MODULES.refresh()
         self.search()
         GeneratorSet.regroup(self.sets, before)
 
@@ -100,8 +100,8 @@ class Fetcher(ABC):
         yield
         self.search_context.notes += (_out_of_reach(ref.path) for ref in activity.drawn())
         if number == 0:
-            MODULES.forget()
-            self._live_hidden = [] if self.worker else hidden_generators(roots)
+            MODULES.refresh()
+            self._live_hidden = [] if self.worker else MODULES.hidden(roots)
 
     def __getstate__(self) -> dict[str, Any]:
         """The sets refer to this process's globals and classes, so a spawned worker builds its own."""

@@ -286,7 +286,7 @@ def seed_loader(
         raise SeedError(f"seed_loader got a {type(loader).__name__}. Wrap the dataset in a DataLoader first.")
     if logical_workers is not None:
         check_count("logical_workers", logical_workers, 1)
-    MODULES.forget()
+    MODULES.refresh()
     loader_id = LoaderId(stage, str(name), rank, world_size, shard, workers=logical_workers)
     driver = LoaderDriver(unwrap(loader), settings, loader_id, Warner(rank))
     driver.is_explicit = True

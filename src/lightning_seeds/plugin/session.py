@@ -69,7 +69,7 @@ class Session:
     def __init__(self, trainer: Trainer, earlier: Session | None) -> None:
         self.trainer, self.settings = trainer, agreed.settings(trainer)
         self.options = options_of(trainer)
-        MODULES.forget()
+        MODULES.refresh()
         self.warn = Warner(trainer.global_rank)
         self.layout = layout = agreed.layout(trainer, self.options)
         self._loops = Loops(trainer, layout.plays)

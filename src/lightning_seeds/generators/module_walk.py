@@ -1,0 +1,174 @@
+"""Walks what one module holds: its variables, its classes, its functions' closures and its objects."""
+
+import collections
+import contextlib
+import contextvars
+import functools
+import gc
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from lightning_seeds.generators import edges, own_code, records
+from lightning_seeds.generators.edges import Edge
+from lightning_seeds.generators.registry import adapter_for, package_of
+from lightning_seeds.generators.search import GLOBALS, Watch
+
+_MOST_OBJECTS = 20_000  # in one walk
+_CACHE = type(functools.cache(print))
+
+
+class Node(NamedTuple):
+    """An object that a walk has reached. `way` has the variables that lead there."""
+
+    path: str
+    value: Any
+    way: tuple[Watch, ...] = ()
+
+
+def is_generator(obj: Any) -> bool:
+    adapter = adapter_for(type(obj))
+    return bool(adapter and adapter.get_state) and not any(obj is known for known in GLOBALS.values())
+
+
+def _variables(namespace: Mapping[str, Any]) -> Iterator[Edge]:
+    """Public names come first, since a notebook's `_` is an alias of whatever it has last shown."""
+    for name in sorted(namespace, key=lambda name: (str(name).startswith("_"), str(name))):
+        value = edges.unwrapped(namespace.get(name))
+        if not str(name).startswith("__") or type(value) is types.FunctionType:
+            yield Edge(f".{name}", value, namespace if value is namespace.get(name) else None, name)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_seeded_elsewhere(cls: type) -> bool:
+    """The generators of datasets, loaders and Lightning's own kinds of object are not a module's."""
+    is_lightnings = any("lightning" in package_of(base).split("_") for base in cls.__mro__)
+    return is_lightnings or issubclass(cls, (Dataset, DataLoader, Sampler))
+
+
+def _is_cache(obj: Any) -> bool:
+    """Whether what it holds has no name that is the same in each process, as in a dict by process id."""
+    if issubclass(type(obj), dict):
+        return dict.__len__(obj) <= records.SMALL and not all(type(key) is str for key in dict.keys(obj))
+    return issubclass(type(obj), (_CACHE, threading.local, contextvars.ContextVar))
+
+
+def _named(obj: Any, is_own: Callable[[str], bool]) -> Iterable[Edge]:
+    """What `obj` holds under lasting names. `is_own` says whether a module's code is to be looked into."""
+    cls: type = type(obj)
+    if issubclass(cls, type):
+        return _variables(vars(obj)) if is_own(str(vars(obj).get("__module__"))) else ()
+    if cls is types.FunctionType:  # its global variables are those of a module, which is walked anyway
+        is_plain = not (obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__ or vars(obj))
+        held = () if is_plain or not is_own(str(obj.__module__)) else edges.attribute_edges(obj)
+        return (edge for edge in held if not edge.is_shared)
+    if edges.is_inert(cls) or _is_seeded_elsewhere(cls) or _is_cache(obj):
+        return ()
+    if (size := records.size_of(obj)) is not None:
+        is_data = size > records.SMALL or issubclass(cls, (set, frozenset))
+        return () if is_data else edges.item_edges(edges.contents(obj))
+    if (owner := edges.bound_to(obj)) is not None:
+        return [Edge("", owner)]
+    # Of a library's objects only those that can be called, as transforms are. An Optuna study stays closed.
+    if is_own(str(cls.__module__)) or callable(obj) or cls is types.SimpleNamespace:
+        return (edge for edge in edges.attribute_edges(obj) if not edge.is_code)
+    return ()
+
+
+def _anything(obj: Any) -> Iterable[Edge]:
+    """As `_named`, and also what is in caches and in datasets."""
+    cls: type = type(obj)
+    if cls is _CACHE:
+        return (Edge("()", held) for held in gc.get_referents(obj))
+    if issubclass(cls, threading.local):
+        return _variables(vars(obj))
+    if cls is contextvars.ContextVar:
+        return [Edge(".get()", obj.get(None))]
+    if _is_cache(obj):
+        return edges.item_edges(edges.contents(obj))
+    is_closed = edges.is_inert(cls) or adapter_for(cls) or records.size_of(obj) is not None
+    if is_closed or cls is types.FunctionType or edges.bound_to(obj) is not None:
+        return _named(obj, own_code.is_own)
+    return [*(edge for edge in edges.attribute_edges(obj) if not edge.is_code), Edge("", cls)]
+
+
+def _below(parent: Node, found: Iterable[Edge]) -> Iterator[Node]:
+    for label, value, holder, key, *_ in found:
+        if value is None or issubclass(type(value), type) or not edges.is_inert(type(value)):
+            step = () if holder is None else (Watch(parent.path + label, holder, key, value),)
+            yield Node(parent.path + label, value, (*parent.way, *step))
+
+
+def _walk(first: Iterable[Node], follow: Callable[[Any], Iterable[Edge]]) -> Iterator[Node]:
+    """All that is at and below `first`, nearest first. A generator or a None comes for each way to it."""
+    queue, seen = collections.deque(first), dict[int, Any]()
+    while queue and len(seen) < _MOST_OBJECTS:
+        node = queue.popleft()
+        if node.value is None or is_generator(node.value):
+            yield node
+        elif id(node.value) not in seen:
+            seen[id(node.value)] = node.value
+            yield node
+            queue.extend(_below(node, follow(node.value)))
+
+
+def generators_below(roots: Iterable[Node]) -> Iterator[Node]:
+    """Wherever they are, also where none can be seeded."""
+    return (node for node in _walk(roots, _anything) if is_generator(node.value))
+
+
+def _is_imported(value: Any, key: str) -> bool:
+    """Whether it is a class or a function that another module defines, and holds under its name."""
+    if not issubclass(type(value), (type, types.FunctionType)) or value.__module__ == key:
+        return False
+    return (edges.instance_dict(sys.modules.get(value.__module__)) or {}).get(value.__name__) is value
+
+
+class ModuleWalk:
+    """What was found in one module. Its paths begin with the module's name.
+
+    It must not keep alive what the user deletes, such as a loaded checkpoint. So it holds generators and
+    caches, and only weak references to the other objects.
+    """
+
+    def __init__(self, key: str, module: Any) -> None:
+        self.generators: list[Node] = []
+        self.caches: list[Node] = []  # and empty dicts, which may become such
+        self.unset: list[Watch] = []  # variables that are None, and may get a generator on first use
+        self._owners: list[weakref.ref[Any]] = []
+        package = key.partition(".")[0]
+
+        def follow(obj: Any) -> Iterable[Edge]:
+            return _named(obj, lambda name: name.partition(".")[0] == package or own_code.is_own(name))
+
+        own = (e for e in _variables(edges.instance_dict(module) or {}) if not _is_imported(e.value, key))
+        for node in _walk(_below(Node(own_code.stable_name(key, module), module), own), follow):
+            value = node.value
+            if value is None:
+                self.unset += [watch for watch in node.way[-1:] if watch.expected is None]
+            elif is_generator(value):
+                self.generators.append(node)
+            elif _is_cache(value) or (type(value) is dict and not value):
+                self.caches.append(Node(node.path, value))
+            elif issubclass(type(value), type) or edges.instance_dict(value) is not None:
+                with contextlib.suppress(TypeError):
+                    self._owners.append(weakref.ref(value))
+        self._shape = self._shape_of(module)
+
+    def _shape_of(self, module: Any) -> list[object]:
+        """What changes when a variable, an attribute or an entry is added. It is far quicker than a walk."""
+        variables = list((edges.instance_dict(module) or {}).values())
+        sizes = [len(value) for value in variables if type(value) in (dict, list)]
+        attributes = [len(vars(owner)) for ref in self._owners if (owner := ref()) is not None]
+        return [id(module), list(map(id, variables)), sizes, attributes]
+
+    def watches(self) -> list[Watch]:
+        return [*(watch for node in self.generators for watch in node.way), *self.unset]
+
+    def still_holds(self, module: Any) -> bool:
+        return self._shape == self._shape_of(module) and not any(w.has_tripped() for w in self.watches())
