@@ -16,6 +16,7 @@ if "LIGHTNING_SEEDS_TEST_GPU" not in os.environ:
     )
 
 import logging
+import multiprocessing
 
 import pytest
 import torch
@@ -34,3 +35,10 @@ def _isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture
+def children():
+    """Gives the live processes that this test has started. An earlier test's may await the collector."""
+    others = set(multiprocessing.active_children())
+    return lambda: set(multiprocessing.active_children()) - others

@@ -1,7 +1,6 @@
 import gc
 import io
 import itertools
-import multiprocessing
 import pickle
 import random
 
@@ -289,15 +288,14 @@ class Forwarding(DataLoader):
     [lambda plain: plain, lambda plain: seed_loader(plain, 1, scopes={"*.rng": "shared"})],
     ids=["stock", "seeded"],
 )
-def test_persistent_workers_end_with_the_loader_and_its_last_pass(wrap, dataset, cls, request):
+def test_persistent_workers_end_with_the_loader_and_its_last_pass(wrap, dataset, cls, request, children):
     gc.disable()
     request.addfinalizer(gc.enable)
-    others = set(multiprocessing.active_children())
     batches = wrap(cls(dataset(), 2, num_workers=2, persistent_workers=True))
     count, last = sum(1 for _ in batches), iter(batches)
     next(last)
     del batches
-    assert len(set(multiprocessing.active_children()) - others) == 2
+    assert len(children()) == 2
     assert sum(1 for _ in last) == count - 1
     del last
-    assert set(multiprocessing.active_children()) <= others
+    assert not children()

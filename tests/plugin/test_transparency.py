@@ -5,7 +5,6 @@ import copy
 import functools
 import gc
 import itertools
-import multiprocessing
 
 import lightning.pytorch as L
 import pytest
@@ -171,13 +170,15 @@ class KeepsIterator(DataLoader):
 
 
 @pytest.mark.parametrize("checkpoint", ["03-epoch_end", "05-batch_end"])
-def test_a_loader_that_keeps_its_iterator_works_and_its_resume_says_that_it_is_not_exact(checkpoint):
+def test_a_loader_that_keeps_its_iterator_works_and_its_resume_says_that_it_is_not_exact(
+    checkpoint, children
+):
     def train():
         return KeepsIterator(Draws(), 4, shuffle=True, num_workers=1)
 
     run = fit(train, callbacks=[SaveEverywhere()])
     assert sorted(run.indices(epoch=1)) == list(range(12)) and all_distinct(values_of(run.rows()))
-    assert not multiprocessing.active_children()
+    assert not children()
     _, [text] = warned(1, train, ckpt=f"all/{checkpoint}.ckpt")
     assert "one iterator in each epoch" in text
 
@@ -343,12 +344,12 @@ LOADERS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("fails", [False, True])
 @pytest.mark.parametrize("kind", LOADERS)
-def test_no_worker_outlives_its_pass_or_the_run(kind, fails):
+def test_no_worker_outlives_its_pass_or_the_run(kind, fails, children):
     alive = []
 
     class Counting(Model):
         def on_train_epoch_end(self):
-            alive.append(len(multiprocessing.active_children()))
+            alive.append(len(children()))
 
         def on_train_batch_end(self, *args):
             assert not (fails and self.global_step == 3)
@@ -359,7 +360,7 @@ def test_no_worker_outlives_its_pass_or_the_run(kind, fails):
     try:
         with pytest.raises(AssertionError) if fails else contextlib.nullcontext():
             fit(make, make, model=Counting, limit_train_batches=2, limit_val_batches=1)
-        assert set(alive) == {2 if kind == "persistent" else 0} and not multiprocessing.active_children()
+        assert set(alive) == {2 if kind == "persistent" else 0} and not children()
     finally:
         gc.enable()
 

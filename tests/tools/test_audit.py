@@ -1,5 +1,4 @@
 import json
-import multiprocessing
 import os
 import time
 from pathlib import Path
@@ -75,9 +74,9 @@ def test_an_instance_is_audited_and_its_limit_is_named():
 @pytest.mark.parametrize(
     ("target", "evidence"), [(gallery.crashes, "ZeroDivisionError"), (gallery.dies, "exit code 9")]
 )
-def test_a_crash(target, evidence):
+def test_a_crash(target, evidence, children):
     [finding] = audit(target, progress=False).findings
-    assert finding.kind == "crash" and evidence in finding.evidence and not multiprocessing.active_children()
+    assert finding.kind == "crash" and evidence in finding.evidence and not children()
 
 
 def test_a_failure_of_the_probe_is_no_fault_of_the_pipeline(monkeypatch):

@@ -9,8 +9,8 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, cast
 
 from torch.utils.data import DataLoader, Dataset, Sampler
 
@@ -67,7 +67,7 @@ def _named(obj: Any, is_own: Callable[[str], bool]) -> Iterable[Edge]:
         is_plain = not (obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__ or vars(obj))
         held = () if is_plain or not is_own(str(obj.__module__)) else edges.attribute_edges(obj)
         return (edge for edge in held if not edge.is_shared)
-    if edges.is_inert(cls) or _is_seeded_elsewhere(cls) or _is_cache(obj):
+    if edges.is_inert(cls) or _is_seeded_elsewhere(cast(Hashable, cls)) or _is_cache(obj):
         return ()
     if (size := records.size_of(obj)) is not None:
         is_data = size > records.SMALL or issubclass(cls, (set, frozenset))
