@@ -55,6 +55,12 @@ class SeedsItself(Model):
         torch.manual_seed(self.seed)
 
 
+class SeedsAndDraws(SeedsItself):
+    def on_fit_start(self):
+        super().on_fit_start()
+        torch.rand(3)
+
+
 def rounds(run):
     model = Model()
     return [run(model) for _ in range(3)]
@@ -80,6 +86,10 @@ def hook_seeds(run):
     return [run(SeedsItself(seed)) for seed in (5, 6, 5)]
 
 
+def hook_seeds_and_draws(run):
+    return [run(SeedsAndDraws(seed)) for seed in (5, 5, 6)]
+
+
 def with_tests_between(run):
     model, runs = Model(), []
     for _ in range(3):
@@ -95,6 +105,7 @@ PROGRAMS = {
     seeded_anew: "ABAB",
     torch_seeds: "ABAB",
     hook_seeds: "ABA",
+    hook_seeds_and_draws: "AAB",
     with_tests_between: "ABC",
 }
 
@@ -125,6 +136,30 @@ def test_logical_ranks_give_each_member_the_same_weights_on_any_number_of_device
         return [run.weights for run in played(ensemble, {"logical_ranks": 2, "exact_weights": True}, 2)]
 
     assert on_ranks(2, job) == [job()] * 2 and pattern(job()) == "ABC"
+
+
+@pytest.mark.parametrize("plugin", [False, True])
+def test_a_trainer_whose_epochs_are_reset_begins_a_new_run(plugin):
+    L.seed_everything(1)
+    host, model, orders = trainer(plugin, max_epochs=1), Model(), []
+    for _ in range(3):
+        model.seen = []
+        host.fit(model, loader()())
+        orders.append(Run.of(model).indices())
+        host.fit_loop.epoch_progress.reset()
+    assert pattern(orders) == "ABC"
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_programs_own_draws_go_on_between_fits(ranks):
+    def job():
+        L.seed_everything(1)
+        return [
+            (again(plugin={"logical_ranks": 2}), (random.random(), np.random.rand()))[1] for _ in range(3)
+        ]
+
+    draws, *others = on_ranks(ranks, job)
+    assert [pattern(kind) for kind in zip(*draws, strict=True)] == ["ABC"] * 2 and others in ([], [draws])
 
 
 class Reports(Model):

@@ -11,9 +11,11 @@ In its place a run leaves two marks, neither of which changes a draw:
 """
 
 import os
+import random
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from lightning.fabric.utilities.seed import reset_seed
 
@@ -50,13 +52,20 @@ class Start:
     seed: int  # the last that torch was given
     is_first: bool  # no fit has run since `seed_everything`
     first_number: int | None  # otherwise, the number of the first that has
+    others: tuple[Any, Any]  # the states of Python's and NumPy's generators
 
     latest_first_number: ClassVar[int | None] = None  # the same, as the process remembers it
 
     @classmethod
     def now(cls) -> "Start":
         is_first = len(os.environ.get(_VARIABLE, "")) < 2
-        return cls(current_state(), torch.initial_seed(), is_first, cls.latest_first_number)
+        others = random.getstate(), np.random.get_state(legacy=False)
+        return cls(current_state(), torch.initial_seed(), is_first, cls.latest_first_number, others)
+
+    def put_back(self) -> None:
+        set_state(self.state)
+        random.setstate(self.others[0])
+        np.random.set_state(self.others[1])
 
 
 def before_launch(logical_ranks: int | None) -> Start:

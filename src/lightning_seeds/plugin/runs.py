@@ -33,6 +33,8 @@ class Run:
     hook may still change it, and `changed` is then called.
     """
 
+    _after_seeding_hooks = b""  # torch's state after the latest start hooks that gave it a seed
+
     def __init__(
         self, trainer: Trainer, settings: Settings, earlier: "Run | None", changed: Callable[[], None]
     ) -> None:
@@ -47,7 +49,7 @@ class Run:
         self._start = ranks.gather(trainer, self._own_start)[0]
         self.number = marks.number_of(self._start.state)
         self._is_ours = options is not None and options.seed is None and RUN not in options.streams
-        self._goes_on = self._is_fit and bool(trainer.current_epoch or trainer.global_step)
+        self._goes_on = self._is_fit and trainer.current_epoch > 0
         self._of_latest_fit: int | None = earlier._of_latest_fit if earlier else None
         if self._is_ours and self._is_fit:
             self._use(self._of_latest_fit if self._goes_on else self._of_new_fit())
@@ -80,7 +82,9 @@ class Run:
         before, reset_to = self._own_start, self._reset_to
         was = (before.seed, before.state) if reset_to is None else (reset_to, marks.state_after(reset_to))
         seed, state = torch.initial_seed(), marks.current_state()
-        is_seeded = seed != was[0] or (state != was[1] and state == marks.state_after(seed))
+        as_seeded = marks.state_after(seed), Run._after_seeding_hooks  # they may draw after their seed
+        if is_seeded := seed != was[0] or (state != was[1] and state in as_seeded):
+            Run._after_seeding_hooks = state
         if (given := ranks.gather(self._trainer, seed if is_seeded else None)[0]) is not None:
             self.number = marks.number_of(marks.state_after(given))
             if self._is_ours:
@@ -101,7 +105,7 @@ class Run:
         _FITTING.pop(id(self), None)
         start, options = self._start, self._options
         if torch.initial_seed() == self._reset_to:
-            marks.set_state(start.state)  # or the next model would get the first one's weights
+            start.put_back()  # or the next model would get the first one's weights
         is_counted = has_run and self._is_fit and options is not None and options.seed is None
         # A process that begins by resuming a later run must go on to the same runs as the one that saved it.
         mark = self._settings.streams.get(RUN, 0) if is_counted and start.is_first else self.number
