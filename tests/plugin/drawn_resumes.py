@@ -5,21 +5,26 @@
 
 import collections
 import contextlib
+import dataclasses
+import datetime
 import logging
 import os
 import random
+import signal
 import sys
 import tempfile
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import lightning.pytorch as L
 import torch
 from lightning.pytorch import callbacks as stock
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from tests.data import Draws, Mosaic, StatefulStream, Stream
-from tests.kit import Counting, leaves, seed_warnings, trainer
+from tests.kit import Counting, leaves, on_ranks, rank, seed_warnings, trainer
 
 HOOKS = [
     *(
@@ -32,6 +37,9 @@ HOOKS = [
     ),
     *("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"),
 ]
+SAFE_HOOKS = ["on_train_batch_end", "on_validation_end", "on_train_epoch_end"]
+# The ways to a checkpoint that must resume exactly. With "checkpoint", a subclass of `Checkpoint` saves.
+SAFE = ["checkpoint", "every n steps", "by time", "requeue", "sigterm", "max_steps", "should_stop"]
 PLATEAUS = {"val": "epoch", "loss_step": "step", "loss_epoch": "epoch"}
 
 
@@ -138,6 +146,7 @@ class Case:
     stop: str  # a hook, or another way to come by a checkpoint
     raises: bool
     options: dict = field(default_factory=dict)
+    ranks: int = 1
 
 
 CALLBACKS = {
@@ -184,6 +193,8 @@ def _fits_together(case):
             and (case.schedule in PLATEAUS or "val_check_interval" in options)
         )
         or ({"lr finder", "size finder"} <= names)
+        or (case.ranks > 1 and (case.stop not in SAFE or names & {"lr finder", "size finder", "finetuning"}))
+        or (case.ranks > 1 and not is_sized)
         or (case.step.startswith("reads") and not is_sized)
         or (case.step == "reads two" and "max_steps" in options and (accumulates or "accumulation" in names))
     )
@@ -217,9 +228,10 @@ def draw(seed):
             rng.random() < 0.5,
             rng.random() < 0.3,
             rng.sample(sorted(CALLBACKS), rng.randint(0, 3)),
-            rng.choice(HOOKS + ["on_train_batch_end", "signal", "max_steps", "should_stop"] * 2),
+            rng.choice([*HOOKS, "any call", *SAFE * 4]),
             rng.random() < 0.2,
             options,
+            rng.choice([1] * 9 + [2]),
         )
         if case.step == "manual":
             options.pop("gradient_clip_val", None)
@@ -254,8 +266,17 @@ class Saver(L.Callback):
         host.save_checkpoint("stop.ckpt")
 
 
-class Signal(Saver):
-    """Saves between any two of the calls that Lightning's loops make, as a requeue signal's handler does."""
+class SafeSaver(Saver, stock.Checkpoint):
+    def __init__(self, case):
+        super().__init__(dataclasses.replace(case, stop=random.Random(case.seed).choice(SAFE_HOOKS)))
+
+    def hear(self, host, module, *args):
+        if not host.fit_loop._should_accumulate():
+            super().hear(host, module)
+
+
+class AnyCall(Saver):
+    """Saves between any two of the calls that Lightning's loops make, as a handler of the user's may."""
 
     CALLERS = ("_loop.py", "automatic.py", "manual.py", f"trainer{os.sep}call.py", "drawn_resumes.py")
 
@@ -269,6 +290,42 @@ class Signal(Saver):
 
     def on_train_end(self, host, module):
         sys.setprofile(None)
+
+
+class Signaller(AnyCall):
+    """On the last rank, raises a real signal at call number `raise_at`."""
+
+    def hear(self, host, module, *args):
+        self.calls += 1
+        if self.calls == self.raise_at and rank() == self.case.ranks - 1:
+            signal.raise_signal(signal.SIGUSR1 if self.case.stop == "requeue" else signal.SIGTERM)
+            time.sleep(0.3 * (self.case.ranks > 1))  # these steps are quicker than the other rank can hear
+
+
+class Requeueing(SLURMEnvironment):
+    """Only SLURM's signal handler. The ranks are those of `on_ranks`."""
+
+    main_address = "127.0.0.1"
+
+    def world_size(self):
+        return int(os.environ.get("TEST_RANKS", 1))
+
+    def global_rank(self):
+        return int(os.environ.get("LOCAL_RANK", 0))
+
+    local_rank = global_rank
+
+    def node_rank(self):
+        return 0
+
+
+def under_slurm():
+    """Trainer options. A script that counts its calls in the file `requeued` stands in for `scontrol`."""
+    Path(f"bin{rank()}").mkdir(exist_ok=True)
+    (script := Path(f"bin{rank()}/scontrol").absolute()).write_text("#!/bin/sh\necho $@ >> requeued\n")
+    script.chmod(0o755)
+    os.environ.update(PATH=f"{script.parent}:{os.environ['PATH']}", SLURM_JOB_ID="1")
+    return {"plugins": [Requeueing()], "default_root_dir": "job"}
 
 
 class Stopper(L.Callback):
@@ -299,9 +356,11 @@ def _ending(model):
     host = model.trainer
     kept = [c for c in host.callbacks if isinstance(c, (Counting, stock.EarlyStopping))]
     states = [{key: value for key, value in c.state_dict().items() if "reason" not in key} for c in kept]
+    # DDP overwrites the buffers of the other ranks with the first one's, before they are used.
+    tensors = dict(model.named_parameters()) if rank() else model.state_dict()
     return {
         "weights": {
-            name: (value + 0).numpy().tobytes() for name, value in model.state_dict().items()
+            name: (value.detach() + 0).numpy().tobytes() for name, value in tensors.items()
         },  # no -0.0
         "steps": (host.global_step, host.fit_loop.epoch_loop._batches_that_stepped, host.current_epoch),
         "rates": [group["lr"] for group in host.optimizers[0].param_groups],
@@ -316,56 +375,81 @@ def differences(whole, resumed):
     )
 
 
+def _pick(pattern, rng):
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+    paths = sorted(Path().glob(pattern))
+    return rng.choice(paths) if paths else None
+
+
+def _by_lightning(case, saver):
+    """Has `ModelCheckpoint` or a signal save. Returns a checkpoint, unless the run has ended before any."""
+    if case.stop in ("every n steps", "by time"):
+        clock = {"train_time_interval": datetime.timedelta(microseconds=1)}
+        when = clock if case.stop == "by time" else {"every_n_train_steps": saver.rng.randint(1, 3)}
+        fit(case, last=[stock.ModelCheckpoint("job", save_top_k=-1, **when)])
+        return _pick("job/*.ckpt", saver.rng)
+    signaller = Signaller(case)
+    signaller.raise_at = saver.rng.randint(1, saver.calls)
+    with contextlib.suppress(SystemExit):
+        if case.stop == "requeue":
+            fit(case, signaller, **under_slurm())
+        else:
+            fit(case, signaller, [stock.OnExceptionCheckpoint("job")])
+    sys.setprofile(None)
+    return _pick("job/*.ckpt", saver.rng)
+
+
 def _stop(case):
-    """The run that never stopped, and how many steps had run at the checkpoint that is now on disk."""
-    saver = (Signal if case.stop == "signal" else Saver)(case)
+    """The run that never stopped, a checkpoint, and how many steps had run at that, if it is known."""
+    kinds = {"checkpoint": SafeSaver, "any call": AnyCall, "requeue": Signaller, "sigterm": Signaller}
+    saver = kinds.get(case.stop, Saver)(case)
     try:
         whole = fit(case, saver)
     finally:
         sys.setprofile(None)
-    if case.stop in ("max_steps", "should_stop") or saver.done is None:
+    if case.ranks > 1:  # rank 0 makes more calls
+        saver.calls = whole.trainer.strategy.broadcast(saver.calls, src=case.ranks - 1)
+    if case.stop in SAFE[1:5] and (path := _by_lightning(case, saver)):
+        return whole, path, len(whole.rows)
+    if saver.done is None:
         case.stop = "max_steps" if case.stop == "max_steps" else "should_stop"
         step = saver.rng.randint(1, max(1, whole.global_step - 1))
         limit = {"max_steps": step} if case.stop == "max_steps" else {}
-        at_end = stock.LambdaCallback(on_train_end=saver.save)
-        fit(case, None if limit else Stopper(step), [at_end], **limit)
-    elif case.raises and case.stop != "signal":
+        stopped = fit(case, None if limit else Stopper(step), **limit)
+        saver.save(stopped.trainer, stopped)
+    elif case.raises and case.stop in HOOKS:
         raiser = Saver(case)
         raiser.raise_at = saver.rng.randint(1, saver.calls)
         on_error = stock.LambdaCallback(on_exception=lambda host, module, error: saver.save(host, module))
         with contextlib.suppress(Interruption):
             fit(case, raiser, [on_error])
-    return whole, saver.done
+    return whole, "stop.ckpt", saver.done
 
 
 def _may_warn(case):
-    """Whether the case has something that a resume cannot vouch for."""
-    is_stop = case.stop in ("max_steps", "should_stop", "on_train_end")
-    is_in_manual_step = case.step == "manual" and case.stop in HOOKS[-4:]
+    """Away from a safe point, or with data that remembers, a resume may warn in place of being exact."""
     accumulates = "accumulate_grad_batches" in case.options or "accumulation" in case.callbacks
-    is_rerun = accumulates or case.stop in HOOKS[-4:]
-    return bool(
-        is_stop
-        or is_in_manual_step
-        or case.stop == "signal"
-        or "mosaic" in case.loaders
-        or (is_rerun and (case.has_teacher or "counting" in case.callbacks))
-        or (accumulates and case.step == "reads two")
-    )
+    return case.stop not in SAFE or "mosaic" in case.loaders or (accumulates and case.step == "reads two")
 
 
-def verdict(seed):
-    """ "exact", "warned", or what is wrong."""
-    case = draw(seed)
+def _verdict(case):
     with seed_warnings() as said:
-        whole, done = _stop(case)
-        resumed = fit(case, ckpt="stop.ckpt")
+        whole, path, done = _stop(case)
+        resumed = fit(case, ckpt=path)
     wrong = differences(whole, resumed) + ["rows"] * (len(resumed.rows) < len(whole.rows) - done)
     if said and not _may_warn(case):
         return f"warned without cause: {said[0]} {case}"
     if wrong and not said:
         return f"other {' and '.join(wrong)} in silence: {case}"
     return "warned" if wrong else "exact, and warned" if said else "exact"
+
+
+def verdict(seed):
+    """ "exact", "warned", or what is wrong. Only the first rank hears warnings, so the others follow it."""
+    case = draw(seed)
+    first, *others = on_ranks(case.ranks, lambda: _verdict(case), timeout=60)
+    return next((other for other in others if other != first == "exact"), first)
 
 
 if __name__ == "__main__":
@@ -380,7 +464,8 @@ if __name__ == "__main__":
             except Exception as error:
                 result = f"raised {error!r}: {draw(number)}"
             os.chdir(home)
-        counts[result.partition(":")[0]] += 1
+        kind = "may warn" if _may_warn(draw(number)) else "safe"
+        counts[f"{kind}, {result.partition(':')[0][:40]}"] += 1
         if ":" in result:
             print(result, flush=True)
     print(dict(counts))

@@ -53,7 +53,7 @@ def test_the_mixin_alone_follows_the_epoch_and_warns_within_one():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda s: s.update(version=2), "newer lightning-seeds"),
+        (lambda s: s.update(version=3), "newer lightning-seeds"),
         (lambda s: s.update(stream_version=2), "newer lightning-seeds"),
         (lambda s: s.pop("epoch"), "damaged: 'epoch' is missing"),
         (lambda s: s.update(batches=-1), "damaged: 'batches' is -1"),

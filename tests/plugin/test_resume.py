@@ -258,16 +258,6 @@ def test_what_an_epoch_start_hook_changed_is_not_changed_twice():
     assert failures_from_every_checkpoint(pattern="*_end.ckpt", model=Annealing) == [[]]
 
 
-def test_an_epoch_end_hook_that_needs_a_step_gets_an_explanation():
-    class Stacking(Model):
-        def on_train_epoch_end(self):
-            assert self.seen
-
-    fit(model=Stacking, callbacks=[SaveEverywhere()])
-    with pytest.warns(SeedWarning, match="after no step"), pytest.raises(AssertionError):
-        fit(model=Stacking, ckpt="all/03-batch_end.ckpt")
-
-
 def test_what_an_epoch_start_hook_sets_is_set_again():
     def run(*callbacks, **options):
         return fit(loader(16), callbacks=[GradientAccumulationScheduler({1: 2}), *callbacks], **options)

@@ -14,14 +14,14 @@ import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_seeds import SeedWarning
-from tests.kit import Counting, Model, assert_continues, fit, loader, on_ranks
+from tests.kit import Counting, Model, assert_continues, fit, loader, on_ranks, seed_warnings
 from tests.plugin import drawn_resumes as drawn
 from tests.plugin.test_resume import VAL, SaveEverywhere
 
 PLAIN = drawn.Case(1, ["shuffled"], 9, 3, 0, "plain", None, True, False, [], "", False, {"max_epochs": 3})
 
 
-class SaveAt(L.Callback):
+class SaveByHand(L.Callback):
     def __init__(self, hooks):
         self.paths = []
         for hook in hooks:
@@ -30,6 +30,10 @@ class SaveAt(L.Callback):
     def save(self, host, hook):
         self.paths.append(f"all/{len(self.paths):03}-{hook}.ckpt")
         host.save_checkpoint(self.paths[-1])
+
+
+class SaveAt(SaveByHand, L.callbacks.Checkpoint):
+    pass
 
 
 def inexact_resumes(hooks, options=(), **changes):
@@ -41,13 +45,29 @@ def inexact_resumes(hooks, options=(), **changes):
     return {path: what for path, what in found.items() if what}
 
 
+def silent_differences(hooks, options=(), **changes):
+    """As `inexact_resumes`, for saves by hand, where a resume that warns may differ."""
+    case = dataclasses.replace(PLAIN, options={**PLAIN.options, **dict(options)}, **changes)
+    with seed_warnings():
+        whole = drawn.fit(case, saver := SaveByHand(hooks))
+    assert saver.paths
+    found = {}
+    for path in saver.paths:
+        with seed_warnings() as said:
+            what = drawn.differences(whole, drawn.fit(case, ckpt=path))
+        if what and not said:
+            found[path] = what
+    return found
+
+
 ENDS = ["on_train_epoch_start", "on_train_batch_end", "on_validation_end", "on_train_epoch_end"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["loss_step", "loss_epoch", "val"])
 def test_a_checkpoint_from_any_hook_with_a_scheduler_that_monitors(schedule):
-    assert inexact_resumes(drawn.HOOKS, {"max_epochs": 2}, schedule=schedule, size=6) == {}
+    assert inexact_resumes(ENDS, {"max_epochs": 2}, schedule=schedule, size=6) == {}
+    assert silent_differences(drawn.HOOKS, {"max_epochs": 2}, schedule=schedule, size=6) == {}
 
 
 @pytest.mark.slow
@@ -64,19 +84,22 @@ def test_a_scheduler_that_the_module_steps_itself():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1], ids=["saver first", "saver last"])
-def test_a_callback_hears_each_hook_once(seed):
-    hooks = [hook for hook in drawn.HOOKS if hook not in ("on_before_zero_grad", "on_before_backward")]
-    assert inexact_resumes(hooks, {"max_epochs": 2}, seed=seed, size=6, callbacks=["counting"]) == {}
+def test_a_callback_hears_each_hook_once_or_the_resume_warns(seed):
+    case = {"options": {"max_epochs": 2}, "seed": seed, "size": 6, "callbacks": ["counting"]}
+    assert inexact_resumes(ENDS, **case) == {}
+    assert silent_differences(drawn.HOOKS, **case) == {}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1], ids=["saver first", "saver last"])
+@pytest.mark.parametrize("compare", [inexact_resumes, silent_differences], ids=["safe points", "by hand"])
 @pytest.mark.parametrize("name", sorted(drawn.CALLBACKS.keys() - {"counting"}))
-def test_lightnings_own_callbacks(name, seed):
-    hooks = [*ENDS, "on_validation_batch_end"] if name == "ema" else ENDS[1:2] if "finder" in name else ENDS
-    if name == "finetuning" and seed == 0 and L.__version__.startswith("2.4"):
+def test_lightnings_own_callbacks(name, compare):
+    hooks = ENDS[1:2] if "finder" in name else ENDS
+    if compare is silent_differences and name == "ema":
+        hooks = [*ENDS, "on_validation_batch_end"]
+    if compare is silent_differences and name == "finetuning" and L.__version__.startswith("2.4"):
         hooks = ENDS[1:]  # it cannot load the state that it has before its first `on_train_epoch_start`
-    assert inexact_resumes(hooks, seed=seed, size=6, callbacks=[name], options={"max_epochs": 4}) == {}
+    assert compare(hooks, seed=0, size=6, callbacks=[name], options={"max_epochs": 4}) == {}
 
 
 def test_a_validation_inside_an_accumulation_counts_once():
@@ -100,11 +123,11 @@ def test_batches_that_run_again_warn_if_they_read_what_they_change():
         fit(model=Annealing, accumulate_grad_batches=2, ckpt="all/01-batch_end.ckpt")
 
 
-def test_the_modules_batch_end_that_follows_a_checkpoint_is_finished():
+def test_a_checkpoint_callback_saves_after_the_modules_batch_end():
     assert inexact_resumes(["on_train_batch_end"], has_teacher=True) == {}
 
 
-def test_a_batch_end_gets_its_batch_and_outputs_and_one_that_only_looks_is_not_called():
+def test_a_save_by_hand_is_exact_unless_the_rest_of_its_hook_changes_the_run():
     class Centering(Model):
         def __init__(self):
             super().__init__()
@@ -112,15 +135,21 @@ def test_a_batch_end_gets_its_batch_and_outputs_and_one_that_only_looks_is_not_c
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
             self.center += outputs["loss"] + batch.sum() + batch_idx
-            self.hooks.append(self.center.item())
 
     class Looking(Model):
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            self.hooks.append(batch_idx)
+            self.log("sum", outputs["loss"] + batch.sum())
+            self.outputs = [*getattr(self, "outputs", ()), outputs["loss"]]
 
-    for model, calls in ((Centering, 2), (Looking, 1)):
-        whole = fit(model=model, callbacks=[SaveEverywhere()]).hooks
-        assert fit(model=model, ckpt="all/05-batch_end.ckpt").hooks[1:] == whole[-calls - 1 :]
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["name"] = "looking"
+
+    path = "all/001-on_train_batch_end.ckpt"
+    whole = fit(model=Looking, callbacks=[SaveByHand(["on_train_batch_end"])])
+    assert_continues(whole, fit(model=Looking, ckpt=path), 2)
+    for options in ({"callbacks": [SaveByHand(["on_train_batch_end"])]}, {"ckpt": path}):
+        with pytest.warns(SeedWarning, match="the rest changes the buffer center.*save with ModelCheckpoint"):
+            fit(model=Centering, **options)
 
 
 class Shadowed(Model):
@@ -153,15 +182,20 @@ def test_state_that_the_module_saves_by_hand_also_in_a_resume_of_a_resume():
         assert_continues(whole, fit(model=Shadowed, **options), done)
 
 
-def test_a_batch_end_that_lacks_what_its_step_left_warns():
+def test_a_batch_end_that_needs_what_its_step_left_warns_only_of_a_save_by_hand():
     class Queueing(Shadowed):
         def on_train_batch_end(self, *args):
             if self.seen:
                 super().on_train_batch_end(*args)
 
-    fit(model=Queueing, callbacks=[SaveEverywhere()])
-    with pytest.warns(SeedWarning, match="changed nothing"):
-        fit(model=Queueing, ckpt="all/02-batch_end.ckpt")
+    whole = fit(model=Queueing, callbacks=[SaveEverywhere()])
+    assert_continues(whole, fit(model=Queueing, ckpt="all/02-batch_end.ckpt"), 2)
+    for options in (
+        {"callbacks": [SaveByHand(["on_train_batch_end"])]},
+        {"ckpt": "all/001-on_train_batch_end.ckpt"},
+    ):
+        with pytest.warns(SeedWarning, match="in the middle of on_train_batch_end"):
+            fit(model=Queueing, **options)
 
 
 def test_a_run_that_saves_nothing_never_asks_for_a_state():
@@ -187,9 +221,9 @@ def test_a_hook_that_cannot_be_finished_warns():
         def on_train_epoch_end(self):
             self.hooks.append(1 / len(self.seen))
 
-    whole = fit(model=Averaging, callbacks=[SaveAt(["on_train_epoch_end"])])
+    whole = fit(model=Averaging, callbacks=[SaveEverywhere()])
     with pytest.warns(SeedWarning, match="LightningModule.on_train_epoch_end.*ZeroDivisionError"):
-        assert fit(model=Averaging, ckpt="all/000-on_train_epoch_end.ckpt").weights == whole.weights
+        assert fit(model=Averaging, ckpt="all/03-batch_end.ckpt").weights == whole.weights
 
 
 def test_what_a_start_hook_derives_from_a_saved_count_is_right():
@@ -213,7 +247,7 @@ def test_what_a_start_hook_derives_from_a_saved_count_is_right():
     assert_continues(whole, fit(model=Warming, max_epochs=3, ckpt="all/04-batch_end.ckpt"), 4)
 
 
-def test_a_monitored_metric_object_is_warned_about():
+def test_a_monitored_metric_object_goes_on():
     class Averaging(Model):
         def __init__(self):
             super().__init__()
@@ -229,8 +263,7 @@ def test_a_monitored_metric_object_is_warned_about():
 
     whole = run(SaveEverywhere())
     for done in (2, 3):
-        with pytest.warns(SeedWarning, match="average over the training epoch"):
-            assert_continues(whole, run(ckpt=f"all/0{done}-batch_end.ckpt"), done)
+        assert_continues(whole, run(ckpt=f"all/0{done}-batch_end.ckpt"), done)
 
 
 @pytest.mark.parametrize("step", ["reads one", "reads two"])
@@ -313,22 +346,22 @@ def test_early_stopping_that_only_a_stop_has_set_off_does_not_end_the_run():
     assert_continues(whole, run(ckpt="all/000-on_train_end.ckpt"), 4)
 
 
-def test_the_hooks_of_a_stop_leave_no_mark_on_a_callback_and_warn_for_weights():
+def test_the_hooks_of_a_stop_leave_no_mark_on_a_callback_or_the_weights():
     class Shrinking(L.Callback):
         def on_train_epoch_end(self, host, module):
             module.layer.weight.data /= 2
 
     def counts(*more, **options):
         saver = ModelCheckpoint("saved", "end", save_on_train_epoch_end=True, enable_version_counter=False)
-        fit(val=VAL, callbacks=[counting := Counting(), saver, *more], **options)
-        return counting.counts
+        run = fit(val=VAL, callbacks=[counting := Counting(), saver, *more], **options)
+        return counting.counts, run.weights
 
     whole = counts()
     counts(drawn.Stopper(2))
     assert counts(ckpt="saved/end.ckpt") == whole
+    whole = counts(Shrinking())
     counts(Shrinking(), max_steps=2)
-    with pytest.warns(SeedWarning, match="for a stop had changed weights"):
-        counts(Shrinking(), ckpt="saved/end.ckpt")
+    assert counts(Shrinking(), ckpt="saved/end.ckpt") == whole
 
 
 @pytest.mark.parametrize("how", ["interrupt", "signal"])
@@ -351,18 +384,21 @@ def test_a_sudden_checkpoint_after_the_optimizer_step_warns(how, where):
 
     class Striking(Counting):
         def on_train_batch_end(self, host, *args):
-            self.count("batch_end", host)
             strike(host)
+            self.count("batch_end", host)
+
+    class Calm(Counting):
+        state_key = Striking().state_key
 
     handler = signal.getsignal(signal.SIGINT)
     callbacks = [Striking()] * (where == "callback") + [OnExceptionCheckpoint(".", "cut")] * (
         how == "interrupt"
     )
-    with contextlib.suppress(SystemExit, NameError):  # Lightning 2.4 calls `exit`
-        fit(model=lambda: Struck("step"), callbacks=callbacks)
-    signal.signal(signal.SIGINT, handler)
     with pytest.warns(SeedWarning, match="its schedulers" if where == "scheduler" else "in the middle of"):
-        fit(model=lambda: Model("step"), ckpt="cut.ckpt")
+        with contextlib.suppress(SystemExit, NameError):  # Lightning 2.4 calls `exit`
+            fit(model=lambda: Struck("step"), callbacks=callbacks)
+        signal.signal(signal.SIGINT, handler)
+        fit(model=lambda: Model("step"), callbacks=[Calm()], ckpt="cut.ckpt")
 
 
 def test_the_restarting_flags_and_the_counters_are_stocks():

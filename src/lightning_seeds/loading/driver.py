@@ -15,6 +15,7 @@ from lightning_seeds.loading.devices import Devices
 from lightning_seeds.loading.epoch import Epoch, place_after
 from lightning_seeds.loading.iterable.reader import IterableReader
 from lightning_seeds.loading.loader_id import LoaderId
+from lightning_seeds.loading.own_state import has_own_state
 from lightning_seeds.loading.passes import Failed, Pass
 from lightning_seeds.loading.readers import MapReader, Reader
 from lightning_seeds.loading.self_resume import SavedPass
@@ -255,6 +256,17 @@ class LoaderDriver:
     def layout_changes(self, saved: LoaderState, *, is_traded: bool = False) -> Iterator[str]:
         return compatibility.layout_changes(saved, self.reader, is_traded=is_traded)
 
+    def continues(self, saved: LoaderState) -> bool:
+        """Whether this is the loader of a state from within an epoch, as far as its last batch shows."""
+        if any(self.data_changes(saved)) or any(self.layout_changes(saved)):
+            return False
+        observed, doubts = self.reader.observed, list[str]()
+        if witness := saved.cursor_of(self.loader_id.rank).witness:
+            observed.doubt, outer = doubts.append, observed.doubt
+            continuation.read_again(saved, witness, self.reader, may_be_changed=False)
+            observed.doubt = outer
+        return not doubts
+
     def verify_between_epochs(self, saved: LoaderState, *, may_be_changed: bool) -> None:
         """For a state with no pass under way. See `continuation.read_again`."""
         cursor, order = saved.cursor_of(self.loader_id.rank), self.reader.order
@@ -268,6 +280,9 @@ class LoaderDriver:
             # A sampler's set_epoch may tell the dataset, and what workers remember may end with them.
             may_be_changed |= not (order.runner.is_stock and self.reader.outlives_pass)
             continuation.read_again(saved, cursor.witness, self.reader, may_be_changed=may_be_changed)
+        is_unknown = not (isinstance(self.original, DataLoader) or adapter_for(type(self.original)))
+        if self.reader.is_opaque and is_unknown and not cursor.tail and not has_own_state(self.original):
+            continuation.start_twice(self.reader)
 
     def expect(
         self, saved: LoaderState, epoch: int, done: int, consumed: Iterable[int], *, cycles: bool

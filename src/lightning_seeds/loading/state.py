@@ -14,7 +14,7 @@ from lightning_seeds.keys.tree import STREAM_VERSION
 from lightning_seeds.loading import stored
 from lightning_seeds.loading.stored import optional, stored_as
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,4 @@
-"""The plain attributes of the module, the DataModule and the callbacks, read without running their code.
-
-A `state_dict` may wait for the other ranks, or fail before some hook has run, so only a resume calls those.
-"""
+"""The plain attributes of the module, the DataModule and the callbacks, read without running their code."""
 
 import collections
 import enum
@@ -15,12 +12,12 @@ from lightning.pytorch import Trainer
 from lightning_seeds.generators.edges import instance_dict, is_inert
 from lightning_seeds.generators.registry import adapter_for
 from lightning_seeds.loading import stored
-from lightning_seeds.plugin.listeners import has_code
+from lightning_seeds.plugin.listeners import MODULE, has_code, named
 from lightning_seeds.plugin.loops.callbacks import is_a, is_onlooker
-from lightning_seeds.plugin.loops.moments import MODULE, listeners
 from lightning_seeds.plugin.loops.trainer import datamodule_of
 
 DATAMODULE = "DataModule"
+SAVING_HOOKS = ("state_dict", "on_save_checkpoint")
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
 _SMALL = 64  # items of a container that is one value
 _MOST = 2048  # items of a container that are looked at
@@ -41,18 +38,12 @@ class Slot(NamedTuple):
 
 def owners(trainer: Trainer) -> dict[str, Any]:
     """The module, the DataModule, and the callbacks that take part in the run."""
-    named = {**listeners(trainer), DATAMODULE: datamodule_of(trainer)}
+    everyone = {**named(trainer), DATAMODULE: datamodule_of(trainer)}
     return {
         name: owner
-        for name, owner in named.items()
+        for name, owner in everyone.items()
         if not (owner is None or is_onlooker(trainer, owner) or is_a(trainer, owner, "Checkpoint"))
     }
-
-
-def saves_own_state(trainer: Trainer, owner: Any) -> bool:
-    """Whether it puts more into a checkpoint than weights and buffers."""
-    own = "get_extra_state" if owner is trainer.lightning_module else "state_dict"
-    return has_code(trainer, owner, own) or has_code(trainer, owner, "on_save_checkpoint")
 
 
 def is_small(value: Any) -> bool:
@@ -88,21 +79,34 @@ def slots_in(holder: Any, path: str, depth: int) -> Iterator[tuple[str, Slot]]:
             yield from slots_in(instance_dict(value) or {}, name, depth - 1)
 
 
-def slots(trainer: Trainer, *, savers_only: bool = False) -> dict[str, Slot]:
+def _parts(name: str, owner: Any) -> Iterator[tuple[str, Any]]:
+    return owner.named_modules(prefix=MODULE) if name == MODULE else iter([(name, owner)])
+
+
+def slots(trainer: Trainer, *, with_hooks: tuple[str, ...]) -> dict[str, Slot]:
+    """All that a checkpoint may hold of the owners that have code in one of these hooks."""
+    return {
+        path: slot
+        for name, owner in owners(trainer).items()
+        # Each module has a `state_dict`, which holds no plain attribute.
+        if any(
+            has_code(trainer, owner, hook) for hook in with_hooks if (name, hook) != (MODULE, "state_dict")
+        )
+        for place, part in _parts(name, owner)
+        for path, slot in slots_in(vars(part), place, 4)
+    }
+
+
+def _number_slots(trainer: Trainer) -> dict[str, Slot]:
     """The numbers of all owners and submodules, and more of those that may save more."""
-    found: dict[str, Slot] = {}
-    for name, owner in owners(trainer).items():
-        is_saver = saves_own_state(trainer, owner)
-        if savers_only and not is_saver:
-            continue
-        parts = owner.named_modules(prefix=MODULE) if name == MODULE else [(name, owner)]
-        for path, part in parts:
-            found.update(slots_in(vars(part), path, 4 * is_saver))
-    return found
+    parts = (part for name, owner in owners(trainer).items() for part in _parts(name, owner))
+    found = {path: slot for place, part in parts for path, slot in slots_in(vars(part), place, 0)}
+    return found | slots(trainer, with_hooks=SAVING_HOOKS)
 
 
 def numbers(trainer: Trainer) -> dict[str, int | float]:
-    return {path: value for path, slot in slots(trainer).items() if type(value := slot.get()) in (int, float)}
+    values = {path: slot.get() for path, slot in _number_slots(trainer).items()}
+    return {path: value for path, value in values.items() if type(value) in (int, float)}
 
 
 def changed_numbers(trainer: Trainer, before: Mapping[str, int | float]) -> dict[str, int | float]:
@@ -110,6 +114,6 @@ def changed_numbers(trainer: Trainer, before: Mapping[str, int | float]) -> dict
 
 
 def set_values(trainer: Trainer, values: Mapping[str, Any]) -> None:
-    for path, slot in slots(trainer).items() if values else ():
+    for path, slot in _number_slots(trainer).items() if values else ():
         if path in values:
             slot.set(values[path])

@@ -1,6 +1,6 @@
 """SeedCallback."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -13,18 +13,10 @@ from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.plugin.marks import Start, before_launch
 from lightning_seeds.plugin.options import HasOptions, Options
 from lightning_seeds.plugin.predictions import PredictionCount
-from lightning_seeds.plugin.run_state import STATE_KEY
+from lightning_seeds.plugin.resume.state import STATE_KEY
 from lightning_seeds.plugin.session import open_session, session_of
 
 _OF_A_RUN = ("log", "log_dict", "_start")  # the first two are Lightning's, and hold the whole module
-
-
-def _passing_on(hook: str) -> Callable[..., None]:
-    def method(self: Any, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        if trainer.state.fn == "fit" and (session := session_of(trainer)):
-            session.resumer.hear(hook)
-
-    return method
 
 
 class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
@@ -129,30 +121,16 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         open_session(trainer).await_start_hooks()
 
-    on_train_epoch_start = _passing_on("on_train_epoch_start")
-    on_train_epoch_end = _passing_on("on_train_epoch_end")
-    on_validation_start = _passing_on("on_validation_start")
-    on_validation_epoch_start = _passing_on("on_validation_epoch_start")
-    on_validation_batch_start = _passing_on("on_validation_batch_start")
-    on_validation_batch_end = _passing_on("on_validation_batch_end")
-    on_validation_epoch_end = _passing_on("on_validation_epoch_end")
-    on_validation_end = _passing_on("on_validation_end")
-
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # Not `state_dict`: the position belongs to the Trainer, and one callback may serve several.
         if session := session_of(trainer):
             checkpoint["callbacks"][STATE_KEY] = session.state()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn == "fit":
-            open_session(trainer).resume(checkpoint, strict=self.seed_options.strict_resume)
+        # Code may also restore a checkpoint outside a run, where there is nothing to resume.
+        if trainer.state.fn == "fit" and (session := session_of(trainer)) and session.is_open:
+            session.resume(checkpoint, strict=self.seed_options.strict_resume)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if (session := session_of(trainer)) is None:
-            return
-        session.close()  # Lightning skips its teardown if a later callback's hook raises
-        if trainer.state.fn == "fit" and session.resumer.ends_without_steps:
-            session.warn(
-                "The checkpoint was saved at its epoch's last batch, so on_train_epoch_end runs after no "
-                "step. If that caused this error, let the hook return when it has collected no outputs."
-            )
+        if session := session_of(trainer):
+            session.close()  # Lightning skips its teardown if a later callback's hook raises

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import sys
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
@@ -29,16 +29,18 @@ from lightning_seeds.plugin.loaders import Loaders
 from lightning_seeds.plugin.logical.evaluation import Evaluation
 from lightning_seeds.plugin.logical.layout import check_training
 from lightning_seeds.plugin.logical.turns import Turns
+from lightning_seeds.plugin.loops import signals
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.patches import LoopPatches
 from lightning_seeds.plugin.loops.trainer import datamodule_of, doubt_of_versions
 from lightning_seeds.plugin.loops.turns import heeding_sync_dist
-from lightning_seeds.plugin.mailbox import Mailbox
 from lightning_seeds.plugin.model import ModelStream
 from lightning_seeds.plugin.options import options_of
 from lightning_seeds.plugin.patches import Patch
-from lightning_seeds.plugin.resume import Resumer
-from lightning_seeds.plugin.run_state import STATE_KEY, RunState
+from lightning_seeds.plugin.resume.mailbox import Mailbox
+from lightning_seeds.plugin.resume.resumer import Resumer
+from lightning_seeds.plugin.resume.signals import Signals
+from lightning_seeds.plugin.resume.state import STATE_KEY, RunState
 from lightning_seeds.plugin.runs import Run
 from lightning_seeds.plugin.update import Update
 
@@ -82,6 +84,12 @@ class Session:
         self._mailbox = Mailbox(trainer)
         # A checkpoint saved after `test` still describes the last `fit`.
         self.resumer: Resumer = earlier.resumer if earlier and not self._is_fit else self._new_resumer()
+        self._module = trainer.lightning_module
+        is_same_model = earlier is not None and earlier._module is self._module
+        self._earlier_fit = earlier.resumer if earlier and is_same_model and self._is_fit else None
+        if earlier and earlier._signals:
+            earlier._signals.end_substitution()
+        self._signals: Signals | None = None
         self._fits = self._eval_steps = 0  # calls of `fit` that are running; steps of this evaluation
         self._is_trial = False
         self._announced = self._has_opened = self._epoch_is_new = self._model_has_drawn = False
@@ -93,13 +101,17 @@ class Session:
         if self._is_fit and self.options and layout.size > 1:
             update = Update(trainer, self._model_stream, self.warn)
             if layout.plays > 1 or layout.is_exact:
-                self.turns = Turns(trainer, layout, self._model_stream, self._changes_state, self.warn)
+                self.turns = Turns(trainer, layout, self._model_stream, self.warn)
         if earlier is None and (doubt := doubt_of_versions(trainer)):
             self.warn(doubt)
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(lambda: self._run.end(has_run=self._announced))
         self._cleanup.callback(self._loaders.end_run)
-        self._cleanup.callback(LoopPatches(self, update).undo)
+        self._patches = LoopPatches(self, update)
+        self._cleanup.callback(self._patches.undo)
+        if self._is_fit and self.options and signals.lead_to_checkpoint(trainer):
+            self._signals = Signals(trainer, f"{self._mailbox.name}/signals")
+            self._cleanup.callback(self._signals.close)
         self._cleanup.enter_context(running_job())
         if layout.is_exact and trainer.strategy.root_device.type == "cpu":
             # Launchers share the cores out among the ranks, and a kernel's bits depend on its threads.
@@ -134,12 +146,9 @@ class Session:
     def _model_stream(self) -> ModelStream:
         return cast(ModelStream, self._model)
 
-    def _changes_state(self, listener: str) -> bool:
-        return self.resumer.changes_state_at_batch_end(listener)
-
     def close(self) -> None:
         if self.is_open and self._is_fit:
-            self.resumer.close(sys.exc_info()[1] if self.trainer.interrupted else None)
+            self.resumer.close()
         if self.is_open and (model := vars(self).get("_model")):
             model.restore_modules()
         self.is_open = False
@@ -164,17 +173,17 @@ class Session:
         return self._guards.trained.state()
 
     def restore(self, run: Callable[[], None], path: object) -> None:
-        self.resumer.restored.watch(run, has_checkpoint=bool(path))
+        self.resumer.restored.watch(run) if path else run()
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
         """For a finder's short run, and for its return to where it began. The real run must see neither."""
-        outer = self.resumer, self._is_trial
-        self.resumer, self._is_trial = self._new_resumer(), True
+        outer = self.resumer, self._signals, self._is_trial
+        self.resumer, self._signals, self._is_trial = self._new_resumer(), None, True
         try:
             yield
         finally:
-            self.resumer, self._is_trial = outer
+            self.resumer, self._signals, self._is_trial = outer
 
     def resume(self, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
         if self._is_trial:
@@ -188,6 +197,7 @@ class Session:
                 "another order: an epoch that was under way repeats some samples and misses others, and a "
                 "random split may differ from the one that the weights were trained on."
             )
+        state.position.check_against(checkpoint)
         self.resumer.load(state, strict=strict)
         self.resumer.restored.note(checkpoint)
         self._loaders.resume(state.workers(), is_within_epoch=state.position.is_within_epoch)
@@ -265,6 +275,11 @@ class Session:
 
     def _fit(self, run: Callable[[], None]) -> None:
         check_training(self.trainer, self.layout, self.warn)  # configure_model may have added layers
+        if self.options and not self._is_trial:
+            self._patches.order_hooks()
+            earlier, self._earlier_fit = self._earlier_fit, None
+            if earlier and not self.trainer.ckpt_path:
+                self.resumer.go_on_after(earlier, self._training_drivers)
         self.resumer.enter(self._training_drivers)
         if not (self._announced or self._is_trial):
             for text in self._run.begin_fit():
@@ -322,6 +337,8 @@ class Session:
         checkpoint = run()
         if STATE_KEY not in checkpoint.get("callbacks", {}):
             checkpoint[_TRAINED] = self._trained()
+        else:
+            self.resumer.recorder.after_save()
         return checkpoint
 
     def open_epoch(self) -> None:
@@ -343,9 +360,15 @@ class Session:
             self._seeded(run, "train", self.trainer.current_epoch, "end")
 
         self.resumer.end_epoch(end)
+        self._at_safe_point()
 
     def end_run(self, run: Callable[[], None]) -> None:
-        self.resumer.end_run(run)
+        self.resumer.recorder.end_run(run)
+        self._at_safe_point()
+
+    def _at_safe_point(self) -> None:
+        if self._signals:
+            self._signals.at_safe_point()
 
     def train_step(self, run: Callable[[], None]) -> None:
         where = "train", self.trainer.current_epoch, "step"
@@ -354,13 +377,16 @@ class Session:
         if is_first:
             self._loaders.warn_of_unread()
         self._guards.after_batch(self._loaders.readers("train"), is_first=is_first)
+        if self._signals and self.resumer.recorder.tracker.is_after_optimizer_step:
+            self._at_safe_point()
 
     def _eval_epoch(self, stage: str) -> int:
         return self.settings.varied(stage, self.trainer.current_epoch)
 
     def evaluate(self, stage: str, run: Callable[[], Any]) -> Any:
         if self._is_fit and not self.trainer.sanity_checking:
-            return self.resumer.validate(functools.partial(self._evaluate, stage, run))
+            with self._signals.validation() if self._signals else contextlib.nullcontext():
+                return self.resumer.validate(functools.partial(self._evaluate, stage, run))
         self._heed_sync_dist()
         self._find_seeds_by_rank()
         return self._evaluate(stage, run)
@@ -405,8 +431,15 @@ class Session:
             check_openings(
                 self.trainer, self._loaders.readers(stage)[loader : loader + 1], self._eval_epoch(stage)
             )
+        self._in_validation(self._eval_steps)
+
+    def _in_validation(self, batches: float) -> None:
+        """The ranks cannot meet in a validation that some skip, or whose batches they make together."""
+        if self._signals and self._loops.evaluates_on_all_ranks and not self.dealt_streams("val"):
+            self._signals.in_validation(batches)
 
     def end_evaluation(self, stage: str, run: Callable[[], Any]) -> Any:
+        self._in_validation(math.inf)
         return self._seeded(run, stage, self.trainer.current_epoch + self.settings.predictions, "end")
 
     def predicted_indices(self, loader: Any) -> list[list[Any]] | None:

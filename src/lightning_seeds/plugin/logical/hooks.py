@@ -15,7 +15,6 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_seeds.plugin import listeners
-from lightning_seeds.plugin.loops import moments
 from lightning_seeds.plugin.loops.trainer import package_of
 from lightning_seeds.plugin.options import Onlooker
 from lightning_seeds.plugin.patches import unpatched
@@ -66,10 +65,10 @@ def batch_readers(trainer: Trainer) -> dict[str, Any]:
     """The listeners, by name, that are to get `END` for each logical rank."""
     return {
         name: listener
-        for name, listener in moments.listeners(trainer).items()
+        for name, listener in listeners.named(trainer).items()
         if not isinstance(listener, Onlooker)
         if any(
-            not _is_lightnings(trainer, body) and _reads_batch(body, is_module=name == moments.MODULE)
+            not _is_lightnings(trainer, body) and _reads_batch(body, is_module=name == listeners.MODULE)
             for body in _bodies(listener)
         )
     }
@@ -79,7 +78,7 @@ def further_starts(trainer: Trainer) -> Callable[[], contextlib.AbstractContextM
     """Makes a context for `START` in a further turn. Lightning's own callbacks only log and count there."""
     muted = [
         (listener, listeners.mute)
-        for listener in moments.listeners(trainer).values()
+        for listener in listeners.named(trainer).values()
         if listeners.has_code(trainer, listener, START)
         and _is_lightnings(trainer, unpatched(listener, START))
     ]

@@ -24,8 +24,10 @@ from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.logical.watch import StepWatch
 from lightning_seeds.plugin.loops import strategies, turns
 from lightning_seeds.plugin.model import ModelStep, ModelStream
+from lightning_seeds.plugin.resume import snapshot
 
 _WATCHED = (1, 2, 3, 8, 64, 512)  # batches of this process. An average of the weights starts out still
+_FIRST_BATCHES = 8  # in these, and in each power of two, on_train_batch_end is watched
 
 
 @dataclass
@@ -50,12 +52,11 @@ class Turns:
         trainer: Trainer,
         layout: Layout,
         model: Callable[[], ModelStream],
-        changes_state: Callable[[str], bool],
         warn: Callable[[str], None],
     ) -> None:
-        """`changes_state` says whether a listener's on_train_batch_end was seen to change saved state."""
         self._trainer, self._layout, self._model = trainer, layout, model
-        self._changes_state, self._warn = changes_state, warn
+        self._warn = warn
+        self._changing: set[str] = set()  # the listeners whose on_train_batch_end has changed saved state
         self.turn = self._batches = 0
         self._repeats_closure: bool | None = None  # the optimizer calls it twice, as LBFGS and SAM do
         self._sum: GradientSum | None = None
@@ -210,8 +211,12 @@ class Turns:
         if not now.outputs:
             return run()  # type: ignore[no-any-return]
         now.logs = turns.StepLogs(self._trainer)
+        is_watched = self._batches <= _FIRST_BATCHES or self._batches.bit_count() == 1
+        before = snapshot.fingerprints(self._trainer) if is_watched and name not in self._changing else None
         for turn, outputs in enumerate(now.outputs):
-            if turn and self._changes_state(name):
+            if turn == 1 and before is not None and before != snapshot.fingerprints(self._trainer):
+                self._changing.add(name)
+            if turn and name in self._changing:
                 self._warn(hooks.runs_once(name))
                 break
             turns.attend_to(self._trainer, now.moved[turn])

@@ -1,6 +1,7 @@
 """What Lightning's own callbacks leave out of a checkpoint, or get wrong when they go on from one."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +31,16 @@ def is_a(trainer: Trainer, callback: object, *names: str) -> bool:
 
 def is_onlooker(trainer: Trainer, callback: object) -> bool:
     return isinstance(callback, Onlooker) or is_a(trainer, callback, *_ONLOOKERS)
+
+
+def waits_for_optimizer(trainer: Trainer, callback: object) -> bool:
+    """Whether its `on_train_batch_end` is one of Lightning's that saves or stops by the clock or by the step.
+
+    Such a call can be left out while gradients accumulate, since the next one makes up for it.
+    """
+    home = imported(trainer, "callbacks")
+    method = getattr(type(callback), "on_train_batch_end", None)
+    return method in (home.ModelCheckpoint.on_train_batch_end, home.Timer.on_train_batch_end)
 
 
 def _all(trainer: Trainer, name: str) -> list[Any]:
@@ -69,7 +80,7 @@ def omitted(trainer: Trainer, *, hooks_follow: bool) -> Omitted:
         name: float(rate) for name in _tuned_names(trainer) if isinstance(rate := get(module, name), float)
     }
     stoppers = _all(trainer, "EarlyStopping") if trainer.should_stop else []
-    return Omitted(pruned, rates, [stopper.state_key for stopper in stoppers if _has_stopped(stopper)])
+    return Omitted(pruned, rates, [str(stopper.state_key) for stopper in stoppers if _has_stopped(stopper)])
 
 
 def put_back(trainer: Trainer, saved: Omitted) -> None:
@@ -79,20 +90,24 @@ def put_back(trainer: Trainer, saved: Omitted) -> None:
         pruning.prune_again(pruner, module, saved.pruned)
     for name in set(saved.rates).intersection(_tuned_names(trainer)):
         imported(trainer, "utilities.parsing").lightning_setattr(module, name, saved.rates[name])
+    for swa in _all(trainer, "StochasticWeightAveraging"):  # its last epoch sets this for `on_train_end`
+        vars(swa).setdefault("_accumulate_grad_batches", trainer.accumulate_grad_batches)
 
 
 def stops_again(trainer: Trainer, saved: Omitted) -> bool:
-    return any(stopper.state_key in saved.stopped_by for stopper in _all(trainer, "EarlyStopping"))
+    return any(str(stopper.state_key) in saved.stopped_by for stopper in _all(trainer, "EarlyStopping"))
 
 
-def unstarted_averagers(trainer: Trainer) -> Iterator[tuple[Any, int]]:
-    """Each `StochasticWeightAveraging` that was under way, with the epoch of its last update.
+def unstarted_averagers(trainer: Trainer) -> Iterator[tuple[Callable[[], None], int]]:
+    """For each `StochasticWeightAveraging` that was under way, what starts it, and its last update's epoch.
 
-    Its next `on_train_epoch_start` builds its scheduler anew, which moves the learning rate.
+    Its next `on_train_epoch_start` builds its scheduler anew, which moves the learning rate. A subclass's own
+    part of that hook is not called, as this is no epoch's start.
     """
+    start = imported(trainer, "callbacks").StochasticWeightAveraging.on_train_epoch_start
     for swa in _all(trainer, "StochasticWeightAveraging"):
         if swa._scheduler_state is not None and not swa._initialized:
-            yield swa, swa._latest_update_epoch
+            yield functools.partial(start, swa, trainer, trainer.lightning_module), swa._latest_update_epoch
 
 
 def swap_averages_out(trainer: Trainer) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from lightning.pytorch import Trainer
@@ -28,6 +29,24 @@ class Counters(NamedTuple):
     total_batches: int
     logged_steps: int  # the step that loggers show
     is_last: bool
+
+
+class SavedCounts(NamedTuple):
+    """Lightning's counts in a checkpoint."""
+
+    epochs_begun: int
+    begun: int  # batches of the latest epoch
+    total_begun: int
+
+
+def saved_counts(checkpoint: Mapping[str, Any]) -> SavedCounts | None:
+    """None if the checkpoint has none."""
+    if (loop := (checkpoint.get("loops") or {}).get("fit_loop")) is None:
+        return None
+    batches = loop["epoch_loop.batch_progress"]
+    return SavedCounts(
+        loop["epoch_progress"]["total"]["ready"], batches["current"]["ready"], batches["total"]["ready"]
+    )
 
 
 class Loops:
@@ -119,6 +138,15 @@ class Loops:
     @property
     def scheduler_steps(self) -> int:
         return self._epoch.scheduler_progress.total.completed
+
+    @property
+    def is_in_scheduler(self) -> bool:
+        return self._epoch.scheduler_progress.total.ready > self.scheduler_steps
+
+    @property
+    def has_pending_gradients(self) -> bool:
+        """After a batch under automatic optimisation."""
+        return self.window > 1 and self.is_accumulating
 
     @property
     def window(self) -> int:

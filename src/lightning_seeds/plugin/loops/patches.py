@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_seeds import versions
-from lightning_seeds.plugin.loops import streams, turns
-from lightning_seeds.plugin.loops.moments import CALLERS
+from lightning_seeds.plugin.loops import signals, streams, turns
+from lightning_seeds.plugin.loops.hooks import CALLERS
 from lightning_seeds.plugin.loops.restart import Restart
 from lightning_seeds.plugin.loops.trainer import callbacks_of, datamodule_of, imported, package_of
 from lightning_seeds.plugin.patches import Around, Patch, SharedPatch
@@ -32,6 +32,7 @@ _EVALUATION = {
 }
 # What we read or set, besides the methods that we wrap.
 _NEEDED = (
+    *signals.NEEDED,
     "_accelerator_connector.use_distributed_sampler",
     "_accelerator_connector.is_distributed",
     "_checkpoint_connector._loaded_checkpoint",
@@ -120,6 +121,17 @@ class LoopPatches:
             self._patches.pop().undo()
         for stage in list(self._on_borrowed):
             self._give_back(stage)
+
+    def order_hooks(self) -> None:
+        """From the start of the fit loop on, have the session's `HookCalls` see the calls of each hook."""
+        session, calls = self._session, imported(self._trainer, "trainer.call")
+        of_callbacks, of_module = CALLERS
+        self._patches += (
+            SharedPatch(
+                calls, of_callbacks, lambda *args: session.resumer.recorder.calls.of_callbacks(*args)
+            ),
+            SharedPatch(calls, of_module, lambda *args: session.resumer.recorder.calls.of_module(*args)),
+        )
 
     def _give_back(self, stage: str) -> None:
         for patch in self._on_borrowed.pop(stage, ()):

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning_seeds.errors import SeedError
 from lightning_seeds.loading.loader import driver_of
 from lightning_seeds.loading.sequences import length_of, take
-from lightning_seeds.plugin.loops import moments
+from lightning_seeds.plugin.loops import hooks
 from lightning_seeds.plugin.loops.trainer import imported
 
 
@@ -37,9 +37,9 @@ class RoundFetcher:
 
 def start_turn(trainer: Trainer, batch: Any, number: int) -> Any:
     """Do for a further turn what Lightning did for the first before its step. Returns the moved batch."""
-    batch = moments.on_device(trainer, batch)
+    batch = hooks.on_device(trainer, batch)
     trainer._logger_connector.on_batch_start(batch)
-    moments.call_hook(trainer, "on_train_batch_start", batch, number)
+    hooks.call_hook(trainer, "on_train_batch_start", batch, number)
     return batch
 
 

@@ -23,7 +23,7 @@ from lightning_seeds.loading.sequences import length_of, unchanged
 from lightning_seeds.plugin.loaders import DriverFactory
 from lightning_seeds.plugin.loops.combined import mode_of, recombine
 from lightning_seeds.plugin.model import ModelStream
-from lightning_seeds.plugin.step_map import StepMap
+from lightning_seeds.plugin.resume.step_map import StepMap
 from lightning_seeds.tools.replay.run_spec import RunSpec
 from lightning_seeds.tools.replay.stand_in import StandIn
 from lightning_seeds.tools.replay.streams import StreamReplay

@@ -10,8 +10,8 @@ from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.loading.state import LoaderState
 from lightning_seeds.plugin.loops.counters import Loops
-from lightning_seeds.plugin.position import Position
-from lightning_seeds.plugin.step_map import StepMap
+from lightning_seeds.plugin.resume.state import Position
+from lightning_seeds.plugin.resume.step_map import StepMap
 
 
 def keeps_steps(
@@ -42,10 +42,10 @@ def converted(position: Position, was: StepMap, accumulate: int, epoch_batches: 
     else:
         earlier = int(earlier * ratio)
     position = dataclasses.replace(position, batches=batches, total_batches=earlier + batches)
-    if not (position.rewound or position.is_in_step):
+    if not position.rewound:
         return position
-    # Within a step there is no place that matches the checkpoint's, so that step simply runs again.
-    return dataclasses.replace(position, rewound=0, moment=None, pending="nothing", is_in_step=False)
+    # Within an accumulation there is no place that matches the checkpoint's, so the step simply runs again.
+    return dataclasses.replace(position, rewound=0, pending="nothing", cut=None, hook=None, due=None)
 
 
 def side_effect(loops: Loops, was: StepMap, validated_every: int | None) -> str | None:

@@ -21,7 +21,7 @@ class Mailbox:
     """Passes values through the process group's key-value store. All ranks must make it together."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._name = trainer, ranks.gather(trainer, f"lightning_seeds/{uuid.uuid4()}")[0]
+        self._trainer, self.name = trainer, ranks.gather(trainer, f"lightning_seeds/{uuid.uuid4()}")[0]
         self._patience, self._tag, self._posted = _PATIENCE, "", set[str]()
 
     def _post(self, key: str, value: object) -> None:
@@ -45,7 +45,7 @@ class Mailbox:
         rank, size = process_layout()
         if size > 1 and self._trainer.world_size > 1:
             with contextlib.suppress(RuntimeError):  # the process that holds the store may have died
-                return self._exchange(f"{self._name}/{tag}", value, rank, size) or {rank: value}
+                return self._exchange(f"{self.name}/{tag}", value, rank, size) or {rank: value}
         return {self._trainer.global_rank: value}
 
     def _exchange(self, tag: str, value: Any, rank: int, size: int) -> dict[int, Any] | None:

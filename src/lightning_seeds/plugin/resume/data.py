@@ -1,7 +1,6 @@
 """Brings the training loaders to a checkpoint's position, and checks that they continue its data."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,13 +10,15 @@ from lightning_seeds.loading.compatibility import global_batch_size
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.state import Cursor, LoaderState
 from lightning_seeds.loading.witness import OTHER_VALUES
-from lightning_seeds.plugin import attributes, listeners, ranks, trade
+from lightning_seeds.plugin import attributes, listeners, ranks
 from lightning_seeds.plugin.hooks import reload_epoch
+from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.trainer import datamodule_of, reload_interval
-from lightning_seeds.plugin.position import Position
-from lightning_seeds.plugin.run_state import RunState
-from lightning_seeds.plugin.saved_state import Restored, Snapshot
+from lightning_seeds.plugin.resume import trade
+from lightning_seeds.plugin.resume.restored import Restored
+from lightning_seeds.plugin.resume.snapshot import WEIGHT, Snapshot
+from lightning_seeds.plugin.resume.state import Position, RunState
 
 _WAY_OUT = " To go on regardless, from the start of that epoch, pass SeedCallback(strict_resume=False)."
 _MAY_SET_DATA_UP = ("on_train_start", "on_train_epoch_start", "on_train_epoch_end", "on_validation_end")
@@ -50,6 +51,31 @@ class ResumedData:
                 "has changed draw differently from here on. Pass those scopes to go on as before."
             )
 
+    @classmethod
+    def if_it_fits(
+        cls,
+        loops: Loops,
+        settings: Settings,
+        state: RunState,
+        restored: Restored,
+        warn: Callable[[str], None],
+        drivers: list[LoaderDriver],
+    ) -> "ResumedData | None":
+        """None if the run has other settings, loaders or data than `state` has."""
+        saved, step_map = state.data.loaders, state.records.step_map
+        is_same = (
+            not any(state.data.seed_changes(settings))
+            and state.data.scopes == dict(settings.scopes)
+            and set(saved) == {driver.loader_id.name for driver in drivers}
+            and step_map is not None
+            and (step_map.accumulate_from or step_map.accumulate == loops.trainer.accumulate_grad_batches)
+        )
+        if not all(ranks.gather(loops.trainer, is_same)):
+            return None
+        fits = [driver.continues(saved[driver.loader_id.name]) for driver in drivers]
+        is_same = all(ranks.gather(loops.trainer, all(fits)))
+        return cls(loops, settings, state, restored, warn, is_strict=True) if is_same else None
+
     def _refuse(self, changes: list[str]) -> None:
         if not changes:
             return
@@ -60,12 +86,11 @@ class ResumedData:
         )
         self.is_same_run, at = False, self.state.position
         if not at.is_last:
-            moment = at.moment if at.hook == "on_train_epoch_start" else None
-            pending = at.pending if at.pending == "epoch_schedulers" else "nothing"
-            start = Position(at.epoch, 0, at.total_batches, at.logged_steps, False, pending, moment=moment)
-            self.state = self.state.at(
-                dataclasses.replace(start, has_started=at.has_started, metrics=at.metrics, ended=at.ended)
+            pending = at.pending if at.pending.startswith("epoch") else "nothing"
+            start = Position(
+                at.epoch, 0, at.total_batches, at.logged_steps, False, pending, at.has_started, at.ended
             )
+            self.state = self.state.at(start)
 
     def _agree_on(self, changes: list[str]) -> None:
         self._refuse([change for theirs in ranks.gather(self._trainer, changes) for change in theirs])
@@ -76,13 +101,18 @@ class ResumedData:
             (driver, saved[driver.loader_id.name]) for driver in drivers if driver.loader_id.name in saved
         )
 
-    def build(self, drivers: Callable[[], list[LoaderDriver]]) -> None:
-        """Build the loaders. Their hook sees the epoch at which the uninterrupted run called it."""
+    def build(self, drivers: Callable[[], list[LoaderDriver]]) -> bool:
+        """Build the loaders, and return whether they have a batch.
+
+        Their hook sees the epoch at which the uninterrupted run called it.
+        """
         loops, at, every = self._loops, self.state.position, reload_interval(self._trainer)
         loops.start_epoch_afresh(reload_epoch(self._trainer, at.epoch), at.total_batches, at.logged_steps)
         loops.pass_over(at.batches, at.total_batches, is_last=at.is_last)
         loops.set_up_training_data(again=bool(every))
         loops.start_epoch_afresh(at.epoch, at.total_batches, at.logged_steps)
+        if not self._trainer.num_training_batches:
+            return False
         self._is_rebuilt = bool(every) and not at.batches and at.epoch % every == 0
         saved, changes = self.state.data.loaders, []
         if at.is_within_epoch and set(saved) != {driver.loader_id.name for driver in drivers()}:
@@ -93,6 +123,7 @@ class ResumedData:
             driver.meet(entry, is_rebuilt=self._is_rebuilt)
             changes += () if self._is_rebuilt else driver.data_changes(entry)
         self._agree_on(changes)
+        return True
 
     @contextlib.contextmanager
     def _reading_again(self, drivers: list[LoaderDriver]) -> Iterator[None]:
@@ -100,9 +131,12 @@ class ResumedData:
         for driver in drivers:
             name = driver.loader_id.name
             driver.reader.observed.doubt = lambda text, name=name: self._doubts.append((name, text))  # type: ignore[misc]
-        snapshot, count = Snapshot(self._trainer, self._restored), len(self._doubts)
+        snapshot = Snapshot(
+            self._trainer, lambda part: self._restored.has(part) and not part.startswith(WEIGHT)
+        )
+        count = len(self._doubts)
         yield
-        if snapshot.moved():
+        if snapshot.changed():
             snapshot.put_back()
             self._doubts[count:] = [doubt for doubt in self._doubts[count:] if doubt[1] is not OTHER_VALUES]
 
@@ -178,6 +212,29 @@ class ResumedData:
                 self._warn(text)
             self.state = self.state.at(trade.converted(at, was, accumulate, trainer.num_training_batches))
         self._agree_on(changes)
+
+    def has_same_gradients(self, drivers: list[LoaderDriver], layout: Layout) -> bool | None:
+        """Whether batches that run again must give the saved gradients, bit for bit.
+
+        None if the ranks now get other parts of a step than release 0.2.0 gave them, so that they cannot.
+        """
+        records = self.state.records
+        for driver, entry in self._entries(drivers):
+            order = driver.reader.order
+            if (
+                order is not None
+                and order.is_consecutive
+                and entry.world_size > 1
+                and not entry.is_consecutive
+            ):
+                return None
+        was = records.step_map and (records.step_map.world_size, records.summed_by)
+        # Within a step, the gradients are those of some of a device's turns. And under `dataloader_iter`,
+        # Lightning clears the earlier step's a batch late.
+        is_whole = self.state.position.fetched is None and (
+            layout.plays == 1 or self.state.position.cut != "step"
+        )
+        return is_whole and was == (layout.size, layout.summed_by)
 
     def _cursor(
         self,

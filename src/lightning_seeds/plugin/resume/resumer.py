@@ -1,6 +1,5 @@
 """Leads one `fit` through its epochs, the first of them from where a checkpoint left off."""
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable
@@ -11,21 +10,25 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.loader import driver_of
-from lightning_seeds.plugin import attributes, batch_end, inexact, listeners
-from lightning_seeds.plugin.catch_up import CatchUp
+from lightning_seeds.plugin import attributes, listeners, ranks
 from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.loops import callbacks
 from lightning_seeds.plugin.loops.combined import mode_of, recombine
 from lightning_seeds.plugin.loops.counters import Loops
 from lightning_seeds.plugin.loops.restart import Restart
-from lightning_seeds.plugin.mailbox import Mailbox
 from lightning_seeds.plugin.model import ModelStream
-from lightning_seeds.plugin.position import VALIDATION_HOOKS, Position
-from lightning_seeds.plugin.recorder import Recorder, limits_of
-from lightning_seeds.plugin.resumed_data import ResumedData
-from lightning_seeds.plugin.run_state import RunState
-from lightning_seeds.plugin.saved_state import Restored, Snapshot
-from lightning_seeds.plugin.step_map import StepMap
+from lightning_seeds.plugin.resume import inexact, snapshot
+from lightning_seeds.plugin.resume.catch_up import CatchUp
+from lightning_seeds.plugin.resume.data import ResumedData
+from lightning_seeds.plugin.resume.hook_calls import EPOCH_END, TRAIN_END, Rest
+from lightning_seeds.plugin.resume.mailbox import Mailbox
+from lightning_seeds.plugin.resume.recorder import Recorder, limits_of
+from lightning_seeds.plugin.resume.restored import Restored
+from lightning_seeds.plugin.resume.state import Position, RunState
+from lightning_seeds.plugin.resume.step_map import StepMap
+from lightning_seeds.plugin.resume.unsaved import Held
+
+Drivers = Callable[[], list[LoaderDriver]]
 
 
 class Resumer:
@@ -46,46 +49,38 @@ class Resumer:
     ) -> None:
         self._loops, self._trainer, self._settings, self._warn = loops, loops.trainer, settings, warn
         self._layout, self._model = layout, model
-        self._recorder = Recorder(
-            loops, settings, layout, mailbox, lambda: m.generators.refs if (m := model()) else [], warn
-        )
+        self.recorder = Recorder(loops, settings, layout, mailbox, warn)
         self.restored = Restored(self._trainer)
         self._data: ResumedData | None = None  # until the checkpoint's epoch is open
         self._unreported: ResumedData | None = None  # and then until the first step
         self._restart: Restart | None = None  # these two, until that epoch has ended
         self._catch_up: CatchUp | None = None
+        self._held: Held | None = None
         self._inner_counts: list[dict[str, Any]] = []
-        self._ending: dict[str, list[str]] = {}  # for an end hook that comes after no step, who is to get it
-        self._resumed_at_end_of: int | None = None
         self._reads: list[int] = []  # `Loops.fetched`, at the resume and after each of the first three steps
 
     def state(self) -> RunState:
+        """Until the run has got past the checkpoint that it resumes from, that one's state still holds."""
         if self._catch_up and self._catch_up.is_behind:
             return self._catch_up.state
         if self._data is None:
-            return self._recorder.state()
-        loaded, tracker = self._data.state, self._recorder.tracker
-        if tracker.has_run_ended:
+            return self.recorder.state()
+        loaded = self._data.state
+        if self.recorder.has_run_ended:
             return loaded.at(dataclasses.replace(loaded.position, ended="run"))
-        is_starting = tracker.phase != "before" and (
-            not loaded.position.has_started or loaded.position.hook == "on_train_epoch_start"
+        if self.recorder.tracker.phase != "start_hooks" or loaded.position.has_started:
+            return loaded
+        now = self.recorder.state()  # whose loaders have not been opened yet
+        return RunState(
+            loaded.data, now.position, dataclasses.replace(now.records, step_map=loaded.records.step_map)
         )
-        return loaded.at(tracker.at_start(loaded.position)) if is_starting else loaded
-
-    def changes_state_at_batch_end(self, listener: str) -> bool:
-        return self._recorder.batch_end.changes_state(listener)
-
-    def hear(self, hook: str) -> None:
-        self._recorder.tracker.hear(hook)
 
     def before_checkpoint(self) -> None:
         if self._catch_up:
             self._catch_up.put_back()
 
-    def close(self, error: BaseException | None) -> None:
-        if error:
-            self._recorder.tracker.interrupted(error)
-            self.before_checkpoint()
+    def close(self) -> None:
+        self.before_checkpoint()
         if self._restart:
             self._restart.undo()
 
@@ -94,44 +89,65 @@ class Resumer:
             self._loops, self._settings, state, self.restored, self._warn, is_strict=strict
         )
 
-    def enter(self, drivers: Callable[[], list[LoaderDriver]]) -> None:
+    def go_on_after(self, earlier: "Resumer", drivers: Drivers) -> None:
+        """For a further `fit` of one Trainer: resume the epoch that a stop has cut short, if the data is the
+        same. Otherwise it begins with the next epoch, as it does without us.
+        """
+        stop = earlier.recorder.at_stop
+        if self._data or not stop or (stop.records.omitted and stop.records.omitted.stopped_by):
+            return
+        is_reset = self._trainer.current_epoch != stop.position.epoch + 1  # by the program, for a new round
+        if is_reset or not (stop.position.is_within_epoch or stop.position.rewound):
+            return
+        self._loops.set_up_training_data()
+        data = ResumedData.if_it_fits(
+            self._loops, self._settings, earlier.state(), self.restored, self._warn, drivers()
+        )
+        if data and earlier.recorder.had_optimizer_state:
+            self._warn(inexact.NEW_OPTIMIZERS)
+        self._data = data
+
+    def enter(self, drivers: Drivers) -> None:
         """Set the loops to the start of the checkpoint's epoch, and check that the loaders still fit."""
-        self._recorder.begin_run()
+        self.recorder.begin_run()
         if (data := self._data) is None:
             return
         loops, position = self._loops, data.state.position
         if position.ended is None and position.rewound and (now := loops.counters()).ended < now.batches:
             position = dataclasses.replace(position, pending="validation")  # release 0.1.0 did not note that
         self._restart = Restart(self._trainer)
-        loops.forget_open_calls(in_validation=position.hook in VALIDATION_HOOKS)
+        loops.forget_open_calls(in_validation=bool(position.cut and position.cut.startswith("validation")))
         self._inner_counts = loops.inner_counts()
-        is_swapped_back = self._put_back(data.state)
-        data.state = data.state.at(self._finish_earlier_epoch(data.state.at(position)))
-        data.build(drivers)
-        restored = self.restored.paths
-        for text in inexact.reasons(
-            loops, data.state, self._layout, restored, is_swapped_back=is_swapped_back
+        with self.restored.completing():
+            self._put_back(data.state)
+            data.state = self._finish_earlier_epoch(data.state.at(position))
+            if not data.build(drivers):  # a fit with nothing to read only restores
+                return
+            if loops.is_done:
+                data.state = data.state.at(self._finish_run(data.state, self._restart))
+            else:
+                self._undo_stop(data.state)
+        position, records = data.state.position, data.state.records
+        for text in (
+            position.unsafe and inexact.unsafe(position.unsafe),
+            records.partial_metrics and inexact.partial(records.partial_metrics),
+            inexact.of_reduction_order(loops, self._layout),
         ):
-            self._warn(text)
-        if loops.is_done:
-            data.state = data.state.at(self._finish_run(data.state, self._restart))
-        elif data.state.records.stop_effects:
-            attributes.set_values(self._trainer, data.state.records.stop_effects.earlier_values)
-        position = data.state.position
+            if isinstance(text, str):
+                self._warn(text)
         loops.pass_over(position.batches, position.total_batches, is_last=position.is_last)
         if position.has_started and self._trainer.current_epoch == position.epoch:
             loops.count_epoch_as_started()
 
-    def _put_back(self, state: RunState) -> bool:
-        """What Lightning has not restored. Returns whether averaged weights were swapped out."""
-        trainer, position, records, recorder = self._trainer, state.position, state.records, self._recorder
-        recorder.batch_end.effects.update(records.effects or {})
-        if recorder.switches:
-            recorder.switches.set(records.switches or {})
-        for swa, epoch in callbacks.unstarted_averagers(trainer):
+    def _put_back(self, state: RunState) -> None:
+        """What Lightning has not restored."""
+        trainer, position, records, recorder = self._trainer, state.position, state.records, self.recorder
+        assert recorder.switches and recorder.unsaved
+        recorder.switches.set(records.switches or {})
+        for start, epoch in callbacks.unstarted_averagers(trainer):
             self._loops.start_epoch_afresh(epoch, position.total_batches, position.logged_steps)
-            settings = Snapshot(trainer, Restored(trainer))
-            swa.on_train_epoch_start(trainer, trainer.lightning_module)
+            settings = snapshot.Snapshot(trainer, lambda part: part == snapshot.OPTIMIZER)
+            start()
             settings.put_back()
         if records.omitted:
             callbacks.put_back(trainer, records.omitted)
@@ -140,75 +156,94 @@ class Resumer:
                 rank_zero_info(
                     "EarlyStopping had ended this run. To train on, raise max_epochs or max_steps."
                 )
+        if records.unsaved:
+            self._held = recorder.unsaved.share_of(records.unsaved)
+            recorder.unsaved.put(self._held)
         self.restored.settle()
-        is_swapped = position.has_other_weights and position.hook in VALIDATION_HOOKS
-        return is_swapped and callbacks.swap_averages_out(trainer)
+        is_swapped = records.older is not None and records.older.has_other_weights
+        if is_swapped and not (position.cut and callbacks.swap_averages_out(trainer)):
+            self._warn(inexact.unsafe("it was saved within a validation, after swapping in other weights"))
 
-    def _finish_earlier_epoch(self, state: RunState) -> Position:
-        """Do what was still due from an epoch that will not run again."""
-        position, logged = state.position, self._recorder.logged
-        is_due = position.pending == "epoch_schedulers"
-        logged.restore(position.metrics, (state.records.running or []) if is_due else [], in_epoch=False)
-        if position.is_last and position.partial_metrics:  # the epoch's end would miss what it monitors
+    def _undo_stop(self, state: RunState) -> None:
+        stop, older = state.records.before_stop, state.records.older
+        if older:
+            attributes.set_values(self._trainer, older.earlier_values or {})
+        if stop is None:
+            return
+        left = [*snapshot.put(self._trainer, stop.values), *stop.lost]
+        if names := [name for name in left if older or self.restored.has(name)] + [
+            path for path in (older and older.larger_attributes) or () if path in self.restored.paths
+        ]:
+            self._warn(inexact.left_by_stop(names))
+
+    def _finish_earlier_epoch(self, state: RunState) -> RunState:
+        """Do what was still to come in an epoch that will not run again."""
+        position, records, logged = state.position, state.records, self.recorder.logged
+        is_due = position.pending in ("epoch_schedulers", "epoch_logs")
+        logged.restore(records.metrics, (records.running or []) if is_due else [], in_epoch=False)
+        if position.is_last and records.partial_metrics:  # the epoch's end would miss what it monitors
             steps = position.logged_steps + (position.pending != "nothing")
-            after = Position(position.epoch + 1, 0, position.total_batches, steps)
-            return dataclasses.replace(after, partial_metrics=position.partial_metrics, ended=position.ended)
+            return state.at(
+                Position(position.epoch + 1, 0, position.total_batches, steps, ended=position.ended)
+            )
         if not is_due:
-            return position
+            return state
         self._loops.start_epoch_afresh(position.epoch - 1, position.total_batches, position.logged_steps)
         logged.settle()
-        self._loops.step_plateau_schedulers("epoch")
-        return dataclasses.replace(position, pending="nothing", metrics=logged.latest())
+        if position.pending == "epoch_schedulers":
+            self._loops.step_plateau_schedulers("epoch")
+        records = dataclasses.replace(records, metrics=logged.latest())
+        logged.reset()
+        if self._held and self.recorder.unsaved:  # that has reset the metrics that were logged
+            self._held = dataclasses.replace(self.recorder.unsaved.read(), lost=self._held.lost)
+            records = dataclasses.replace(records, unsaved=ranks.gather(self._trainer, self._held))
+        return RunState(state.data, dataclasses.replace(position, pending="nothing"), records)
 
     def _finish_run(self, state: RunState, restart: Restart) -> Position:
         """The checkpoint is of the run's last step. Lightning would return at once, whatever is due."""
-        trainer, position = self._trainer, state.position
+        position, rests = state.position, self.recorder.calls.rest
         has_epoch = (
             position.has_started
             and position.batches + position.rewound > 0
             and (position.ended == "nothing" or (position.ended is None and position.pending != "nothing"))
         )
-        for hook in ("on_train_epoch_end", "on_train_end")[not has_epoch :]:
-            is_cut = position.hook == hook
-            self._ending[hook] = (
-                (state.records.due or []) if is_cut else list(listeners.acting(trainer, hook))
+        for hook in (EPOCH_END, TRAIN_END)[not has_epoch :]:
+            rests[hook] = (
+                Rest(position.due or [], state.records.older is None) if position.hook == hook else Rest(None)
             )
-        acting = listeners.acting(trainer, "on_train_end", savers=False)
-        has_end = position.ended in ("nothing", "epoch") and acting.keys() & self._ending["on_train_end"]
-        if has_epoch or has_end:
+        due = rests[TRAIN_END].due
+        acting = listeners.acting(self._trainer, TRAIN_END, savers=False) if due is None else due
+        if has_epoch or (acting and position.ended in ("nothing", "epoch")):
             restart.run_although_done(with_epoch=has_epoch)
-        if position.ended in ("epoch", "run") and position.is_within_epoch:  # Lightning counts it as ended
+        if position.ended in ("epoch", "run") and position.has_started:  # Lightning counts it as ended
             self._loops.start_epoch_afresh(position.epoch + 1, position.total_batches, position.logged_steps)
         if not has_epoch:
             return position
         batches, total = position.batches + position.rewound, position.total_batches + position.rewound
         return dataclasses.replace(position, batches=batches, total_batches=total, rewound=0)
 
-    def start_epoch(self, run: Callable[[], None], drivers: Callable[[], list[LoaderDriver]]) -> None:
+    def start_epoch(self, run: Callable[[], None], drivers: Drivers) -> None:
         if not (self._data and self._restart):
-            return self._recorder.start_epoch(run)
+            return self.recorder.start_epoch(run)
         loops, data, position = self._loops, self._data, self._data.state.position
         self._restart.before_start_hooks()
         loops.start_epoch_afresh(position.epoch, position.total_batches, position.logged_steps)
         loops.pass_over(position.batches, position.total_batches, is_last=position.is_last)
         data.verify_between_epochs(drivers())
+        if self.recorder.unsaved and (by_rank := data.state.records.unsaved):
+            self._held = self.recorder.unsaved.share_of(by_rank)  # `on_train_start` may have built metrics
+            if self._held.lost:
+                self._warn(inexact.lost(self._held.lost))
         self._catch_up = CatchUp(
-            loops, self._recorder.logged, self.restored, data.state, self._layout, self._model(), self._warn
+            loops, self.recorder, self.restored, data.state, self._held, self._model(), self._warn
         )
-        with (
-            data.watching_start_hooks(drivers()),
-            self._catch_up.start_hooks() if position.has_started else contextlib.nullcontext(),
-        ):
-            self._recorder.start_epoch(run)
+        with data.watching_start_hooks(drivers()):
+            self._catch_up.start_hooks(lambda: self.recorder.start_epoch(run))
         self._restart.after_start_hooks()
-
-    @property
-    def ends_without_steps(self) -> bool:
-        return self._resumed_at_end_of == self._trainer.current_epoch
 
     def open_epoch(self, drivers: list[LoaderDriver], *, is_checked: bool) -> None:
         """Start the epoch's batches. Unless `is_checked`, nothing vouches for a restored count."""
-        loops, trainer, recorder = self._loops, self._trainer, self._recorder
+        loops, trainer = self._loops, self._trainer
         cycles = len(drivers) > 1 and mode_of(loops.training_data) == "max_size_cycle"
         history = loops.window + 3  # a checkpoint may go back, and Lightning reads ahead
         # Lightning counts what comes out of a wrapper, which says nothing of what that took from our loader.
@@ -226,13 +261,13 @@ class Resumer:
             driver.open_epoch(
                 trainer.current_epoch, 0 if is_wrapped else done, cycles=cycles, history=history
             )
-        recorder.open_epoch(drivers, None)
+        self.recorder.open_epoch(drivers, None)
         loops.start_fetching(done, drop=done * is_wrapped)
         self._map_steps(drivers)
 
     def _map_steps(self, drivers: list[LoaderDriver]) -> None:
         readers = [driver.reader for driver in drivers]
-        self._recorder.step_map = StepMap.of(self._loops, readers, self._recorder.step_map)
+        self.recorder.step_map = StepMap.of(self._loops, readers, self.recorder.step_map)
 
     def _open_resumed(
         self,
@@ -243,9 +278,10 @@ class Resumer:
         history: int,
         is_wrapped: bool,
     ) -> None:
-        loops, recorder, total = self._loops, self._recorder, self._trainer.num_training_batches
+        loops, recorder, total = self._loops, self.recorder, self._trainer.num_training_batches
         data.check_layout(drivers, cycles=cycles)
         catch_up.state, position, records = data.state, data.state.position, data.state.records
+        catch_up.has_same_gradients = data.has_same_gradients(drivers, self._layout)
         done = position.batches if position.fetched is None else position.fetched
         is_over = position.is_last or done >= total
         # After a change of the batch size, an epoch that is over has another count of batches.
@@ -264,45 +300,26 @@ class Resumer:
         recorder.open_epoch(drivers, position)
         recorder.step_map = records.step_map if data.is_same_run else None
         self._data, self._unreported = None, data
-        self._resumed_at_end_of = position.epoch if is_over else None
         self._reads = [done] if position.most_read and not is_over else []
-        if is_over and position.hook == "on_train_epoch_end":
-            self._ending[position.hook] = records.due or []
+        if is_over:
+            recorder.calls.rest[EPOCH_END] = catch_up.rest() if position.hook == EPOCH_END else Rest(None)
         last = []
         if not (is_over or loops.is_stopping):
             loops.start_fetching(done, drop=done * is_reread)
             last = data.seek(drivers)
-        orders = [(data.state.data.loaders.get(d.loader_id.name), d.reader.order) for d in drivers]
-        catch_up.has_same_batches = not any(
-            saved and order is not None and order.is_consecutive and not saved.is_consecutive
-            for saved, order in orders
-            if saved and saved.world_size > 1
-        )
-        catch_up.open_epoch()
-        if not position.rewound:
-            self._finish_batch(catch_up, last, done - 1)
+        catch_up.open_epoch([recombine(loops.training_data, last).iterables] if last else [])
         if not is_over:
             self._map_steps(drivers)
 
-    def _finish_batch(self, catch_up: CatchUp, last: list[Any], number: int) -> None:
-        """Do what was still due after the checkpoint's batch. `last` has each loader's part, or none."""
-        loops, position, records = self._loops, catch_up.state.position, catch_up.state.records
-        if position.hook == batch_end.HOOK and records.due and records.step_end:
-            batch = [recombine(loops.training_data, last).iterables] if last else []
-            self._recorder.batch_end.finish(records.due, records.step_end, batch, number)
-        catch_up.finish_validation()
-        if position.pending != "nothing":
-            loops.finish_batch(validate=position.pending == "validation")
-
     def train_step(self, run: Callable[[], None]) -> None:
         if (catch_up := self._catch_up) is None:
-            self._recorder.train_step(run)
+            self.recorder.train_step(run)
         else:
-            self._recorder.train_step(lambda: catch_up.train_step(run))
+            self.recorder.train_step(lambda: catch_up.train_step(run))
             self._after_resumed_step(catch_up.state.position)
         if self._unreported:
             data, self._unreported = self._unreported, None
-            data.report(self._recorder.drivers)
+            data.report(self.recorder.drivers)
 
     def _after_resumed_step(self, position: Position) -> None:
         if self._restart:
@@ -317,23 +334,13 @@ class Resumer:
 
     def validate(self, run: Callable[[], Any]) -> Any:
         catch_up = self._catch_up
-        return self._recorder.validate(lambda: catch_up.validate(run) if catch_up else run())
-
-    def _finishing(self, hook: str) -> contextlib.AbstractContextManager[None]:
-        if (due := self._ending.pop(hook, None)) is None:
-            return contextlib.nullcontext()
-        return listeners.finishing(self._trainer, hook, due, self._warn, onlookers=True)
+        return self.recorder.validate(lambda: catch_up.validate(run) if catch_up else run())
 
     def end_epoch(self, run: Callable[[], None]) -> None:
         self._catch_up = None
         if self._restart:
             self._restart.before_end_hooks()
-        with self._finishing("on_train_epoch_end"):
-            self._recorder.end_epoch(run)
+        self.recorder.end_epoch(run)
         if self._restart:
             self._restart.undo()
             self._restart = None
-
-    def end_run(self, run: Callable[[], None]) -> None:
-        with self._finishing("on_train_end"):
-            self._recorder.end_run(run)

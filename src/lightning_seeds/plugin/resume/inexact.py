@@ -1,0 +1,97 @@
+"""What a resume warns of."""
+
+import torch
+
+from lightning_seeds.errors import note
+from lightning_seeds.plugin.logical.layout import Layout
+from lightning_seeds.plugin.loops.counters import Loops
+
+
+def unsafe(reason: str) -> str:
+    """The one warning for a checkpoint that was not saved at a safe point."""
+    text = (
+        f"A resume from this checkpoint may differ from the uninterrupted run: {reason}. For an exact one, "
+        "save with ModelCheckpoint, or from a subclass of Lightning's Checkpoint callback, at the end of a "
+        "batch in which the optimizer has stepped, of a validation or of an epoch."
+    )
+    return note(text, "not at a safe point")
+
+
+def unfinished(name: str, hook: str, error: Exception) -> str:
+    text = (
+        f"The checkpoint was saved before {name}.{hook}, which now came after no step and raised {error!r}. "
+        "The run goes on, and misses the rest of that call once. Let the hook return when it has collected "
+        "no outputs, or resume from an epoch-end checkpoint."
+    )
+    return note(text, f"{name}.{hook} was not finished")
+
+
+def overwritten(names: list[str]) -> str:
+    return (
+        f"A start hook has changed {', '.join(names[:3])} after the checkpoint was loaded, so this run does "
+        "not go on from the saved weights. If on_fit_start or on_train_start initialises them, skip that "
+        "when trainer.ckpt_path is set."
+    )
+
+
+def not_put_back(names: list[str]) -> str:
+    return (
+        f"Hooks that had run before the checkpoint ran again, and changed {names[0]} a second time. That "
+        "could not be undone. Let load_state_dict restore a state at once, or resume from an epoch-end "
+        "checkpoint."
+    )
+
+
+def left_by_stop(names: list[str]) -> str:
+    return (
+        "The checkpoint was saved after the run had stopped, and the hooks that Lightning calls for a stop "
+        f"had changed {', '.join(names[:3])}. A run that never stopped lacks that change, and it could not "
+        "be undone. For an exact resume, use an every_n_train_steps checkpoint."
+    )
+
+
+def lost(paths: list[str]) -> str:
+    return (
+        f"Training had changed {', '.join(paths[:3])}, which starts afresh: it is too large for the "
+        "checkpoint, does not exist yet, or cannot be joined for fewer ranks. Register a buffer with "
+        "persistent=True. Build a metric in __init__, and resume from a checkpoint after its reset."
+    )
+
+
+def partial(names: list[str]) -> str:
+    return (
+        f"{', '.join(names)} is an average over the training epoch, which this checkpoint does not hold, so "
+        "what monitors it may decide differently once. Resume from an epoch-end checkpoint, or monitor a "
+        "validation metric."
+    )
+
+
+NEW_OPTIMIZERS = (
+    "This fit goes on where the last one stopped, but Lightning has built the optimizers and schedulers "
+    "anew, without their state. For an exact run, call trainer.save_checkpoint(path) after the stop, and "
+    "pass ckpt_path=path."
+)
+HOLDS_BATCHES = (
+    "training_step reads more batches in its first call than in later ones, so it seems to keep one for the "
+    "next call. A checkpoint does not hold that batch, and this run has left it out. Train on each batch in "
+    "the call that reads it, or resume from an epoch-end checkpoint."
+)
+
+
+def holds_batches(most_read: list[int], reads: list[int]) -> bool:
+    """Whether a step that takes `dataloader_iter` reads ahead: only a process's first step reads so many."""
+    return len(reads) > 1 and reads[0] == most_read[0] > max(most_read[1], *reads[1:])
+
+
+def of_reduction_order(loops: Loops, layout: Layout) -> str | None:
+    trainer = loops.trainer
+    is_ddp = isinstance(trainer.strategy.model, torch.nn.parallel.DistributedDataParallel)
+    has_one_order = layout.is_exact or loops.finds_unused_parameters
+    if is_ddp and trainer.world_size > 2 and trainer.global_step and not has_one_order:
+        return (
+            "With three or more ranks, DDP sums gradients in another order at the first step of a "
+            "process. The data is exact, but weights can differ in their last bits. For equal bits, "
+            "run with SeedCallback(exact_weights=True) or strategy='ddp_find_unused_parameters_true' from "
+            "the start."
+        )
+    return None

@@ -1,0 +1,188 @@
+"""Reads the `Position` from Lightning's counters and from the part of the loop that is running."""
+
+import dataclasses
+from typing import Any, Literal
+
+from lightning_seeds.loading.torch_private import writes_to
+from lightning_seeds.plugin.listeners import acting
+from lightning_seeds.plugin.loops.counters import Counters, Loops
+from lightning_seeds.plugin.resume import snapshot
+from lightning_seeds.plugin.resume.hook_calls import (
+    BATCH_END,
+    EPOCH_END,
+    EPOCH_START,
+    VALIDATION_END,
+    HookCalls,
+)
+from lightning_seeds.plugin.resume.state import Cut, Pending, Position
+
+# What the run is in the middle of, or has last done.
+Phase = Literal["before", "start_hooks", "step", "validation", "between", "end_hooks", "ended"]
+
+
+class Tracker:
+    """Notes the few events that the counters do not show."""
+
+    def __init__(self, loops: Loops, calls: HookCalls) -> None:
+        self._loops, self._trainer, self._calls = loops, loops.trainer, calls
+        self.epoch: int | None = None  # the latest that was opened
+        self.phase: Phase = "before"
+        self.has_stepped = True  # the latest batch has changed the weights
+        self._has_read_all = False
+        self._logged_at_end = 0
+        self._before = (0, 0)  # the batches and logged steps when the latest step began
+        self._global_step = self._scheduler_steps = 0  # at that time, and when the phase began
+        self._validated = -1  # the batches before the latest validation
+        self._probes: list[Any] = []  # weights whose version shows that the optimizer has stepped
+        self._versions: list[int] = []
+        self._fetched: dict[int, int] = {}  # see `Position.fetched`; for the latest counts of steps
+        self._most_read = [0, 0]
+
+    def enter(self, phase: Phase) -> None:
+        self.phase, self._scheduler_steps = phase, self._loops.scheduler_steps
+        self._calls.reset()
+
+    def open_epoch(self, epoch: int, resumed: Position | None) -> None:
+        self.epoch, self._validated, self.has_stepped = epoch, -1, True
+        self.enter("between")
+        weights = [p for p in self._trainer.lightning_module.parameters() if p.requires_grad]
+        self._probes = weights[:1] + weights[-1:]
+        batches, logged = self._before = self._loops.batches_run
+        self._fetched = {batches: (resumed and resumed.fetched) or 0}
+        self._most_read = list((resumed and resumed.most_read) or [0, 0])
+        if resumed and resumed.batches and not resumed.rewound:  # as if that step had just run here
+            self._before = batches - 1, -1 if resumed.pending == "nothing" else logged
+            self._validated = batches if resumed.pending == "step_schedulers" else -1
+
+    def begin_step(self) -> None:
+        self.enter("step")
+        self._before, self._global_step = self._loops.batches_run, self._trainer.global_step
+        self._versions = list(map(writes_to, self._probes))
+
+    def _weights_have_moved(self) -> bool:
+        moved = self._versions != list(map(writes_to, self._probes))
+        return moved or self._trainer.global_step > self._global_step
+
+    def _note_step(self) -> None:
+        self.has_stepped = self._weights_have_moved()
+        if (fetched := self._loops.fetched) is not None:
+            batches = self._loops.batches_run[0]
+            self._fetched[batches] = fetched
+            is_later, read = batches > 1, fetched - self._fetched.get(batches - 1, fetched)
+            self._most_read[is_later] = max(self._most_read[is_later], read)
+            self._fetched.pop(batches - self._loops.window - 2, None)
+
+    def end_step(self) -> None:
+        self.enter("between")
+        self._note_step()
+
+    @property
+    def is_after_optimizer_step(self) -> bool:
+        """After a batch, and alike on all ranks. Lightning counts no step of an optimizer hidden from it."""
+        if self._trainer.lightning_module.automatic_optimization:
+            return not self._loops.has_pending_gradients
+        steps = self._trainer.global_step
+        return steps > self._global_step if steps else self.has_stepped
+
+    def end_validation(self) -> None:
+        self.enter("between")
+        self._validated = self._loops.batches_run[0]
+
+    def begin_end_hooks(self) -> None:
+        self.enter("end_hooks")
+        self._has_read_all = self._loops.has_read_all
+        self._logged_at_end = self._loops.batches_run[1]  # Lightning takes one off while it logs the epoch
+
+    def position(self) -> Position:
+        now, calls = self._loops.counters(), self._calls
+        if self.phase in ("before", "start_hooks"):
+            position = self._at_start(now)
+        elif self.phase in ("end_hooks", "ended"):
+            position = self._at_end(now)
+        else:
+            position = self._within_epoch(now)
+        unsafe = position.unsafe or (calls.unsafe.get(calls.hook or "") if calls.is_by_hand else None)
+        if self._loops.is_in_scheduler:
+            unsafe = "it was saved while its schedulers were stepping"
+        return dataclasses.replace(position, unsafe=unsafe, ended="nothing")
+
+    def _at_start(self, now: Counters) -> Position:
+        has_begun = self.phase == "start_hooks" and self._calls.hook == EPOCH_START
+        is_cut = has_begun and bool(self._calls.due())
+        position = Position(self._trainer.current_epoch, 0, now.total_batches, now.logged_steps)
+        return dataclasses.replace(
+            position, has_started=has_begun and not is_cut, cut="start_hooks" if is_cut else None
+        )
+
+    def _at_end(self, now: Counters) -> Position:
+        assert self.epoch is not None
+        total = self._trainer.fit_loop.total_batch_idx + 1  # with a step that ran out of batches
+        hook, due, is_open = self._calls.hook, self._calls.due(), self._trainer.current_epoch == self.epoch
+        if self.phase == "end_hooks" and (due or hook != EPOCH_END):
+            last = Position(self.epoch, now.batches, total, self._logged_at_end, True, has_started=True)
+            return dataclasses.replace(last, fetched=self._loops.fetched, hook=hook, due=due or None)
+        has_schedulers = self._has_read_all and self._loops.scheduler_steps == self._scheduler_steps
+        pending: Pending = "epoch_schedulers" if has_schedulers else "epoch_logs"
+        return Position(
+            self.epoch + 1, 0, total, self._logged_at_end, False, pending if is_open else "nothing"
+        )
+
+    def _within_epoch(self, now: Counters) -> Position:
+        assert self.epoch is not None
+        has_run, due = now.batches > self._before[0], self._calls.due()
+        if self.phase == "step" and has_run:
+            self._note_step()
+        is_last, cut = has_run and now.is_last, self._cut(has_run)
+        rewound = 0 if is_last else now.batches % self._loops.window
+        batches, module = now.batches - rewound, self._trainer.lightning_module
+        reads_itself = self._loops.fetched is not None or any(self._most_read)
+        fetched = self._fetched.get(batches) if reads_itself else None
+        return Position(
+            self.epoch,
+            batches,
+            now.total_batches - rewound,
+            now.logged_steps,
+            is_last,
+            self._pending(now) if has_run else "nothing",
+            has_started=True,
+            fetched=fetched,
+            most_read=None if fetched is None else list(self._most_read),
+            rewound=rewound,
+            gradients=snapshot.of_gradients(module) if rewound and cut != "step" else None,
+            cut=cut,
+            hook=self._calls.hook if due else None,
+            due=due or None,
+            unsafe=self._unsafe(has_run, rewound, fetched not in (None, batches)),
+        )
+
+    def _cut(self, has_run: bool) -> Cut | None:
+        latest = self._calls.latest
+        if self.phase == "step" and latest and not has_run:
+            return "step"
+        if self.phase == "validation" and latest and self._calls.hook != VALIDATION_END:
+            return "validation_epoch_end" if latest == "on_validation_epoch_end" else "validation"
+        return None
+
+    def _pending(self, now: Counters) -> Pending:
+        """After the latest batch, which within an accumulation is the last of the `rewound`."""
+        has_schedulers_run = self.phase == "between" and self._loops.scheduler_steps > self._scheduler_steps
+        if now.logged_steps != self._before[1] or has_schedulers_run:
+            return "nothing"
+        is_validated = self._validated == now.batches or self._calls.hook == VALIDATION_END
+        return "step_schedulers" if is_validated else "validation"
+
+    def _unsafe(self, has_run: bool, rewound: int, reads_several: bool) -> str | None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        if self.phase == "step" and not has_run and self._weights_have_moved():
+            return "it was saved inside a step that had already changed the weights"
+        if self.phase == "step" and has_run and self._calls.hook != BATCH_END:
+            has_schedulers = trainer.lr_scheduler_configs and module.automatic_optimization and not rewound
+            if has_schedulers or acting(trainer, BATCH_END, savers=False):
+                return "it was saved after a training step, and before its schedulers and hooks had finished"
+        if module.automatic_optimization:  # Lightning clears them by the number of the batch, not of the step
+            is_lost = reads_several and self._loops.window > 1
+        else:
+            is_lost = not self.has_stepped and any(
+                p.grad is not None and p.grad.any() for p in module.parameters()
+            )
+        return "training_step was accumulating gradients over batches" if is_lost else None
