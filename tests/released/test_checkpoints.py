@@ -1,12 +1,22 @@
-"""A checkpoint of release 0.2.0 goes on as the run that saved it would have."""
+"""A stored checkpoint goes on as the run that saved it would have."""
 
 import functools
 
+import lightning.pytorch as L
 import pytest
 import torch
 
+from tests.released.further import FURTHER, path_of
 from tests.released.golden import FIXTURES, assert_same, checked, global_batches, key, load, rest_of, run_all
-from tests.released.resumes import CHECKPOINTS, LOADER_SAVED_AFTER, LOADERS, REPLAYED, read_loader, replayed
+from tests.released.resumes import (
+    CHECKPOINTS,
+    LOADER_SAVED_AFTER,
+    LOADERS,
+    REPLAYED,
+    RUNS,
+    read_loader,
+    replayed,
+)
 
 CASES = [(name, devices) for name, checkpoint in CHECKPOINTS.items() for devices in checkpoint.devices]
 
@@ -31,6 +41,19 @@ def rest(name, devices):
 @pytest.mark.parametrize(("name", "devices"), [case for case in CASES if case[0] not in REPLAYED])
 def test_a_checkpoint_gives_the_rest_of_its_run(name, devices):
     assert_same(resumed(name, devices), rest(name, devices))
+
+
+@pytest.mark.parametrize("name", FURTHER)
+def test_a_further_checkpoint_gives_the_rest_of_its_run(name):
+    checkpoint = FURTHER[name]
+    if checkpoint.run == "averaged" and not hasattr(L.callbacks, "EMAWeightAveraging"):
+        pytest.skip("This version of Lightning has no such callback.")
+    jobs = {"whole": RUNS[checkpoint.run], "rest": functools.partial(checkpoint.resume, path_of(name))}
+    whole, rest = map(checked, run_all(checkpoint.devices[-1], jobs).values())
+    events = rest[0]["events"]
+    assert (events["train"][0]["epoch"], events["train"][0]["batch"]) == checkpoint.first
+    skipped = {kind: len(all_) - len(events.get(kind, ())) for kind, all_ in whole[0]["events"].items()}
+    assert_same(rest, rest_of(whole, skipped))
 
 
 @pytest.mark.parametrize("name", REPLAYED)

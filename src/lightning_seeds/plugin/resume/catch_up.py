@@ -23,7 +23,7 @@ from lightning_seeds.plugin.resume import inexact, older, snapshot
 from lightning_seeds.plugin.resume.hook_calls import BATCH_END, EPOCH_START, VALIDATION_END, Rest
 from lightning_seeds.plugin.resume.recorder import Recorder
 from lightning_seeds.plugin.resume.restored import Restored
-from lightning_seeds.plugin.resume.snapshot import BUFFER, OPTIMIZER, SCHEDULER, STATISTIC, WEIGHT, Snapshot
+from lightning_seeds.plugin.resume.snapshot import OPTIMIZER, SCHEDULER, STATISTIC, WEIGHT, Snapshot
 from lightning_seeds.plugin.resume.state import RunState
 from lightning_seeds.plugin.resume.unsaved import Held
 
@@ -247,12 +247,13 @@ class CatchUp:
             return []
         if not (self._cut and self._cut.startswith("validation")):
             return run()
-        if self._older.moment:  # the weights may have been swapped for their average by then
-            swapped = (WEIGHT, BUFFER, STATISTIC) if self._older.has_other_weights else (WEIGHT,)
+        if self._older.moment:
             self._cut = None
             self._snapshot = Snapshot(
-                self._trainer, lambda p: self._restored.has(p) and not p.startswith(swapped)
+                self._trainer, lambda p: self._restored.has(p) and not p.startswith(WEIGHT)
             )
+            if self._older.has_other_weights:  # the model and its average have changed places by then
+                self._snapshot.leave_tensors()
             with self._at_older_moment(self._arrive):
                 result = run()
             self._snapshot = None

@@ -154,6 +154,11 @@ class Snapshot:
             with contextlib.suppress(Exception):  # a state that cannot be copied is only watched too
                 self.values[name] = copied(value)
 
+    def leave_tensors(self) -> None:
+        """No tensor will be put back."""
+        for name in [name for name, value in self.values.items() if isinstance(value, torch.Tensor)]:
+            del self.values[name], self.fingerprints[name]
+
     def changed(self) -> list[str]:
         return differing(self.fingerprints, fingerprints(self._trainer, self._has))
 
