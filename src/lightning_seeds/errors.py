@@ -40,21 +40,21 @@ def any_member(path: str) -> str:
     return re.sub(r"\[\d+\]", "[*]", path)
 
 
-class Note(str):
+class WarningText(str):
     """A warning's text, with its cause. Notes of one cause give one warning, however they are worded."""
 
     cause: str
 
 
-def note(text: str, cause: str) -> Note:
-    result = Note(text)
+def with_cause(text: str, cause: str) -> WarningText:
+    result = WarningText(text)
     result.cause = cause
     return result
 
 
 def cause_of(text: str) -> str:
     """A plain text is its own cause, in whichever member of a list it arose."""
-    return any_member(text.cause if isinstance(text, Note) else text)
+    return any_member(text.cause if isinstance(text, WarningText) else text)
 
 
 class Warner:

@@ -26,7 +26,7 @@ def require(library: str, version: str, root: object, names: Iterable[str]) -> N
             ) from None
 
 
-def doubt_if_newer(installed: dict[str, str]) -> str | None:
+def warning_if_newer(installed: dict[str, str]) -> str | None:
     """A warning's text if any of the libraries is of a later minor release than we have tested."""
     newer = [
         f"{library} is at {version}, and {_tested(library)}."

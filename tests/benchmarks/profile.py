@@ -14,7 +14,7 @@ from lightning_seeds import SeedCallback
 from lightning_seeds.generators.generator_set import GeneratorSet
 from lightning_seeds.generators.reseeding import Reseeder, Saved
 from lightning_seeds.keys.shuffle import Shuffle
-from lightning_seeds.loading.witness import Excerpt
+from lightning_seeds.loading.state.fingerprints import Excerpt
 from tests.benchmarks.measures import drain, ours, step_time
 from tests.benchmarks.pipelines import Cifar
 

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_seeds import SeededDataModule, SeedWarning, seed_loader
-from lightning_seeds.generators.registry import version_doubt
+from lightning_seeds.generators.registry import adapter_version_warning
 from tests.data import Draws, all_distinct, row, rows_of
 from tests.integrations import pipelines as P
 from tests.kit import Model, assert_continues, fit, loader, warned
@@ -309,4 +309,4 @@ def test_a_version_that_an_adapter_cannot_handle_is_not_claimed(package, version
 
     monkeypatch.setattr(__import__(package), "__version__", version, raising=False)
     monkeypatch.setattr(importlib.metadata, "version", under_another_name)
-    assert f"{version} is outside" in version_doubt.__wrapped__(package)
+    assert f"{version} is outside" in adapter_version_warning.__wrapped__(package)

@@ -19,7 +19,7 @@ from lightning_seeds import audit, seed_loader
 from lightning_seeds.generators import tripwires
 from lightning_seeds.generators.search import GLOBALS, Search
 from lightning_seeds.keys.counter import narrow_spreads, spread, wide_spreads
-from lightning_seeds.loading import deferred, plain_data
+from lightning_seeds.loading.mapped import deferred, plain_data
 from tests.data import Noise, all_distinct
 from tests.kit import Model, fit
 

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
 from lightning_seeds.generators.generator_set import SearchContext
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.order import Order
+from lightning_seeds.loading.order.indices import Order
 from tests.data import Draws
 from tests.kit import Model, data, loader, on_ranks, seed_warnings, trainer
 

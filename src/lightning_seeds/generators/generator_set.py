@@ -14,7 +14,7 @@ from lightning_seeds.generators.adapters.torch import is_lost_in_fork
 from lightning_seeds.generators.modules import MODULES
 from lightning_seeds.generators.naming import Names
 from lightning_seeds.generators.ref import GeneratorRef
-from lightning_seeds.generators.registry import version_doubt
+from lightning_seeds.generators.registry import adapter_version_warning
 from lightning_seeds.generators.relations import Relations, rank_key
 from lightning_seeds.generators.search import Search, Watch, device_generators, global_generators
 from lightning_seeds.generators.settings import SCOPES, Settings
@@ -39,7 +39,7 @@ class SearchContext:
     settings: Settings
     barren: set[tuple[str, int]] = field(default_factory=set)
     names: Names = field(default_factory=Names)
-    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     prepare: bool = True
     relations: Relations = field(default_factory=Relations)
     ranks: int = 1
@@ -49,9 +49,9 @@ class SearchContext:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "searches": {}}
 
-    def take_notes(self) -> list[str]:
-        notes, self.notes = self.notes, []
-        return notes
+    def take_warnings(self) -> list[str]:
+        warnings, self.warnings = self.warnings, []
+        return warnings
 
 
 def _process_state() -> tuple[int, bool, int]:
@@ -123,9 +123,11 @@ class GeneratorSet:
 
     def rescan(self) -> None:
         search_context, self.search = self._search_context, self._search()
-        search_context.notes += self.search.notes
+        search_context.warnings += self.search.warnings
         process_wide, (of_modules, in_modules) = self._process_wide(), self._of_modules()
-        search_context.notes += filter(None, (version_doubt(g.path.split(".")[-1]) for g in process_wide))
+        search_context.warnings += filter(
+            None, (adapter_version_warning(g.path.split(".")[-1]) for g in process_wide)
+        )
         generators = [*self.search.found.values(), *self._extra, *process_wide, *of_modules]
         watches = [*self.search.trail.values(), *self.search.watches[: self._most_watches], *in_modules]
         self._unset = [watch.path for watch in in_modules if watch.expected is None]
@@ -148,7 +150,7 @@ class GeneratorSet:
         for ref, pattern, rule in self._scoped:
             name = names.by_path[ref.path]
             ref.root = self._search_context.settings.root(rule.stream, names.paths[name])
-            ref.loader, ref.name = relations.twins.get(ref.path, (None, name))
+            ref.loader, ref.name = relations.linked.get(ref.path, (None, name))
             ref.scope, ref.guessed, ref.pattern = rule.scope, rule.guessed, pattern
             if pattern is None and rule.scope == "shared" and "rank" in rule.allowed and rule.may_part:
                 ref.rank = relations.by_rank.get(rank_key(ref))

@@ -48,11 +48,11 @@ class Names:
                 current[identity] = remembered[identity]
             if path in self.by_path:
                 name = self.by_path[path]
-            elif identity in self._by_identity and ref.may_have_twins:
+            elif identity in self._by_identity and ref.may_be_linked:
                 name = self._by_identity[identity][1]
             else:
                 name = path
-                if identity not in current and ref.may_have_twins and (state := users_state(ref)):
+                if identity not in current and ref.may_be_linked and (state := users_state(ref)):
                     # The owner itself is not held here, or it would never be freed.
                     current[identity] = None if ref.obj is owner else ref.obj, state
                 if identity in current:
@@ -74,7 +74,7 @@ class Names:
         taken: set[tuple[str, str]] = set()
         for ref, group in generators:
             path, state = ref.path, state_digest(ref)
-            if not ref.may_have_twins or state is None:
+            if not ref.may_be_linked or state is None:
                 continue
             was = self.by_path[path]
             alike: list[object] = [(ref.pipeline, ref.adapter, group, state)]

@@ -88,8 +88,10 @@ def _raw_outputs(ref: GeneratorRef, state: Any) -> Callable[[int], bytes] | None
     """A function that gives the next so many words from `state`, drawn from a copy."""
     assert ref.adapter.set_state
     if isinstance(ref.obj, torch.Generator) and ref.obj.device.type == "cpu":
-        twin = torch.Generator().set_state(state)
-        return lambda count: torch.empty(count, dtype=torch.int32).random_(generator=twin).numpy().tobytes()
+        partner = torch.Generator().set_state(state)
+        return lambda count: (
+            torch.empty(count, dtype=torch.int32).random_(generator=partner).numpy().tobytes()
+        )
     if not isinstance(ref.obj, (random.Random, np.random.RandomState, np.random.Generator)):
         return None
     rng = random.Random(0) if isinstance(ref.obj, random.Random) else copy.deepcopy(ref.obj)

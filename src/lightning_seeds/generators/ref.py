@@ -38,6 +38,6 @@ class GeneratorRef:
         return self.paths[0]
 
     @property
-    def may_have_twins(self) -> bool:
+    def may_be_linked(self) -> bool:
         """Equal seeds say something only about generators that the user has made."""
         return not self.is_global or bool(self.in_module)

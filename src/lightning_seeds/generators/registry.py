@@ -99,7 +99,7 @@ def register_adapter(
 def install(adapter: Adapter) -> None:
     _ADAPTERS[adapter.target] = adapter
     _lookup.cache_clear()
-    version_doubt.cache_clear()
+    adapter_version_warning.cache_clear()
     adapted_packages.cache_clear()
 
 
@@ -147,7 +147,7 @@ def _is_within(version: str, low: str, high: str) -> bool:
 
 
 @functools.cache
-def version_doubt(package: str) -> str | None:
+def adapter_version_warning(package: str) -> str | None:
     """A warning's text if an adapter for `package` does not know the installed version."""
     for target, adapter in _ADAPTERS.items():
         name = target.partition(".")[0] if isinstance(target, str) else package_of(target)

@@ -17,6 +17,6 @@ class Relations:
     """Worked out in the main process, before a pass. It travels to the workers."""
 
     # For a generator that is in step with one of an earlier loader: that loader's name and that generator's.
-    twins: dict[str, tuple[str, str]] = field(default_factory=dict)
+    linked: dict[str, tuple[str, str]] = field(default_factory=dict)
     # For a generator that the user seeded by rank: the lowest rank that gave it the same seed as this one.
     by_rank: dict[str, int] = field(default_factory=dict)

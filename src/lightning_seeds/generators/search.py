@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Dataset, IterableDataset, Sampler
 
-from lightning_seeds.errors import any_member, note
+from lightning_seeds.errors import any_member, with_cause
 from lightning_seeds.generators import edges, records
 from lightning_seeds.generators.adapters.torch import ALL_GPUS
 from lightning_seeds.generators.edges import Edge
@@ -27,9 +27,9 @@ from lightning_seeds.generators.registry import (
     Adapter,
     Structure,
     adapter_for,
+    adapter_version_warning,
     imported_module_adapters,
     package_of,
-    version_doubt,
 )
 from lightning_seeds.generators.settings import Settings, matches
 
@@ -178,7 +178,7 @@ class Search:
     watches: list[Watch] = field(default_factory=list)  # on what may become a generator
     trail: dict[str, Watch] = field(default_factory=dict)  # on the way to each generator
     vacant: list[str] = field(default_factory=list)  # paths that a pattern may name in advance
-    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     iterables: list[tuple[str, Any]] = field(default_factory=list)
     adapted: list[tuple[Any, Adapter]] = field(default_factory=list)  # other than generators
     keep_epoch: list[Any] = field(default_factory=list)  # objects whose `set_epoch` must not be called
@@ -199,7 +199,7 @@ class Search:
             while queue:
                 node = queue.popleft()
                 if len(self._seen) > MOST_OBJECTS or node.depth > MOST_DEPTH:
-                    self.notes.append(
+                    self.warnings.append(
                         f"The search for generators in {path} was cut short at {MOST_OBJECTS:,} objects or "
                         f"{MOST_DEPTH} levels. Generators beyond that are not seeded; hold them nearer."
                     )
@@ -261,10 +261,10 @@ class Search:
 
     def _note_limits(self, node: _Node) -> None:
         obj = node.edge.value
-        if doubt := version_doubt(package_of(type(obj))):
-            self.notes.append(doubt)
+        if warning := adapter_version_warning(package_of(type(obj))):
+            self.warnings.append(warning)
         if issubclass(type(obj), DataLoader) and node.depth and obj.num_workers:
-            self.notes.append(
+            self.warnings.append(
                 f"{node.path} is a DataLoader inside another object. Its workers copy the generators "
                 "that its dataset holds, and so repeat each other's draws. Pass the DataLoader itself."
             )
@@ -286,7 +286,7 @@ class Search:
             and (text := adapter.prepare(obj))
             and not self._is_off(node.path)
         ):
-            self.notes.append(note(f"{library or node.path}: {text}", text))
+            self.warnings.append(with_cause(f"{library or node.path}: {text}", text))
         if adapter.seed:
             found = GeneratorRef([node.path], obj, adapter, node.in_transform, node.pipeline, node.scope)
             found.member = None if node.member is obj else node.member
@@ -366,7 +366,7 @@ class Search:
                 f"were read, and held none. If it is only data, declare scopes={{{pattern!r}: 'off'}}. "
                 f"To search all of it, declare scopes={{{pattern + '[*]'!r}: 'sample'}}."
             )
-            self.notes.append(note(text, f"cut short in {path}"))
+            self.warnings.append(with_cause(text, f"cut short in {path}"))
         self.barren.add((path, size))
         return False
 

@@ -12,8 +12,8 @@ class Devices(Protocol):
     def share(self, numbers: Mapping[int, int], failure: Exception | None = None) -> Mapping[int, int]:
         """The number of each logical rank, given those of our own. A failure on one device raises on all."""
 
-    def move(self, value: Any, giver: int, taker: int) -> Any:
-        """Bring `value` from the device that plays `giver` to the one that plays `taker`."""
+    def move(self, value: Any, source: int, destination: int) -> Any:
+        """Bring `value` from the device that plays `source` to the one that plays `destination`."""
 
     def must_keep_step(self) -> bool:
         """Whether a device that takes one step less than another would leave that one waiting."""
@@ -29,7 +29,7 @@ class Alone:
             raise failure
         return numbers
 
-    def move(self, value: Any, giver: int, taker: int) -> Any:
+    def move(self, value: Any, source: int, destination: int) -> Any:
         return value
 
     def must_keep_step(self) -> bool:

@@ -7,27 +7,34 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
-from lightning_seeds.errors import SeedError, cause_of, note
+from lightning_seeds.errors import SeedError, cause_of, with_cause
 from lightning_seeds.generators.registry import adapter_for
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.loading import compatibility, continuation, stored, torch_private
+from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.devices import Devices
 from lightning_seeds.loading.epoch import Epoch, place_after
 from lightning_seeds.loading.iterable.reader import IterableReader
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.own_state import has_own_state
+from lightning_seeds.loading.order.self_resume import SavedPass
 from lightning_seeds.loading.passes import Failed, Pass
-from lightning_seeds.loading.readers import MapReader, Reader
-from lightning_seeds.loading.self_resume import SavedPass
+from lightning_seeds.loading.reader import MapReader, Reader
 from lightning_seeds.loading.sequences import length_of
-from lightning_seeds.loading.state import Cursor, LoaderState, SubclassCursor, Tail, Witness
+from lightning_seeds.loading.state import compatibility, continuation, stored
+from lightning_seeds.loading.state.fingerprints import OTHER_ORDER, step_of
+from lightning_seeds.loading.state.format import (
+    BatchFingerprint,
+    Cursor,
+    LoaderState,
+    PreviousPosition,
+    SubclassCursor,
+)
+from lightning_seeds.loading.state.own_state import has_own_state
 from lightning_seeds.loading.subclasses import SubclassReader
-from lightning_seeds.loading.witness import OTHER_ORDER, step_of
 
 Warn = Callable[[str], None]
 
 
-def _must_be_dealt(loader: DataLoader[Any], loader_id: LoaderId) -> bool:
+def _must_be_sharded(loader: DataLoader[Any], loader_id: LoaderId) -> bool:
     return loader_id.shard and loader_id.world_size > 1 and not isinstance(loader.dataset, IterableDataset)
 
 
@@ -42,7 +49,7 @@ def _is_opaque(loader: DataLoader[Any], settings: Settings, loader_id: LoaderId)
     is_own = torch_private.builds_own_iterator(loader) or (
         is_named and torch_private.overrides_iterator(loader)
     )
-    return is_own and not _must_be_dealt(loader, loader_id)
+    return is_own and not _must_be_sharded(loader, loader_id)
 
 
 def _reader_for(loader: Any, settings: Settings, loader_id: LoaderId, warn: Warn) -> Reader:
@@ -58,7 +65,7 @@ def _reader_for(loader: Any, settings: Settings, loader_id: LoaderId, warn: Warn
         return IterableReader(loader, settings, loader_id, warn, is_opaque=not is_dataset)
     if _is_opaque(loader, settings, loader_id):
         cause = f"{name} has an iterator of its own, or reads a DataPipe"
-        if _must_be_dealt(loader, loader_id):
+        if _must_be_sharded(loader, loader_id):
             raise SeedError(
                 f"{cause}, so the {loader_id} cannot be dealt out to the ranks. Use a plain DataLoader, or a "
                 "DistributedSampler with use_distributed_sampler=False."
@@ -110,7 +117,7 @@ class LoaderDriver:
         torch_private.check_names()
 
         def warn(text: str) -> None:
-            warner(note(f"In the {loader_id}: {text}", cause_of(text)))
+            warner(with_cause(f"In the {loader_id}: {text}", cause_of(text)))
 
         self.original, self.settings, self.loader_id = loader, settings, loader_id
         self.reader = _reader_for(loader, settings.for_stage(loader_id.stage), loader_id, warn)
@@ -121,8 +128,8 @@ class LoaderDriver:
         self.is_explicit = False  # the user made it, with `seed_loader`
         self._number, self._epoch = 0, Epoch(self.reader, self._varied(0))
         self._is_open = False  # an owner has opened `_epoch`, and has not ended it
-        self._earlier_tail: Tail | None = None
-        self._earlier_witness: Witness | None = None
+        self._earlier_position: PreviousPosition | None = None
+        self._earlier_fingerprint: BatchFingerprint | None = None
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()  # the owner's, which `end_epoch` ends
 
     def _varied(self, epoch: int) -> int:
@@ -138,7 +145,10 @@ class LoaderDriver:
         history: int = 2,
     ) -> None:
         """The next pass begins epoch `number`, after `done` batches. See `Epoch` for the rest."""
-        self._earlier_tail, self._earlier_witness = self._latest_tail(), self._latest_witness()
+        self._earlier_position, self._earlier_fingerprint = (
+            self._latest_position(),
+            self._latest_fingerprint(),
+        )
         self._epoch = Epoch(
             self.reader,
             self._varied(number),
@@ -208,25 +218,28 @@ class LoaderDriver:
             return self._number + 1, 0, Cursor()
         return self._number, self._epoch.count, self._epoch.cursor(self._epoch.count)
 
-    def _latest_tail(self) -> Tail | None:
-        return self._epoch.tail() if self._epoch.has_begun else self._earlier_tail
+    def _latest_position(self) -> PreviousPosition | None:
+        return self._epoch.previous_position() if self._epoch.has_begun else self._earlier_position
 
-    def _latest_witness(self) -> Witness | None:
-        return self._epoch.last_witness() if self._epoch.has_begun else self._earlier_witness
+    def _latest_fingerprint(self) -> BatchFingerprint | None:
+        return self._epoch.last_fingerprint() if self._epoch.has_begun else self._earlier_fingerprint
 
     def save(self, done: int | None) -> LoaderState:
         """The state after `done` batches of the open epoch, or after its end if that is None."""
         reader = self.reader
-        tail = self._latest_tail() if done is None else self._earlier_tail
-        witness = self._latest_witness() if done is None else self._earlier_witness
-        cursor = dataclasses.replace(self._epoch.cursor(done) if done else Cursor(witness=witness), tail=tail)
+        previous_position = self._latest_position() if done is None else self._earlier_position
+        fingerprint = self._latest_fingerprint() if done is None else self._earlier_fingerprint
+        cursor = dataclasses.replace(
+            self._epoch.cursor(done) if done else Cursor(fingerprint=fingerprint),
+            previous_position=previous_position,
+        )
         if not stored.is_plain(stored.write(cursor)):
             reader.warn(
                 "The dataset's state_dict holds more than tensors, numbers, text, lists and dicts. It is "
                 "left out so that the checkpoint loads with weights_only=True, and a resume reads the epoch "
                 "again."
             )
-            cursor = Cursor(witness=cursor.witness, is_collated_purely=cursor.is_collated_purely)
+            cursor = Cursor(fingerprint=cursor.fingerprint, is_collated_purely=cursor.is_collated_purely)
         seen, order = reader.observed, reader.order
         cursor = dataclasses.replace(
             cursor,
@@ -235,7 +248,7 @@ class LoaderDriver:
             even_for=seen.even_for,
             sampler_numbers=None if order is None or order.runner.is_stock else order.runner.first_numbers,
         )
-        return compatibility.describe(reader, cursor.sealed())
+        return compatibility.describe(reader, cursor.with_checksum())
 
     def meet(self, saved: LoaderState, *, is_rebuilt: bool = False) -> None:
         """Before anything else is done with `saved`: read the loader in the way that it was read then."""
@@ -243,7 +256,7 @@ class LoaderDriver:
         if isinstance(loader, DataLoader) and torch_private.overrides_iterator(loader):
             # Release 0.1.0 took each such loader as opaque, and its checkpoints go on that way.
             was_opaque = saved.is_opaque is not False
-            if was_opaque and not (reader.is_opaque or _must_be_dealt(loader, self.loader_id)):
+            if was_opaque and not (reader.is_opaque or _must_be_sharded(loader, self.loader_id)):
                 reader = IterableReader(loader, reader.settings, self.loader_id, reader.warn, is_opaque=True)
                 self.reader, self._epoch = reader, Epoch(reader, self._varied(self._number))
         numbers = saved.cursor_of(self.loader_id.rank).sampler_numbers
@@ -253,35 +266,40 @@ class LoaderDriver:
     def data_changes(self, saved: LoaderState) -> Iterator[str]:
         return compatibility.data_changes(saved, self.reader)
 
-    def layout_changes(self, saved: LoaderState, *, is_traded: bool = False) -> Iterator[str]:
-        return compatibility.layout_changes(saved, self.reader, is_traded=is_traded)
+    def layout_changes(self, saved: LoaderState, *, has_new_batch_size: bool = False) -> Iterator[str]:
+        return compatibility.layout_changes(saved, self.reader, has_new_batch_size=has_new_batch_size)
 
     def continues(self, saved: LoaderState) -> bool:
         """Whether this is the loader of a state from within an epoch, as far as its last batch shows."""
         if any(self.data_changes(saved)) or any(self.layout_changes(saved)):
             return False
-        observed, doubts = self.reader.observed, list[str]()
-        if witness := saved.cursor_of(self.loader_id.rank).witness:
-            observed.doubt, outer = doubts.append, observed.doubt
-            continuation.read_again(saved, witness, self.reader, may_be_changed=False)
-            observed.doubt = outer
-        return not doubts
+        observed, mismatches = self.reader.observed, list[str]()
+        if fingerprint := saved.cursor_of(self.loader_id.rank).fingerprint:
+            observed.on_mismatch, outer = mismatches.append, observed.on_mismatch
+            continuation.read_again(saved, fingerprint, self.reader, may_be_changed=False)
+            observed.on_mismatch = outer
+        return not mismatches
 
     def verify_between_epochs(self, saved: LoaderState, *, may_be_changed: bool) -> None:
         """For a state with no pass under way. See `continuation.read_again`."""
         cursor, order = saved.cursor_of(self.loader_id.rank), self.reader.order
         if (
-            cursor.witness
+            cursor.fingerprint
             and order is not None
             and self.reader.may_remember_passes
             and not cursor.keeps_iterator
         ):
-            self._earlier_witness = cursor.witness
+            self._earlier_fingerprint = cursor.fingerprint
             # A sampler's set_epoch may tell the dataset, and what workers remember may end with them.
             may_be_changed |= not (order.runner.is_stock and self.reader.outlives_pass)
-            continuation.read_again(saved, cursor.witness, self.reader, may_be_changed=may_be_changed)
+            continuation.read_again(saved, cursor.fingerprint, self.reader, may_be_changed=may_be_changed)
         is_unknown = not (isinstance(self.original, DataLoader) or adapter_for(type(self.original)))
-        if self.reader.is_opaque and is_unknown and not cursor.tail and not has_own_state(self.original):
+        if (
+            self.reader.is_opaque
+            and is_unknown
+            and not cursor.previous_position
+            and not has_own_state(self.original)
+        ):
             continuation.start_twice(self.reader)
 
     def expect(
@@ -289,15 +307,15 @@ class LoaderDriver:
     ) -> None:
         """For a state within an epoch: have the sampler's next pass compared with the interrupted one."""
         cursor, order = saved.cursor_of(self.loader_id.rank), self.reader.order
-        if order is not None and cursor.opening and saved.global_batch_size:
+        if order is not None and cursor.first_digest and saved.global_batch_size:
             order.saved_pass = SavedPass(
                 self._varied(epoch),
                 *place_after(done, length_of(order) if cycles else None),
-                cursor.opening,
+                cursor.first_digest,
                 saved.global_batch_size // (saved.world_size if saved.per_rank else 1),
-                step_of(cursor.witness) if continuation.has_same_batches(saved, self.reader) else None,
+                step_of(cursor.fingerprint) if continuation.has_same_batches(saved, self.reader) else None,
                 frozenset(consumed),
-                lambda: self.reader.observed.doubt(OTHER_ORDER),
+                lambda: self.reader.observed.on_mismatch(OTHER_ORDER),
             )
 
     def restore(
@@ -317,12 +335,12 @@ class LoaderDriver:
         """
         reader, cursor = self.reader, saved.cursor_of(self.loader_id.rank)
         reader.observed.even_for = saved.even_for() if reader.order is None else None
-        witness = cursor.witness if verifies and not cursor.keeps_iterator else None
-        if witness and not continuation.has_same_batches(saved, reader):
-            continuation.read_again(saved, witness, reader, may_be_changed=False)
-            witness = None
+        fingerprint = cursor.fingerprint if verifies and not cursor.keeps_iterator else None
+        if fingerprint and not continuation.has_same_batches(saved, reader):
+            continuation.read_again(saved, fingerprint, reader, may_be_changed=False)
+            fingerprint = None
         if is_reread:
-            cursor = dataclasses.replace(cursor, cycle=None, offset=None, opening=None, within=None)
+            cursor = dataclasses.replace(cursor, cycle=None, offset=None, first_digest=None, within=None)
         if cursor.keeps_iterator:
             reader.warn(
                 f"{type(self.original).__name__} reads on from one iterator in each epoch, and a resume "
@@ -330,19 +348,22 @@ class LoaderDriver:
                 "resume, use a plain DataLoader with persistent_workers=True."
             )
         for earlier in range(self.loader_id.first_epoch, epoch) if cursor.remembers else ():
-            self._read_one(Tail(earlier, 0, 0, None))
-        if cursor.tail and (is_reseeded or any(self.layout_changes(saved))):
+            self._read_one(PreviousPosition(earlier, 0, 0, None))
+        if cursor.previous_position and (is_reseeded or any(self.layout_changes(saved))):
             reader.warn("It went on from epoch to epoch, but at this seed or layout it starts afresh.")
-        elif cursor.tail and not is_rebuilt:
+        elif cursor.previous_position and not is_rebuilt:
             # A cursor in a later pass, or the loader's own position, says all that the tail does.
             is_own = isinstance(cursor.within, SubclassCursor) and cursor.within.own is not None
             if not ((cursor.cycle or is_own) and reader.can_skip(cursor.within)):
-                self._read_one(cursor.tail)
-            self._earlier_tail, self._epoch = cursor.tail, Epoch(reader, self._varied(self._number))
-        position = cursor.cycle, cursor.offset, cursor.opening, cursor.within
-        return Cursor(*position, witness=witness, is_collated_purely=cursor.is_collated_purely)
+                self._read_one(cursor.previous_position)
+            self._earlier_position, self._epoch = (
+                cursor.previous_position,
+                Epoch(reader, self._varied(self._number)),
+            )
+        position = cursor.cycle, cursor.offset, cursor.first_digest, cursor.within
+        return Cursor(*position, fingerprint=fingerprint, is_collated_purely=cursor.is_collated_purely)
 
-    def _read_one(self, at: Tail) -> None:
+    def _read_one(self, at: PreviousPosition) -> None:
         """Read a batch again for what that does to the dataset."""
         batch, _ = next(self.reader.read(at.epoch, at.cycle, at.offset, at.within), (None, None))
         if type(batch) is Failed:

@@ -9,10 +9,17 @@ from tqdm.auto import tqdm
 
 from lightning_seeds.loading.devices import Devices
 from lightning_seeds.loading.passes import Failed
-from lightning_seeds.loading.readers import PassPlan, Reader, Rounds
+from lightning_seeds.loading.reader import DeviceSteps, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of
-from lightning_seeds.loading.state import Cursor, PassCursor, Tail, Witness
-from lightning_seeds.loading.witness import OTHER_ORDER, OTHER_VALUES, Excerpt, Place, Seen, place_of
+from lightning_seeds.loading.state.fingerprints import (
+    OTHER_ORDER,
+    OTHER_VALUES,
+    LazyFingerprint,
+    Place,
+    Seen,
+    place_of,
+)
+from lightning_seeds.loading.state.format import BatchFingerprint, Cursor, PassCursor, PreviousPosition
 
 
 class _Done(NamedTuple):
@@ -29,7 +36,7 @@ def place_after(done: int, length: int | None) -> tuple[int, int]:
     return ((done - 1) // length, (done - 1) % length + 1) if length else (0, done)
 
 
-def _peeked(batches: Rounds) -> Rounds | None:
+def _peeked(batches: DeviceSteps) -> DeviceSteps | None:
     """`batches` with the first one already fetched, or None if there is none."""
     first = list(itertools.islice(batches, 1))
     return (item for item in itertools.chain(first, batches)) if first else None
@@ -60,10 +67,10 @@ class Epoch:
         self.has_begun = self.has_run_out = False
         self._cycle, self._offset = -1, 0
         self._start = (cursor or Cursor()) if done else None  # until the first pass has gone there
-        self._resumed: Rounds | None = None
-        self._sought: Rounds | None = None  # the batches after `_start`, once `seek` has found them
+        self._resumed: DeviceSteps | None = None
+        self._sought: DeviceSteps | None = None  # the batches after `_start`, once `seek` has found them
         self._recent: dict[int, _Done] = {}  # by count
-        self._expected = cursor.witness if cursor else None  # compared when its batch comes by
+        self._expected = cursor.fingerprint if cursor else None  # compared when its batch comes by
         self.last_read_again: list[Any] = []  # the batch before `_start`, if `seek` has read it
 
     def next_pass(self) -> Generator[Any, None, None]:
@@ -83,29 +90,29 @@ class Epoch:
         reader, seen = self._reader, None
         place, expected = Place(self._epoch, self._cycle, self._offset), self._expected
         if reader.loader_id.stage == "train" and type(batch) is not Failed:
-            seen = Seen(place, reader.loader_id.rank, Excerpt(batch), reader.observed.step)
+            seen = Seen(place, reader.loader_id.rank, LazyFingerprint(batch), reader.observed.step)
         self._recent[self.count] = _Done(self._cycle, self._offset, within, seen)
         if expected and (place_of(expected), expected.rank) == (place, reader.loader_id.rank):
             self._expected = None
             is_stand_in = (
                 reader.order is not None and reader.order.has_resumed_itself and not expected.indices
             )
-            if not (is_stand_in or (seen and seen.excerpt.shows(expected))):
-                reader.observed.doubt(OTHER_VALUES)
+            if not (is_stand_in or (seen and seen.lazy_fingerprint.shows(expected))):
+                reader.observed.on_mismatch(OTHER_VALUES)
 
     def seek(self) -> None:
         """Go to the start now, if the reader can skip there. The first pass does it otherwise."""
         if self._start is not None and self._sought is None:
             self._sought = self._skip_to(self._start)
 
-    def _open(self) -> Rounds | tuple[()]:
+    def _open(self) -> DeviceSteps | tuple[()]:
         if (start := self._start) is None:
             batches, self._resumed = self._resumed or self._read_from_start(), None
             return batches
         self.seek()
         sought, self._start, self._sought, self.last_read_again = self._sought, None, None, []
         rest = _peeked(sought or self._fast_forward(start))
-        self._compare_opening(start)
+        self._compare_first_digest(start)
         if not self._cycle:
             return rest or ()
         # Lightning ends an epoch when each loader has run out once. This one did before the checkpoint, so
@@ -113,12 +120,12 @@ class Epoch:
         self._resumed = rest
         return ()
 
-    def _read_from_start(self, unread: int = 0, *, collates: bool = True) -> Rounds:
+    def _read_from_start(self, unread: int = 0, *, collates: bool = True) -> DeviceSteps:
         self._cycle, self._offset = self._cycle + 1, 0
         plan = self._plan._replace(unread=unread, collates=collates)
-        return self._reader.rounds(self._epoch, self._cycle, plan=plan)
+        return self._reader.device_steps(self._epoch, self._cycle, plan=plan)
 
-    def _skip_to(self, start: Cursor) -> Rounds | None:
+    def _skip_to(self, start: Cursor) -> DeviceSteps | None:
         """The batches after `start`, if the reader can get there without reading those before."""
         reader, done = self._reader, self.count
         if not reader.can_skip(start.within):
@@ -133,16 +140,16 @@ class Epoch:
             return None
         self._recent[done] = _Done(self._cycle, self._offset, start.within)
         if reader.order is None or self._expected is None:  # an iterable's workers check their own cursors
-            return reader.rounds(self._epoch, self._cycle, self._offset, start.within, self._plan)
+            return reader.device_steps(self._epoch, self._cycle, self._offset, start.within, self._plan)
         # A worker's first batch cannot show that it remembers. Until one has given two, all are read again.
         first = self._offset - 1 if self._offset > reader.num_workers else 0
-        batches = reader.rounds(self._epoch, self._cycle, first, start.within)
+        batches = reader.device_steps(self._epoch, self._cycle, first, start.within)
         for (batch, *_), within in itertools.islice(batches, self._offset - first - 1, self._offset - first):
             self._note(batch, within)
             self.last_read_again = [] if type(batch) is Failed else [batch]
         return batches
 
-    def _fast_forward(self, start: Cursor) -> Rounds:
+    def _fast_forward(self, start: Cursor) -> DeviceSteps:
         """Read the batches that were done, and drop them. An iterable's workers send only the last."""
         loader_id, left = self._reader.loader_id, self.count
         last: tuple[Any, PassCursor | None] = None, None
@@ -161,30 +168,39 @@ class Epoch:
                     batches = self._read_from_start(left - 1, collates=not start.is_collated_purely)
                 else:
                     break
-        self._compare_opening(start)
+        self._compare_first_digest(start)
         self._note(*last)
         if left and self._expected:  # it has run out before the checkpoint's batch
-            self._reader.observed.doubt(OTHER_VALUES)
+            self._reader.observed.on_mismatch(OTHER_VALUES)
         return batches
 
-    def _compare_opening(self, start: Cursor) -> None:
+    def _compare_first_digest(self, start: Cursor) -> None:
         """An iterable's. `Order` compares a sampler's, since it decides there what to skip."""
-        opening = self._reader.openings.get((self._epoch, self._cycle))
-        if self._reader.order is None and opening and start.opening not in (None, opening):
-            self._reader.observed.doubt(OTHER_ORDER)
+        first_digest = self._reader.first_digests.get((self._epoch, self._cycle))
+        if self._reader.order is None and first_digest and start.first_digest not in (None, first_digest):
+            self._reader.observed.on_mismatch(OTHER_ORDER)
 
     def cursor(self, count: int) -> Cursor:
         """What a later `Epoch` needs to go on after batch `count`."""
         if self._start and count == self.count:
-            return dataclasses.replace(self._start, witness=self.witness(count) or self._start.witness)
+            return dataclasses.replace(
+                self._start, fingerprint=self.fingerprint(count) or self._start.fingerprint
+            )
         if count not in self._recent:
             return Cursor()
         cycle, offset, within, _ = self._recent[count]
-        opening = self._reader.openings.get((self._epoch, cycle))
+        first_digest = self._reader.first_digests.get((self._epoch, cycle))
         is_pure = self._reader.order is None and not self._reader.observed.collating_matters
-        return Cursor(cycle, offset, opening, within, witness=self.witness(count), is_collated_purely=is_pure)
+        return Cursor(
+            cycle,
+            offset,
+            first_digest,
+            within,
+            fingerprint=self.fingerprint(count),
+            is_collated_purely=is_pure,
+        )
 
-    def last_witness(self) -> Witness | None:
+    def last_fingerprint(self) -> BatchFingerprint | None:
         """Of the latest batch, if a later epoch can read that one again and may depend on it."""
         done, reader = self._recent.get(self.count), self._reader
         if (
@@ -193,15 +209,15 @@ class Epoch:
             or not (reader.may_remember_passes and reader.can_skip(done.within))
         ):
             return None
-        return self.witness(self.count)
+        return self.fingerprint(self.count)
 
-    def witness(self, count: int) -> Witness | None:
+    def fingerprint(self, count: int) -> BatchFingerprint | None:
         seen = self._recent[count].seen if count in self._recent else None
-        return seen.witness() if seen else None
+        return seen.fingerprint() if seen else None
 
-    def tail(self) -> Tail | None:
+    def previous_position(self) -> PreviousPosition | None:
         """The last batch, if the next epoch depends on where this one has left the loader."""
         if not (self._offset and self._reader.goes_on_after(has_run_out=self.has_run_out)):
             return None
         before = self._recent.get(self.count - 1) if self._offset > 1 else None
-        return Tail(self._epoch, self._cycle, self._offset - 1, before.within if before else None)
+        return PreviousPosition(self._epoch, self._cycle, self._offset - 1, before.within if before else None)

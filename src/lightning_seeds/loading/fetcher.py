@@ -28,7 +28,7 @@ class FetchResult(NamedTuple):
     """A batch, and what the fetcher has to say about it."""
 
     batch: Any
-    notes: list[str]
+    warnings: list[str]
     report: Any = None  # an iterable's `Report`
     drawn: frozenset[str] = frozenset()  # the paths that a watched batch drew from. "" is `current_seeds`
 
@@ -52,7 +52,7 @@ class Fetcher(ABC):
             loader_id,
         )
         self.worker: int | None = None  # among those of its rank
-        self.is_dealt = False  # its worker info counts the workers of all ranks
+        self.is_sharded = False  # its worker info counts the workers of all ranks
         self.batches_to_watch = 0  # for so many more batches, `FetchResult.drawn` is filled in
         self._batches = 0
 
@@ -98,7 +98,7 @@ class Fetcher(ABC):
         seeded = {id(ref.obj) for generators in self.sets for ref in generators.listed}
         activity = Activity(ref for ref in getattr(self, "_live_hidden", ()) if id(ref.obj) not in seeded)
         yield
-        self.search_context.notes += (_out_of_reach(ref.path) for ref in activity.drawn())
+        self.search_context.warnings += (_out_of_reach(ref.path) for ref in activity.drawn())
         if number == 0:
             MODULES.refresh()
             self._live_hidden = [] if self.worker else MODULES.hidden(roots)

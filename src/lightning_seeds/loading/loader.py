@@ -20,12 +20,13 @@ from lightning_seeds.generators.settings import (
     without_run,
 )
 from lightning_seeds.keys.tree import check_seed
-from lightning_seeds.loading import stored, torch_private
-from lightning_seeds.loading.continuation import is_restored_by_user
+from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.loader_id import STAGES, LoaderId
 from lightning_seeds.loading.sequences import unchanged
-from lightning_seeds.loading.state import Cursor, DataState, LogicalWorkers
+from lightning_seeds.loading.state import stored
+from lightning_seeds.loading.state.continuation import is_restored_by_user
+from lightning_seeds.loading.state.format import Cursor, DataState, LogicalWorkers
 from lightning_seeds.loading.views import View
 
 
@@ -131,7 +132,7 @@ class _SeededDataLoader(SeededLoader):
             batch_sampler=batch_sampler, sampler=loader.sampler if sampler is None else sampler
         )
         driver = LoaderDriver(loader, origin.settings, origin.loader_id, Warner(origin.loader_id.rank))
-        driver.reader.relations.twins.update(origin.reader.relations.twins)
+        driver.reader.relations.linked.update(origin.reader.relations.linked)
         return seeded_loader(driver)
 
     @property
@@ -160,7 +161,7 @@ def _as_if_injected(driver: LoaderDriver, sampler: Any) -> Any:
     if (
         sampler is None
         or order is None
-        or not (driver.clock and order.is_dealt)
+        or not (driver.clock and order.is_sharded)
         or hasattr(sampler, "set_epoch")
     ):
         return sampler

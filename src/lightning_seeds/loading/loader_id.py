@@ -18,23 +18,27 @@ class LoaderId:
     shard: bool = True  # whether we deal the samples out to the ranks
     first_epoch: int = 0  # the one at which the loader was built
     # A device may play several logical ranks. `rank` is then the first of them, and `world_size` counts all.
-    plays: int = 1
+    ranks_per_device: int = 1
     pads: bool = True  # whether samples are repeated to give each rank as many
     is_logical: bool = False  # the user has asked for `world_size` ranks, whatever the devices
     workers: int | None = None  # the logical workers of an iterable, if the user has asked for a number
 
     @property
     def devices(self) -> int:
-        return self.world_size // self.plays
+        return self.world_size // self.ranks_per_device
 
     @property
     def ranks(self) -> range:
         """Those that this device plays, in their order within a batch."""
         return range(self.rank, self.world_size, self.devices)
 
-    def playing(self, turn: int) -> "LoaderId":
+    def for_micro_batch(self, micro_batch: int) -> "LoaderId":
         """That of one of `ranks`, as it would be on a device of its own."""
-        return self if self.plays == 1 else replace(self, rank=self.ranks[turn], plays=1)
+        return (
+            self
+            if self.ranks_per_device == 1
+            else replace(self, rank=self.ranks[micro_batch], ranks_per_device=1)
+        )
 
     def __str__(self) -> str:
         return f"{self.stage} loader" + ("" if self.name == "0" else f" {self.name!r}")

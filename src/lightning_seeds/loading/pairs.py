@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lightning_seeds.generators.naming import users_state
 from lightning_seeds.generators.ref import GeneratorRef
-from lightning_seeds.loading.readers import Reader
+from lightning_seeds.loading.reader import Reader
 from lightning_seeds.loading.sequences import length_of
 
 
@@ -43,16 +43,16 @@ class _Loader:
         return cls(reader, size, _by_state(ordering), _by_state(fetching), is_in_order)
 
 
-def _twins(
+def _linked(
     ours: dict[Hashable, list[GeneratorRef]], theirs: dict[Hashable, list[GeneratorRef]]
 ) -> dict[str, GeneratorRef]:
     """For each of our paths, its twin. One generator that two loaders draw from in turn is not its own."""
     return {
-        ref.path: twin
+        ref.path: partner
         for state, refs in ours.items()
-        for twin in theirs.get(state, [])[:1]
+        for partner in theirs.get(state, [])[:1]
         for ref in refs
-        if ref.obj is not twin.obj or not ref.adapter.get_state
+        if ref.obj is not partner.obj or not ref.adapter.get_state
     }
 
 
@@ -77,10 +77,12 @@ class Pairs:
         for leader in self._leaders if self._zipped else ():
             _keep_rows_aligned(ours, leader)
         for leader in self._leaders:
-            if twins := self._in_step(ours, leader):
+            if linked := self._in_step(ours, leader):
                 name = leader.reader.loader_id.name
-                reader.relations.twins.update({path: (name, twin.name) for path, twin in twins.items()})
-                self._doubt_globals(reader, leader.reader)
+                reader.relations.linked.update(
+                    {path: (name, partner.name) for path, partner in linked.items()}
+                )
+                self._warn_of_globals(reader, leader.reader)
                 return
         self._leaders.append(ours)
 
@@ -89,23 +91,23 @@ class Pairs:
         if (order is None) != (their_order is None):
             return {}
         if order is not None and their_order is not None and order.sampler is their_order.sampler:
-            twins = {ref.path: ref for ref in their_order.runner.generators.refs}
+            linked = {ref.path: ref for ref in their_order.runner.generators.refs}
         elif ours.size == theirs.size:
-            twins = _twins(ours.ordering, theirs.ordering)
+            linked = _linked(ours.ordering, theirs.ordering)
         else:
             return {}
-        if twins or (self._zipped and ours.is_in_order and theirs.is_in_order):
-            return {**_twins(ours.augmenting, theirs.augmenting), **twins}
+        if linked or (self._zipped and ours.is_in_order and theirs.is_in_order):
+            return {**_linked(ours.augmenting, theirs.augmenting), **linked}
         return {}
 
     @staticmethod
-    def _doubt_globals(reader: Reader, leader: Reader) -> None:
+    def _warn_of_globals(reader: Reader, leader: Reader) -> None:
         """torch seeds workers from a loader's `generator`, so equal ones also pair the global draws. Without
         workers they do not, and we cannot tell which the user relies on.
         """
         if all(r.num_workers and getattr(r.loader, "generator", None) is not None for r in (reader, leader)):
             scope = "worker" if reader.order is None else "sample"
-            reader.observed.doubt_if_globals_are_drawn = (
+            reader.observed.warning_if_globals_are_drawn = (
                 f"It reads in step with the {leader.loader_id}, but draws from the global generators apart "
                 "from it. If their augmentations must match, give the two transforms generators with one "
                 f"seed. If not, declare scopes={{'global': {scope!r}}}."

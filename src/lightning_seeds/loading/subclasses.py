@@ -23,23 +23,23 @@ from lightning_seeds.generators.reseeding import Reseeder, Saved
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import torch_private
-from lightning_seeds.loading.contents import content_digest
 from lightning_seeds.loading.fetcher import Fetcher
+from lightning_seeds.loading.inspection.contents import content_digest
 from lightning_seeds.loading.iterable.fetcher import IterableFetcher
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.order import Order
-from lightning_seeds.loading.own_state import has_own_state, load_own_state
+from lightning_seeds.loading.order.indices import Order
 from lightning_seeds.loading.passes import Failed, Pass, surviving
-from lightning_seeds.loading.readers import WHOLE, Batches, PassPlan, Reader
+from lightning_seeds.loading.reader import WHOLE, Batches, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of
-from lightning_seeds.loading.state import (
-    DealtCursor,
+from lightning_seeds.loading.state.format import (
     IterableCursor,
     LogicalWorkers,
     OwnPosition,
     PassCursor,
+    ShardedCursor,
     SubclassCursor,
 )
+from lightning_seeds.loading.state.own_state import has_own_state, load_own_state
 from lightning_seeds.loading.workers import Processes
 
 _STOCK_ATTRIBUTES = frozenset(vars(DataLoader([0]))) - {"generator"}  # type: ignore[arg-type]
@@ -80,7 +80,7 @@ class _Supply:
     epoch: int
     cycle: int
     pulled: int  # batches, counting those that were skipped
-    cursor: IterableCursor | DealtCursor | None
+    cursor: IterableCursor | ShardedCursor | None
     plan: PassPlan = WHOLE
     own_state: Any = None  # the latest of the loader's own
     thread: threading.Thread = field(default_factory=threading.current_thread)
@@ -124,13 +124,13 @@ class SubclassReader(Reader):
 
     def __init__(self, inner: Reader) -> None:
         super().__init__(inner.loader, inner.settings, inner.loader_id, inner.warn)
-        self.inner, self.order, self.openings = inner, inner.order, inner.openings
+        self.inner, self.order, self.first_digests = inner, inner.order, inner.first_digests
         self.relations, self.observed = inner.relations, inner.observed
-        self.is_dealt = inner.is_dealt
+        self.is_sharded = inner.is_sharded
         self._name = type(self.loader).__name__
         self._inner_passes: weakref.WeakSet[_InnerPass] = weakref.WeakSet()
         # A map-style loader's position is ours. An iterable's may be known to its loader alone.
-        self._may_keep_position = inner.order is None and has_own_state(self.loader) and not inner.is_dealt
+        self._may_keep_position = inner.order is None and has_own_state(self.loader) and not inner.is_sharded
         self._keeps_position = False  # its state has been seen to move
         self.observed.is_watching_draws |= self._may_keep_position
 
@@ -188,7 +188,7 @@ class SubclassReader(Reader):
                 "in the way. Set num_workers to 1 or more."
             )
         lap, supply.laps, inner = supply.laps, supply.laps + 1, self.inner
-        skip, cursor = (0, None) if lap else (supply.pulled // self.loader_id.plays, supply.cursor)
+        skip, cursor = (0, None) if lap else (supply.pulled // self.loader_id.ranks_per_device, supply.cursor)
 
         def batches() -> Generator[Any, None, None]:
             cycle = supply.cycle + (lap << 32)
@@ -196,7 +196,7 @@ class SubclassReader(Reader):
                 () if supply.has_ended else inner.read(supply.epoch, cycle, skip, cursor, supply.plan)
             ):
                 supply.pulled += 1
-                supply.cursor = latest if isinstance(latest, (IterableCursor, DealtCursor)) else None
+                supply.cursor = latest if isinstance(latest, (IterableCursor, ShardedCursor)) else None
                 inner.observed.pulled += 1
                 if supply.parts is not None:
                     supply.parts = _parts(batch)
@@ -213,14 +213,17 @@ class SubclassReader(Reader):
         load_own_state(self.loader, state)
         self._keeps_position, workers = True, max(1, self.workers.count if self.workers else 1)
         # The iterator that ours replaces would have gone on with the worker whose turn it is.
-        turn = skip % workers if torch_private.iterator_is_superseded(self.loader) else 0
-        return IterableCursor([None] * workers, turn)
+        micro_batch = skip % workers if torch_private.iterator_is_superseded(self.loader) else 0
+        return IterableCursor([None] * workers, micro_batch)
 
     def read(
         self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
     ) -> Batches:
         inner, own = (cursor.inner, cursor.own) if isinstance(cursor, SubclassCursor) else (None, None)
-        skip, plan = skip * self.loader_id.plays, PassPlan(plan.devices)  # its own code needs each batch
+        skip, plan = (
+            skip * self.loader_id.ranks_per_device,
+            PassPlan(plan.devices),
+        )  # its own code needs each batch
         if own is None or self.inner.can_skip(inner):
             yield from self._batches(_Supply(epoch, cycle, skip, inner, plan))
             return
@@ -228,7 +231,7 @@ class SubclassReader(Reader):
         state, skip = (own.before, skip - 1) if is_tested else (own.state, skip)
         batches = self._batches(_Supply(epoch, cycle, skip, self._load(state, epoch, skip), plan, state))
         if is_tested and _check(next(batches, (None,))[0]) != own.check:
-            self.observed.doubt(
+            self.observed.on_mismatch(
                 f"{self._name}'s own state_dict did not bring it back to the same batch, so the rest of the "
                 "epoch may repeat some samples and miss others. Resume from an epoch-end checkpoint."
             )
@@ -253,7 +256,7 @@ class SubclassReader(Reader):
                     supply.parts = None if carries_more or number > skip + _WATCHED_BATCHES else supply.parts
                 # Skipping is right only while the subclass yields one batch for each that it takes.
                 is_even = supply.laps == 1 and supply.pulled == number + 1 and not carries_more
-                if not is_even and self.loader_id.plays > 1 and not self.is_elastic:
+                if not is_even and self.loader_id.ranks_per_device > 1 and not self.is_elastic:
                     self.warn(
                         f"{self._name} reads ahead, or keeps something from batch to batch. The logical "
                         "ranks of a device share one pass over it, so anything that it draws, counts or "
@@ -284,7 +287,10 @@ class SubclassReader(Reader):
     def _seeding(self, supply: _Supply, skip: int) -> Callable[[int, int], Any]:
         """Makes the contexts in which the subclass's own code runs, from a batch and a repeat count."""
         refs, root = self._own_generators().refs, self.settings.root("augment")
-        ids = [self.loader_id.playing(turn) for turn in range(self.loader_id.plays)]
+        ids = [
+            self.loader_id.for_micro_batch(micro_batch)
+            for micro_batch in range(self.loader_id.ranks_per_device)
+        ]
 
         def bound(loader_id: LoaderId) -> Reseeder:
             return Reseeder(refs, lambda ref: loader_id.of(ref).key(ref.scope, supply.epoch, supply.cycle))
@@ -294,14 +300,14 @@ class SubclassReader(Reader):
 
         @contextlib.contextmanager
         def seeded(number: int, repeat: int) -> Iterator[None]:
-            counter, turn = divmod(number, len(ids))
+            counter, micro_batch = divmod(number, len(ids))
 
             def tree(scope: str) -> SeedTree:
-                key = ids[turn].key(scope, supply.epoch, supply.cycle)
+                key = ids[micro_batch].key(scope, supply.epoch, supply.cycle)
                 return root.child("current", "loader", scope, *key, counter, repeat)
 
             with Saved(refs), SeedContext("a DataLoader subclass", ("rank", "shared"), tree):
-                seeds[turn].apply(counter, repeat)
+                seeds[micro_batch].apply(counter, repeat)
                 activity = Activity(doubtful if number < skip + _WATCHED_BATCHES else ())
                 yield
                 for ref in activity.drawn() if supply.laps else ():  # or they are the dataset's own draws
@@ -354,7 +360,7 @@ class SubclassReader(Reader):
                 "samples are not seeded one by one, and a resume reads the epoch again. Let it iterate "
                 "super().__iter__()."
             )
-        elif self.order is not None and self.order.is_dealt:
+        elif self.order is not None and self.order.is_sharded:
             raise SeedError(
                 f"{self._name}.__iter__ never calls DataLoader.__iter__, so its samples cannot be dealt out "
                 "to the ranks. Use a plain DataLoader, with persistent_workers=True if you need it, or give "

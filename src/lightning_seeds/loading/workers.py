@@ -52,7 +52,7 @@ def _unpack(adapters: list[bytes], payload: bytes) -> "_Carrier":
     return _Carrier(*pickle.loads(payload))
 
 
-class Host(Protocol):
+class WorkerGroup(Protocol):
     """Runs logical workers in place of the fetcher, which it copies."""
 
     def serve(self, original: Any, init: Init, first: tuple[int, int], request: Any) -> FetchResult: ...
@@ -64,14 +64,14 @@ class Processes(NamedTuple):
     size: int = 0
     are_persistent: bool = False
     prefetch: int = 2
-    host: Host | None = None
+    host: WorkerGroup | None = None
 
 
 class _Carrier(Dataset[FetchResult]):
     """All of the user's objects in one pickle, so that what they share stays shared."""
 
     def __init__(
-        self, fetcher: Fetcher, init: Init, first: tuple[int, int], parent: int, host: Host | None
+        self, fetcher: Fetcher, init: Init, first: tuple[int, int], parent: int, host: WorkerGroup | None
     ) -> None:
         self.fetcher, self.init, self.first, self.parent, self.host = fetcher, init, first, parent, host
 
@@ -96,7 +96,7 @@ def renew_worker_seed(fetcher: Fetcher, epoch: int, cycle: int) -> int:
     """Set `get_worker_info().seed`. As in torch, `seed - id` is equal in all the workers that it counts."""
     info = get_worker_info()
     assert info
-    key = fetcher.loader_id.key("shared" if fetcher.is_dealt else "rank", epoch, cycle)
+    key = fetcher.loader_id.key("shared" if fetcher.is_sharded else "rank", epoch, cycle)
     seed = fetcher.search_context.settings.root("augment").child("worker_info", *key).seed(62) + info.id
     object.__setattr__(info, "seed", seed)
     return seed
@@ -124,7 +124,7 @@ def _enter_process(worker: int) -> None:
     carrier, fetcher = info.dataset, info.dataset.fetcher
     object.__setattr__(info, "dataset", fetcher.dataset)
     if os.getpid() == carrier.parent:
-        fetcher.search_context.notes.append(
+        fetcher.search_context.warnings.append(
             "Its workers are threads, which share the generators with each other and with the model, so "
             "draws depend on timing. Use worker processes, or num_workers=0."
         )
@@ -161,7 +161,7 @@ class Workers:
         if loader is None or not (count or loader.pin_memory):
             return
         # A round is taken at once, so the workers must have the whole of the next one in hand.
-        ahead = processes.prefetch + (fetcher.loader_id.plays - 1) // max(1, count)
+        ahead = processes.prefetch + (fetcher.loader_id.ranks_per_device - 1) // max(1, count)
         self._engine = DataLoader(
             self._carrier,
             batch_size=None,

@@ -1,3 +1,3 @@
 """The Lightning side: the callback, the DataModule mixin, and the checkpoint's state."""
 
-from lightning_seeds.plugin import namespaces as namespaces
+from lightning_seeds.plugin.lightning_private import namespaces as namespaces

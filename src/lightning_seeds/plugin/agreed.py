@@ -6,9 +6,9 @@ from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin import distributed
+from lightning_seeds.plugin.lightning_private.trainer import datamodule_of
 from lightning_seeds.plugin.logical.layout import Layout
-from lightning_seeds.plugin.loops.trainer import datamodule_of
 from lightning_seeds.plugin.options import Options, options_of, resolve
 
 
@@ -16,7 +16,7 @@ def settings(trainer: Trainer) -> Settings:
     options = options_of(trainer)
     count = options.predictions if options and trainer.state.fn == "predict" else None
     earlier = count.get() if count else 0
-    everyone = ranks.on_all_ranks(trainer, lambda: resolve(options, datamodule_of(trainer)))
+    everyone = distributed.on_all_ranks(trainer, lambda: resolve(options, datamodule_of(trainer)))
     if any(settings.seed != everyone[0].seed for settings in everyone):
         raise SeedError(
             f"The ranks have different seeds: {[settings.seed for settings in everyone][:8]}. Give them all "
@@ -30,7 +30,9 @@ def settings(trainer: Trainer) -> Settings:
 
 
 def layout(trainer: Trainer, options: Options | None) -> Layout:
-    layouts = ranks.on_all_ranks(trainer, lambda: dataclasses.replace(Layout.of(trainer, options), rank=0))
+    layouts = distributed.on_all_ranks(
+        trainer, lambda: dataclasses.replace(Layout.of(trainer, options), rank=0)
+    )
     if len(set(layouts)) > 1:
         raise SeedError(
             "The ranks have different logical_ranks, logical_workers, exact_weights or pad_eval. Give "

@@ -14,15 +14,21 @@ from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.loader import driver_of, seeded_loader, settings_for, unwrap, workers_of
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.pairs import Pairs
-from lightning_seeds.loading.readers import Reader
-from lightning_seeds.loading.state import LogicalWorkers
+from lightning_seeds.loading.reader import Reader
+from lightning_seeds.loading.state.format import LogicalWorkers
 from lightning_seeds.loading.views import viewed
-from lightning_seeds.plugin.agreement import check_dealing
-from lightning_seeds.plugin.by_rank import seeded_by_rank
+from lightning_seeds.plugin.checks.ranks import check_sharding
+from lightning_seeds.plugin.lightning_private.combined import (
+    COMBINED,
+    combine,
+    leaf_names,
+    mode_of,
+    recombine,
+)
+from lightning_seeds.plugin.lightning_private.counters import Loops
+from lightning_seeds.plugin.logical.iterables import Iterables
 from lightning_seeds.plugin.logical.layout import Layout
-from lightning_seeds.plugin.logical.streams import Streams
-from lightning_seeds.plugin.loops.combined import COMBINED, combine, leaf_names, mode_of, recombine
-from lightning_seeds.plugin.loops.counters import Loops
+from lightning_seeds.plugin.seeding.by_rank import seeded_by_rank
 
 
 class DriverFactory:
@@ -50,13 +56,13 @@ class DriverFactory:
         )
         driver = LoaderDriver(unwrap(loader), self._settings[position], loader_id, self._warn)
         is_alone = loader_id.stage != "train" and not self.is_zipped
-        if loader_id.plays > 1 and is_alone and (why := driver.reader.undivided):
+        if loader_id.ranks_per_device > 1 and is_alone and (why := driver.reader.undivided):
             driver.reader.warn(
                 f"It {why}, so each device reads it as one rank, and its draws depend on the number of "
                 "devices. For the same results on any number, use a DataLoader with no sampler."
             )
             loader_id = dataclasses.replace(
-                loader_id, world_size=loader_id.devices, plays=1, is_logical=False
+                loader_id, world_size=loader_id.devices, ranks_per_device=1, is_logical=False
             )
             driver = LoaderDriver(unwrap(loader), self._settings[position], loader_id, self._warn)
         if self._pairs:
@@ -82,7 +88,7 @@ class Loaders:
     ) -> None:
         self._loops, self._trainer, self._settings, self._warn = loops, loops.trainer, settings, warn
         self._layout, self._by_rank = layout, by_rank
-        self.streams = Streams(self._trainer, layout)
+        self.iterables = Iterables(self._trainer, layout)
         self._factories: dict[str, DriverFactory] = {}
         self._drivers: dict[str, list[LoaderDriver]] = {}
         self._borrowed: dict[str, tuple[CombinedLoader, list[Any]]] = {}  # with the leaves that it came with
@@ -111,7 +117,7 @@ class Loaders:
             layout.size,
             shard,
             epoch,
-            layout.plays,
+            layout.ranks_per_device,
             pads,
             layout.is_logical,
             layout.workers,
@@ -154,11 +160,12 @@ class Loaders:
 
     def _prepare(self, driver: LoaderDriver) -> None:
         reader = driver.reader
-        is_played = reader.loader_id.stage == "train" or reader.loader_id.plays > 1
-        if self._layout.plays > 1 and is_played and reader.is_elastic:
+        is_played = reader.loader_id.stage == "train" or reader.loader_id.ranks_per_device > 1
+        if self._layout.ranks_per_device > 1 and is_played and reader.is_elastic:
             reader.warn(
-                f"Its library shares it out among the devices, and each takes {self._layout.plays} batches "
-                "for a step. So a logical rank's samples and draws depend on the number of devices."
+                f"Its library shares it out among the devices, and each takes "
+                f"{self._layout.ranks_per_device} batches for a step. So a logical rank's samples and draws "
+                "depend on the number of devices."
             )
         elif self._layout.is_logical and is_played and (why := reader.undivided) and not reader.is_elastic:
             fix = "Use a DataLoader with no sampler or with torch's own, over a dataset that all ranks share."
@@ -169,18 +176,18 @@ class Loaders:
             held = (ref for ref in reader.own_refs() if not ref.is_global)
             reader.relations.by_rank.update({**self._by_rank, **seeded_by_rank(self._trainer, held)})
         driver.tell_sampler(self._trainer.current_epoch)
-        check_dealing(self._trainer, reader)
-        self.streams.prepare(driver)
+        check_sharding(self._trainer, reader)
+        self.iterables.prepare(driver)
 
     def resume(self, workers: Mapping[tuple[str, str], LogicalWorkers], *, is_within_epoch: bool) -> None:
-        self.streams.resume(workers, is_within_epoch=is_within_epoch)
+        self.iterables.resume(workers, is_within_epoch=is_within_epoch)
         for reader in self.readers():
-            self.streams.inherit(reader)
+            self.iterables.inherit(reader)
 
     def workers(self, stage: str) -> dict[str, LogicalWorkers]:
         """Those of the stage's iterables, by name."""
         built = {r.loader_id.name: workers for r in self.readers(stage) if (workers := r.workers)}
-        return {**self.streams.saved(stage), **built}
+        return {**self.iterables.saved(stage), **built}
 
     def follow(self, combined: CombinedLoader) -> None:
         """Take over any training loader that a hook has put there. As without us, it is not sharded.
@@ -238,4 +245,4 @@ class Loaders:
             self.close(stage)
         for driver in self.drivers():
             driver.clock, driver.devices = itertools.count(self._trainer.current_epoch).__next__, None
-        self.streams.close()
+        self.iterables.close()

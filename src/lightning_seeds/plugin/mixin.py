@@ -13,12 +13,12 @@ from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading.loader import driver_of, process_layout, seeded_loader, unwrap
 from lightning_seeds.loading.loader_id import STAGES, LoaderId
-from lightning_seeds.plugin.hooks import reload_epoch, split_stream
+from lightning_seeds.plugin.distributed import data_parallel_layout
+from lightning_seeds.plugin.lightning_private.combined import COMBINED, combine, recombine
+from lightning_seeds.plugin.lightning_private.trainer import datamodule_of
 from lightning_seeds.plugin.loaders import DriverFactory
-from lightning_seeds.plugin.loops.combined import COMBINED, combine, recombine
-from lightning_seeds.plugin.loops.trainer import datamodule_of
 from lightning_seeds.plugin.options import PINNED, options_of, resolve
-from lightning_seeds.plugin.ranks import data_parallel_layout
+from lightning_seeds.plugin.seeding.data_hooks import reload_epoch, split_stream
 from lightning_seeds.plugin.session import open_session, session_of
 
 _HOOKS = {"setup": "", **{f"{stage}_dataloader": stage for stage in STAGES}}

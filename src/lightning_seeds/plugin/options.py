@@ -12,9 +12,9 @@ from lightning.pytorch import Trainer
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings, check_scopes
 from lightning_seeds.keys.tree import check_seed
-from lightning_seeds.plugin.loops.trainer import callbacks_of
-from lightning_seeds.plugin.marks import Start
+from lightning_seeds.plugin.lightning_private.trainer import callbacks_of
 from lightning_seeds.plugin.predictions import PredictionCount
+from lightning_seeds.plugin.seeding.marks import Start
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Options:
     logical_workers: int | None = None
 
 
-class Onlooker:
+class ReportingCallback:
     """The base of our callbacks. A resume has no hook of theirs to finish."""
 
 
-class HasOptions(Onlooker):
+class HasOptions(ReportingCallback):
     """The base by which this module knows a SeedCallback, which it cannot import."""
 
     seed_options: Options

@@ -19,30 +19,31 @@ from lightning_seeds.generators.modules import MODULES
 from lightning_seeds.generators.search import global_generators
 from lightning_seeds.generators.settings import RUN, without_run
 from lightning_seeds.loading.driver import LoaderDriver
-from lightning_seeds.plugin import agreed, ranks, repeats
-from lightning_seeds.plugin.agreement import check_openings
-from lightning_seeds.plugin.announce import SeedLog, announce
-from lightning_seeds.plugin.by_rank import seeded_by_rank
-from lightning_seeds.plugin.guards import Guards
-from lightning_seeds.plugin.hooks import reload_epoch, split_stream
+from lightning_seeds.plugin import agreed, distributed
+from lightning_seeds.plugin.checks.ranks import check_first_batches
+from lightning_seeds.plugin.checks.runner import Checks
+from lightning_seeds.plugin.lightning_private import signal_connector
+from lightning_seeds.plugin.lightning_private.counters import Loops
+from lightning_seeds.plugin.lightning_private.loop_patches import LoopPatches
+from lightning_seeds.plugin.lightning_private.steps import heeding_sync_dist
+from lightning_seeds.plugin.lightning_private.trainer import datamodule_of, version_warning
 from lightning_seeds.plugin.loaders import Loaders
 from lightning_seeds.plugin.logical.evaluation import Evaluation
 from lightning_seeds.plugin.logical.layout import check_training
-from lightning_seeds.plugin.logical.turns import Turns
-from lightning_seeds.plugin.loops import signals
-from lightning_seeds.plugin.loops.counters import Loops
-from lightning_seeds.plugin.loops.patches import LoopPatches
-from lightning_seeds.plugin.loops.trainer import datamodule_of, doubt_of_versions
-from lightning_seeds.plugin.loops.turns import heeding_sync_dist
-from lightning_seeds.plugin.model import ModelStream
+from lightning_seeds.plugin.logical.micro_batches import MicroBatches
 from lightning_seeds.plugin.options import options_of
-from lightning_seeds.plugin.patches import Patch
-from lightning_seeds.plugin.resume.mailbox import Mailbox
+from lightning_seeds.plugin.patching import Patch
+from lightning_seeds.plugin.reporting.announce import SeedLog, announce
 from lightning_seeds.plugin.resume.resumer import Resumer
 from lightning_seeds.plugin.resume.signals import Signals
 from lightning_seeds.plugin.resume.state import STATE_KEY, RunState
-from lightning_seeds.plugin.runs import Run
-from lightning_seeds.plugin.update import Update
+from lightning_seeds.plugin.resume.store_gather import StoreGather
+from lightning_seeds.plugin.seeding import repeats
+from lightning_seeds.plugin.seeding.by_rank import seeded_by_rank
+from lightning_seeds.plugin.seeding.data_hooks import reload_epoch, split_stream
+from lightning_seeds.plugin.seeding.model import ModelStream
+from lightning_seeds.plugin.seeding.runs import Run
+from lightning_seeds.plugin.seeding.update import Update
 
 _ATTRIBUTE = "_lightning_seeds"
 _TRAINED = "lightning_seeds.trained"
@@ -74,14 +75,14 @@ class Session:
         MODULES.refresh()
         self.warn = Warner(trainer.global_rank)
         self.layout = layout = agreed.layout(trainer, self.options)
-        self._loops = Loops(trainer, layout.plays)
+        self._loops = Loops(trainer, layout.ranks_per_device)
         self._by_rank: dict[str, int] = {}  # as in `Relations`, for the global generators and the model's
         self._loaders = Loaders(self._loops, self.settings, layout, self._by_rank, self.warn)
-        self._guards = Guards(self._loops, self.warn)
+        self._checks = Checks(self._loops, self.warn)
         self._is_fit = trainer.state.fn == "fit"
         self._run: Run = Run(trainer, self.settings, earlier._run if earlier else None, self._drop_loaders)
         self._seed_log: SeedLog | None = None
-        self._mailbox = Mailbox(trainer)
+        self._store_gather = StoreGather(trainer)
         # A checkpoint saved after `test` still describes the last `fit`.
         self.resumer: Resumer = earlier.resumer if earlier and not self._is_fit else self._new_resumer()
         self._module = trainer.lightning_module
@@ -94,23 +95,23 @@ class Session:
         self._is_trial = False
         self._announced = self._has_opened = self._epoch_is_new = self._model_has_drawn = False
         self._evaluation = Evaluation(trainer, layout, self.warn)
-        self.turns: Turns | None = None
+        self.micro_batches: MicroBatches | None = None
         update = None
         if self._is_fit and self.options:
             check_training(trainer, layout, self.warn)
         if self._is_fit and self.options and layout.size > 1:
             update = Update(trainer, self._model_stream, self.warn)
-            if layout.plays > 1 or layout.is_exact:
-                self.turns = Turns(trainer, layout, self._model_stream, self.warn)
-        if earlier is None and (doubt := doubt_of_versions(trainer)):
-            self.warn(doubt)
+            if layout.ranks_per_device > 1 or layout.is_exact:
+                self.micro_batches = MicroBatches(trainer, layout, self._model_stream, self.warn)
+        if earlier is None and (warning := version_warning(trainer)):
+            self.warn(warning)
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(lambda: self._run.end(has_run=self._announced))
         self._cleanup.callback(self._loaders.end_run)
         self._patches = LoopPatches(self, update)
         self._cleanup.callback(self._patches.undo)
-        if self._is_fit and self.options and signals.lead_to_checkpoint(trainer):
-            self._signals = Signals(trainer, f"{self._mailbox.name}/signals")
+        if self._is_fit and self.options and signal_connector.lead_to_checkpoint(trainer):
+            self._signals = Signals(trainer, f"{self._store_gather.name}/signals")
             self._cleanup.callback(self._signals.close)
         self._cleanup.enter_context(running_job())
         if layout.is_exact and trainer.strategy.root_device.type == "cpu":
@@ -141,7 +142,9 @@ class Session:
         self._cleanup.callback(patch.undo)
 
     def _new_resumer(self) -> Resumer:
-        return Resumer(self._loops, self.settings, self.layout, self._mailbox, lambda: self._model, self.warn)
+        return Resumer(
+            self._loops, self.settings, self.layout, self._store_gather, lambda: self._model, self.warn
+        )
 
     def _model_stream(self) -> ModelStream:
         return cast(ModelStream, self._model)
@@ -169,8 +172,8 @@ class Session:
         return dataclasses.replace(state, records=records).write()
 
     def _trained(self) -> dict[str, str]:
-        self._guards.note_training_rows(self._loaders.readers("train"))
-        return self._guards.trained.state()
+        self._checks.note_training_rows(self._loaders.readers("train"))
+        return self._checks.trained.state()
 
     def restore(self, run: Callable[[], None], path: object) -> None:
         self.resumer.restored.watch(run) if path else run()
@@ -201,8 +204,8 @@ class Session:
         self.resumer.load(state, strict=strict)
         self.resumer.restored.note(checkpoint)
         self._loaders.resume(state.workers(), is_within_epoch=state.position.is_within_epoch)
-        self._guards.load_checkpoint(state.records.trained or {})
-        rank, size = ranks.data_parallel_layout(self.trainer)
+        self._checks.load_checkpoint(state.records.trained or {})
+        rank, size = distributed.data_parallel_layout(self.trainer)
         if size > 1:  # the hook that seeded them may not run again
             self._by_rank.update(dict.fromkeys(state.records.by_rank or (), rank))
 
@@ -210,7 +213,7 @@ class Session:
     def _model(self) -> ModelStream | None:
         if self.options is None:
             return None
-        trainer, rank = self.trainer, ranks.data_parallel_layout(self.trainer)[0]
+        trainer, rank = self.trainer, distributed.data_parallel_layout(self.trainer)[0]
         parts = trainer.lightning_module, datamodule_of(trainer), trainer.strategy.root_device
         return ModelStream(*parts, self.settings, rank, self._by_rank, self.warn)
 
@@ -229,12 +232,12 @@ class Session:
         with self._model.between_steps(*where):
             return run()
 
-    def _step(self, run: Callable[[], None], step: int, *where: str | int, turn: int = 0) -> None:
+    def _step(self, run: Callable[[], None], step: int, *where: str | int, micro_batch: int = 0) -> None:
         if (model := self._model) is None:
             return run()
         if step == 0 and where[0] != "train":  # the hooks before it may have made generators
             model.rescan()
-        context = model.at(*where, step=step, rank=self.layout.rank_of(turn))
+        context = model.at(*where, step=step, rank=self.layout.rank_of(micro_batch))
         is_watched = where[0] == "predict" and step < _WATCHED_STEPS and not self._model_has_drawn
         activity = Activity(model.generators.refs) if is_watched else None
         with context:
@@ -251,7 +254,7 @@ class Session:
             split_stream(self.settings, datamodule_of(self.trainer), "loaders", epoch) as context,
         ):
             loaders = run()
-        self._guards.hooks_took_entropy |= context.gave_entropy
+        self._checks.hooks_took_entropy |= context.gave_entropy
         return self._loaders.receive(stage, loaders)
 
     def adopt(self, stage: str, loader: Any) -> Any:
@@ -290,11 +293,11 @@ class Session:
         self._heed_sync_dist()
         with self._model.saved() if self._model else contextlib.nullcontext():
             run()
-        self._guards.note_training_rows(self._loaders.readers("train"))
+        self._checks.note_training_rows(self._loaders.readers("train"))
 
     def _heed_sync_dist(self) -> None:
         """From the first loop on. Earlier, `BatchSizeFinder` would take the run for a distributed one."""
-        if self.turns:
+        if self.micro_batches:
             self._cleanup.enter_context(heeding_sync_dist(self.trainer))
 
     def _announce(self, *stages: str) -> None:
@@ -329,7 +332,7 @@ class Session:
             if change := next(theirs.seed_changes(ours), None):
                 self.warn(f"This checkpoint's results may not be comparable: {change}")
         if checkpoint:
-            self._guards.load_checkpoint(trained)
+            self._checks.load_checkpoint(trained)
 
     def dump_checkpoint(self, run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A checkpoint of the weights alone, or of a run with the mixin alone, still knows its split."""
@@ -345,18 +348,18 @@ class Session:
         self._loaders.follow(self._loops.training_data)
         if not self._has_opened:
             self._has_opened = True
-            self._guards.note_training_orders(self._loaders.readers("train"))
+            self._checks.note_training_orders(self._loaders.readers("train"))
         self.resumer.open_epoch(self._loaders.drivers("train"), is_checked=self.options is not None)
         self._epoch_is_new = True
         if self._model:
             self._model.rescan()
-        if self.turns:
-            self.turns.open_epoch()
+        if self.micro_batches:
+            self.micro_batches.open_epoch()
 
     def end_epoch(self, run: Callable[[], None]) -> None:
         def end() -> None:
             self._loaders.end_epoch("train")
-            self._guards.after_epoch(self._loaders.readers("train"))
+            self._checks.after_epoch(self._loaders.readers("train"))
             self._seeded(run, "train", self.trainer.current_epoch, "end")
 
         self.resumer.end_epoch(end)
@@ -376,7 +379,7 @@ class Session:
         is_first, self._epoch_is_new = self._epoch_is_new, False
         if is_first:
             self._loaders.warn_of_unread()
-        self._guards.after_batch(self._loaders.readers("train"), is_first=is_first)
+        self._checks.after_batch(self._loaders.readers("train"), is_first=is_first)
         if self._signals and self.resumer.recorder.tracker.is_after_optimizer_step:
             self._at_safe_point()
 
@@ -409,33 +412,33 @@ class Session:
         if has_drawn and (text := repeats.of_predict(module, self.settings, epoch, self._run.number)):
             self.warn(text)
 
-    def dealt_streams(self, stage: str) -> list[int]:
+    def sharded_iterables(self, stage: str) -> list[int]:
         """Their positions among the stage's loaders."""
-        return [number for number, reader in enumerate(self._loaders.readers(stage)) if reader.is_dealt]
+        return [number for number, reader in enumerate(self._loaders.readers(stage)) if reader.is_sharded]
 
     def start_evaluation(self, stage: str, run: Callable[[], None]) -> None:
         run()
         if stage != "predict":  # there, a rank may have no batch and skip all this
-            self._guards.before_evaluation(self._loaders.readers(stage))
+            self._checks.before_evaluation(self._loaders.readers(stage))
             if self._loops.evaluates_on_all_ranks:
                 self._find_seeds_by_rank()
 
     def eval_step(self, stage: str, loader: int, batch: int, run: Callable[[], None], *, reads: bool) -> None:
         """A step that `reads` from `dataloader_iter` comes with the numbers of an earlier batch."""
         batch, self._eval_steps = self._eval_steps if reads else batch, self._eval_steps + 1
-        number, turn = self._evaluation.place(self._loaders.readers(stage)[loader : loader + 1], batch)
-        with self._loaders.streams.evaluating(stage, is_first=batch == 0):
-            self._step(run, number, stage, self._eval_epoch(stage), "step", loader, turn=turn)
+        number, micro_batch = self._evaluation.place(self._loaders.readers(stage)[loader : loader + 1], batch)
+        with self._loaders.iterables.evaluating(stage, is_first=batch == 0):
+            self._step(run, number, stage, self._eval_epoch(stage), "step", loader, micro_batch=micro_batch)
         self._evaluation.after_step(stage)
         if batch == 0 and stage != "predict":  # there, a rank may have no batch
-            check_openings(
+            check_first_batches(
                 self.trainer, self._loaders.readers(stage)[loader : loader + 1], self._eval_epoch(stage)
             )
         self._in_validation(self._eval_steps)
 
     def _in_validation(self, batches: float) -> None:
         """The ranks cannot meet in a validation that some skip, or whose batches they make together."""
-        if self._signals and self._loops.evaluates_on_all_ranks and not self.dealt_streams("val"):
+        if self._signals and self._loops.evaluates_on_all_ranks and not self.sharded_iterables("val"):
             self._signals.in_validation(batches)
 
     def end_evaluation(self, stage: str, run: Callable[[], Any]) -> Any:

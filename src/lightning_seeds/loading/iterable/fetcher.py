@@ -18,15 +18,15 @@ from lightning_seeds.generators.reseeding import Reseeder, Saved, Swap
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import torch_private
-from lightning_seeds.loading.contents import content_digest
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
+from lightning_seeds.loading.inspection.contents import content_digest
 from lightning_seeds.loading.iterable import first_row, scopes, shuffles
 from lightning_seeds.loading.iterable.collating import CollateWatch
 from lightning_seeds.loading.iterable.messages import IterableRequest, Report
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.own_state import has_own_state, load_own_state
 from lightning_seeds.loading.sequences import take, unchanged
-from lightning_seeds.loading.state import WorkerCursor
+from lightning_seeds.loading.state.format import WorkerCursor
+from lightning_seeds.loading.state.own_state import has_own_state, load_own_state
 from lightning_seeds.loading.workers import renew_worker_seed
 
 _SAMPLED = 64  # items of a list that show whether it was shuffled
@@ -91,7 +91,7 @@ class IterableFetcher(Fetcher):
 
     def deal(self) -> None:
         """Make this copy's libraries leave the ranks to us."""
-        self.is_dealt = True
+        self.is_sharded = True
         for obj, adapter in self.sets[0].search.adapted:
             if adapter.deal:
                 adapter.deal(obj)
@@ -178,7 +178,7 @@ class IterableFetcher(Fetcher):
         if self.worker is None:
             self._live_swap = Swap(lambda: self.sets[0].refs)
         workers, held = self._workers(), (ref for ref in self.sets[0].refs if not ref.in_module)
-        self.search_context.notes += scopes.shared_by_guess(held, workers)
+        self.search_context.warnings += scopes.shared_by_guess(held, workers)
         is_sharded = self.loader_id.world_size * workers > 1 and not self._is_opaque
         self._checks_order = request.checks_order and is_sharded
         suspects = scopes.undeclared_apart(self.sets[0]) if self._checks_order else []
@@ -219,7 +219,7 @@ class IterableFetcher(Fetcher):
                     report.cursor = self._cursor(batch)
         report.collating_matters = self._collate_watch.matters
         report.ignores_workers = bool(report.rows) and not torch_private.has_read_worker_count()
-        return FetchResult(batch, self.search_context.take_notes(), report, frozenset(drawn))
+        return FetchResult(batch, self.search_context.take_warnings(), report, frozenset(drawn))
 
     def _skip(self, count: int, *, collates: bool) -> None:
         report = self._report
@@ -268,7 +268,7 @@ class IterableFetcher(Fetcher):
             self._live_rows = iter(self.dataset)
 
     def _found(self, path: str, where: str) -> None:
-        self.search_context.notes.append(shuffles.shuffles_apart(path, where))
+        self.search_context.warnings.append(shuffles.shuffles_apart(path, where))
 
     def _start(self, cursor: WorkerCursor | None) -> None:
         """Open the pass, at `cursor` if there is one.
@@ -291,7 +291,7 @@ class IterableFetcher(Fetcher):
                 again.content,
             ):
                 return
-            self.search_context.notes.append(
+            self.search_context.warnings.append(
                 "The dataset's state_dict did not bring it back to the same place, so the batches before "
                 "the checkpoint were read again. Save in it the state of each generator that it holds, and "
                 "any rows that it has buffered."
@@ -323,7 +323,7 @@ class IterableFetcher(Fetcher):
         wanted = self._batch_size or 1
         with self.reading(self._roots()):
             rows = list(take(self._live_rows, wanted))
-        self.search_context.notes += scopes.shared_by_guess(self._live_guesses.moved(), self._workers())
+        self.search_context.warnings += scopes.shared_by_guess(self._live_guesses.moved(), self._workers())
         if self._rows_to_note > 0:
             self._report.rows += map(shuffles.fields_of, rows[: self._rows_to_note])
             self._rows_to_note -= len(rows)
@@ -341,7 +341,7 @@ class IterableFetcher(Fetcher):
                 f"__init__, or declare scopes={dict.fromkeys((s.path for s in new), 'off')} if you seed it "
                 "yourself."
             )
-            self.search_context.notes.append(text)
+            self.search_context.warnings.append(text)
         self._report.size, batch = len(rows), self._collate(rows) if collates else None
         self._live_context.restart_entropy()
         if drawn is not None:

@@ -79,7 +79,7 @@ class _LogicalWorker:
 
 
 @dataclass
-class Host:
+class WorkerGroup:
     """Serves one process's share of a device's logical workers. Each process gets a copy.
 
     The device's workers are numbered in the order of their batches: the first of each logical rank that it
@@ -87,7 +87,7 @@ class Host:
     """
 
     count: int  # for each logical rank
-    is_dealt: bool
+    is_sharded: bool
     numbers: range  # of the workers to run, over all processes
 
     def __post_init__(self) -> None:
@@ -102,13 +102,13 @@ class Host:
         copies = cloning.clones((original, init), len(numbers) - is_worker, what)
         workers = {}
         for number, (fetcher, own_init) in zip(numbers, [*copies, (original, init)], strict=False):
-            own, turn = divmod(number, loader_id.plays) if self.is_dealt else (number, 0)
-            fetcher.loader_id = loader_id.playing(turn)
+            own, turn = divmod(number, loader_id.ranks_per_device) if self.is_sharded else (number, 0)
+            fetcher.loader_id = loader_id.for_micro_batch(turn)
             if not fetcher.sets:
                 fetcher.search()
-            if self.is_dealt:
+            if self.is_sharded:
                 fetcher.deal()
-            rank, ranks = (fetcher.loader_id.rank, loader_id.world_size) if self.is_dealt else (0, 1)
+            rank, ranks = (fetcher.loader_id.rank, loader_id.world_size) if self.is_sharded else (0, 1)
             info = torch_private.worker_info(rank * self.count + own, ranks * self.count, fetcher.dataset)
             if real is None and collating.is_known_pure(fetcher.collate_fn):
                 fetcher.collate_fn = _in_private_memory(fetcher.collate_fn)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lightning_seeds.loading.state import WorkerCursor
+from lightning_seeds.loading.state.format import WorkerCursor
 
 
 class IterableRequest(NamedTuple):

@@ -10,19 +10,19 @@ from typing import Any
 from lightning_seeds.generators.search import Search
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.devices import Alone
-from lightning_seeds.loading.iterable import lending
+from lightning_seeds.loading.iterable import rebalancing
 from lightning_seeds.loading.iterable.fetcher import IterableFetcher
-from lightning_seeds.loading.iterable.inbox import Inbox, Slot
-from lightning_seeds.loading.iterable.lane import Lane
-from lightning_seeds.loading.iterable.logical_workers import Host
+from lightning_seeds.loading.iterable.logical_workers import WorkerGroup
 from lightning_seeds.loading.iterable.messages import IterableRequest
+from lightning_seeds.loading.iterable.prefetch_queue import PrefetchQueue, Slot
+from lightning_seeds.loading.iterable.rank_iterator import RankIterator
 from lightning_seeds.loading.iterable.reports import Reports
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.own_state import has_own_state
 from lightning_seeds.loading.passes import Failed
-from lightning_seeds.loading.readers import WHOLE, Batches, PassPlan, Reader
+from lightning_seeds.loading.reader import WHOLE, Batches, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of, unchanged
-from lightning_seeds.loading.state import DealtCursor, IterableCursor, LogicalWorkers, PassCursor
+from lightning_seeds.loading.state.format import IterableCursor, LogicalWorkers, PassCursor, ShardedCursor
+from lightning_seeds.loading.state.own_state import has_own_state
 from lightning_seeds.loading.workers import Processes
 
 _STRIDE = 32  # batches that a worker passes over in one request
@@ -66,12 +66,12 @@ class IterableReader(Reader):
         return not (self.is_opaque or self.is_elastic)
 
     @functools.cached_property
-    def is_dealt(self) -> bool:  # type: ignore[override]
+    def is_sharded(self) -> bool:  # type: ignore[override]
         return self.loader_id.is_logical and self.loader_id.world_size > 1 and self._is_ours_to_share
 
     @property
     def undivided(self) -> str | None:
-        if self.is_dealt:
+        if self.is_sharded:
             return None
         return "shares itself out among the devices" if self.is_elastic else "is iterated as it is"
 
@@ -80,26 +80,30 @@ class IterableReader(Reader):
         if self._inherited:
             return self._inherited
         real, asked = super().processes, self.loader_id.workers
-        count = asked if asked and self._is_ours_to_share else max(real.size, self.is_dealt)
+        count = asked if asked and self._is_ours_to_share else max(real.size, self.is_sharded)
         return LogicalWorkers(count, real.are_persistent, real.prefetch)
 
     def inherit(self, saved: LogicalWorkers, *, is_within_epoch: bool) -> None:
-        is_needed = (is_within_epoch or self.is_dealt) and saved.count != self.workers.count
+        is_needed = (is_within_epoch or self.is_sharded) and saved.count != self.workers.count
         if (is_needed or saved.is_inherited) and not self.loader_id.workers and self._is_ours_to_share:
             self._inherited = dataclasses.replace(
-                saved, count=max(saved.count, self.is_dealt), is_inherited=True
+                saved, count=max(saved.count, self.is_sharded), is_inherited=True
             )
 
     @property
     def _ranks(self) -> range:
         """Those that have workers of their own on this device."""
-        return self.loader_id.ranks if self.is_dealt else self.loader_id.ranks[:1]
+        return self.loader_id.ranks if self.is_sharded else self.loader_id.ranks[:1]
 
     @property
     def processes(self) -> Processes:
         workers, real = self.workers, super().processes.size
         numbers = range(workers.count * len(self._ranks))
-        host = Host(workers.count, self.is_dealt, numbers) if self.is_dealt or real != workers.count else None
+        host = (
+            WorkerGroup(workers.count, self.is_sharded, numbers)
+            if self.is_sharded or real != workers.count
+            else None
+        )
         count = min(real, len(numbers))
         return Processes(count, workers.is_persistent, workers.prefetch, host if numbers else None)
 
@@ -109,16 +113,18 @@ class IterableReader(Reader):
 
     def microbatches(self) -> int:
         stage, drops = self.loader_id.stage, self.torch_loader and self.loader.drop_last
-        if not (self.is_dealt or (drops and stage == "predict")):
+        if not (self.is_sharded or (drops and stage == "predict")):
             return len(self.loader)
         rows, size = len(self._dataset), (self.torch_loader and self.loader.batch_size) or 1
-        if not self.is_dealt:
+        if not self.is_sharded:
             return -(-rows // size)
         ranks = self.loader_id.world_size
         shards = ranks * self.workers.count
         even = ((rows + shard) // shards for shard in range(shards))
         batches = sum(n // size if drops and stage != "predict" else -(-n // size) for n in even)
-        return (batches // ranks if stage == "train" else -(-batches // ranks)) * self.loader_id.plays
+        return (
+            batches // ranks if stage == "train" else -(-batches // ranks)
+        ) * self.loader_id.ranks_per_device
 
     def fetcher(self) -> IterableFetcher:
         loader, bare = self.loader, not self.torch_loader
@@ -135,9 +141,9 @@ class IterableReader(Reader):
     def _starts(self, cursor: PassCursor | None) -> list[IterableCursor] | None:
         """For each of `_ranks`. None unless `cursor` has all that the devices need."""
         starts: list[IterableCursor] = []
-        if self.is_dealt and isinstance(cursor, DealtCursor):
+        if self.is_sharded and isinstance(cursor, ShardedCursor):
             starts = [cursor.ranks[str(rank)] for rank in self._ranks if str(rank) in cursor.ranks]
-        elif not self.is_dealt and isinstance(cursor, IterableCursor):
+        elif not self.is_sharded and isinstance(cursor, IterableCursor):
             starts = [cursor]
         fits = [len(start.workers) == max(1, self.workers.count) for start in starts]
         return starts if sum(fits) == len(self._ranks) else None
@@ -150,7 +156,7 @@ class IterableReader(Reader):
         return self._has_state and self.outlives_pass and (self.is_opaque or not has_run_out)
 
     @contextlib.contextmanager
-    def _opened(self, inbox: Inbox, epoch: int, cycle: int, processes: Processes) -> Iterator[None]:
+    def _opened(self, inbox: PrefetchQueue, epoch: int, cycle: int, processes: Processes) -> Iterator[None]:
         def prepare(fetcher: IterableFetcher) -> None:
             fetcher.set_epoch(epoch)
 
@@ -161,10 +167,10 @@ class IterableReader(Reader):
     def read(
         self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
     ) -> Batches:
-        count, plays, processes = max(1, self.workers.count), len(self._ranks), self.processes
-        starts = self._starts(cursor) or [IterableCursor([None] * count)] * plays
+        count, ranks_per_device, processes = max(1, self.workers.count), len(self._ranks), self.processes
+        starts = self._starts(cursor) or [IterableCursor([None] * count)] * ranks_per_device
         slots = {
-            (worker := (start.turn + later) % count) * plays + turn: Slot(start.workers[worker])
+            (worker := (start.turn + later) % count) * ranks_per_device + turn: Slot(start.workers[worker])
             for later in range(count)
             for turn, start in enumerate(starts)
         }
@@ -178,42 +184,42 @@ class IterableReader(Reader):
             read_ahead=self._read_ahead if processes.host else (),
         )
         stride = 1 if self.torch_loader and self.loader.timeout else _STRIDE  # a timeout is for one batch
-        inbox = Inbox(request, slots, processes.size, depth=processes.prefetch, stride=stride)
+        inbox = PrefetchQueue(request, slots, processes.size, depth=processes.prefetch, stride=stride)
         lanes = {
-            rank: Lane(inbox, range(turn, len(slots), plays), start, reports.hear)
+            rank: RankIterator(inbox, range(turn, len(slots), ranks_per_device), start, reports.hear)
             for turn, (rank, start) in enumerate(zip(self._ranks, starts, strict=True))
         }
-        rounds = self._dealt if self.is_dealt else self._own
+        device_steps = self._dealt if self.is_sharded else self._own
         is_first = not skip
         try:
             with self._opened(inbox, epoch, cycle, processes):
-                for batch in rounds(lanes, self._numbers(lanes, skip, plan), plan):
+                for batch in device_steps(lanes, self._numbers(lanes, skip, plan), plan):
                     if type(batch) is Failed:
                         yield batch, None
                         continue
                     if is_first:
                         is_first = False
-                        self.openings.note(epoch, cycle, batch)
+                        self.first_digests.note(epoch, cycle, batch)
                     yield batch, self._cursor(lanes) if reports.is_stateful else None
         finally:
             self._read_ahead = tuple(slots[worker].count + processes.prefetch for worker in sorted(slots))
 
-    def _cursor(self, lanes: dict[int, Lane]) -> PassCursor:
+    def _cursor(self, lanes: dict[int, RankIterator]) -> PassCursor:
         cursors = {str(rank): lane.cursor() for rank, lane in lanes.items()}
-        return DealtCursor(cursors) if self.is_dealt else cursors[str(self.loader_id.rank)]
+        return ShardedCursor(cursors) if self.is_sharded else cursors[str(self.loader_id.rank)]
 
-    def _numbers(self, lanes: dict[int, Lane], first: int, plan: PassPlan) -> Iterator[int]:
+    def _numbers(self, lanes: dict[int, RankIterator], first: int, plan: PassPlan) -> Iterator[int]:
         for number in itertools.count(first):
             for lane in lanes.values():
                 lane.leave_unread(plan.unread - number)
             yield number
 
-    def _note_gaps(self, lanes: dict[int, Lane], number: int) -> None:
+    def _note_gaps(self, lanes: dict[int, RankIterator], number: int) -> None:
         if any(lane.has_gap for lane in lanes.values()):
             known = self.observed.even_for
             self.observed.even_for = number if known is None else min(known, number)
 
-    def _own(self, lanes: dict[int, Lane], numbers: Iterator[int], plan: PassPlan) -> Iterator[Any]:
+    def _own(self, lanes: dict[int, RankIterator], numbers: Iterator[int], plan: PassPlan) -> Iterator[Any]:
         (lane,) = lanes.values()
         for number in numbers:
             has_more = lane.peek(1)
@@ -222,32 +228,36 @@ class IterableReader(Reader):
                 return
             yield lane.take().batch
 
-    def _dealt(self, lanes: dict[int, Lane], numbers: Iterator[int], plan: PassPlan) -> Iterator[Any]:
-        dealer = lending.Dealer(lanes, plan.devices or Alone())
+    def _dealt(self, lanes: dict[int, RankIterator], numbers: Iterator[int], plan: PassPlan) -> Iterator[Any]:
+        rebalancer = rebalancing.Rebalancer(lanes, plan.devices or Alone())
         is_training, warn = self.loader_id.stage == "train", self.warn if plan.devices else unchanged
         length, batches = length_of(self) if is_training else None, []
         for number in numbers:
-            givers = dealer.givers(number)
+            givers = rebalancer.givers(number)
             self._note_gaps(lanes, number)
-            if len(givers) < dealer.ranks:
+            if len(givers) < rebalancer.ranks:
                 break
             if number == length:
-                warn(lending.LONGER_THAN_SAID.format(length))
-            yield from (batches := dealer.deal(givers))
+                warn(rebalancing.LONGER_THAN_SAID.format(length))
+            yield from (batches := rebalancer.deal(givers))
         if givers and is_training:
-            warn(dealer.leave(givers))
+            warn(rebalancer.leave(givers))
         elif givers:
-            yield from dealer.deal_last(givers, batches, warn, needs_one=self.loader_id.stage != "predict")
+            yield from rebalancer.deal_last(
+                givers, batches, warn, needs_one=self.loader_id.stage != "predict"
+            )
 
     def read_worker(
         self, epoch: int, cycle: int, worker: int, first: int, *, collates: bool
     ) -> Generator[Any, None, None]:
         """One logical worker's batches, from its batch `first`. No other worker is started."""
         workers, stock = self.workers, self.processes
-        host = Host(workers.count, self.is_dealt, range(worker, worker + 1)) if workers.count else None
+        host = (
+            WorkerGroup(workers.count, self.is_sharded, range(worker, worker + 1)) if workers.count else None
+        )
         request = IterableRequest(next(self._serials), epoch, cycle, collates=collates)
-        inbox = Inbox(request, {worker: Slot(None)}, 0, depth=1, stride=_STRIDE)
-        lane = Lane(inbox, range(worker, worker + 1), IterableCursor([None]), Reports(self, 1).hear)
+        inbox = PrefetchQueue(request, {worker: Slot(None)}, 0, depth=1, stride=_STRIDE)
+        lane = RankIterator(inbox, range(worker, worker + 1), IterableCursor([None]), Reports(self, 1).hear)
         lane.leave_unread(first)
         with self._opened(inbox, epoch, cycle, Processes(min(1, stock.size), False, 1, host)):
             for number in itertools.takewhile(lambda _: lane.peek(1), itertools.count()):

@@ -4,8 +4,8 @@ from lightning_seeds.errors import SeedError
 from lightning_seeds.loading.fetcher import FetchResult
 from lightning_seeds.loading.iterable import first_row, shuffles
 from lightning_seeds.loading.iterable.messages import Report
-from lightning_seeds.loading.readers import Reader
-from lightning_seeds.loading.witness import OTHER_VALUES
+from lightning_seeds.loading.reader import Reader
+from lightning_seeds.loading.state.fingerprints import OTHER_VALUES
 
 
 class Reports:
@@ -28,7 +28,7 @@ class Reports:
             self._check_order(report)
         self._refuse_equal_workers(report)
         if report.has_strayed:
-            observed.doubt(OTHER_VALUES)
+            observed.on_mismatch(OTHER_VALUES)
         observed.remembers |= report.changed_itself and self._reader.outlives_pass
         observed.collating_matters |= report.collating_matters
 

@@ -8,9 +8,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_seeds.errors import note
+from lightning_seeds.errors import with_cause
 from lightning_seeds.keys.digest import digest
-from lightning_seeds.loading.contents import leaves
+from lightning_seeds.loading.inspection.contents import leaves
 from lightning_seeds.loading.sequences import take
 
 NOTED_ROWS = 2048  # of each shard: enough for two orders of a million rows to have some in common
@@ -19,7 +19,7 @@ _CAUSE = "an iterable shuffles apart"
 
 
 def shuffles_apart(path: str, where: str) -> str:
-    return note(
+    return with_cause(
         f"The dataset probably shuffles with {path}: it uses that at the start of a pass, {where}, and each "
         f"rank and worker has its own. If it shards after that, rows are lost: declare "
         f"scopes={{{path!r}: 'shared'}}, or give the dataset a generator of its own. If it shards first or "
@@ -59,7 +59,7 @@ def _are_copies(a: Shard, b: Shard) -> bool:
 def overlap(shards: list[Shard]) -> str | None:
     """A warning's text if rows that are unique within each shard turn up in several."""
     if len(shards) > 1 and _are_copies(*shards[:2]):
-        return note(
+        return with_cause(
             "All its logical workers read the same rows, so each row comes several times in an epoch. In "
             "__iter__, take info = get_worker_info() and keep every info.num_workers-th row or file, from "
             "info.id. If it samples on purpose, declare scopes={'global': 'worker'}.",
@@ -75,7 +75,7 @@ def overlap(shards: list[Shard]) -> str | None:
         )
         # By chance, so many repeats across shards would come with some within one.
         if across - in_place >= 3 * len(lists) and across > 2 * in_place:
-            return note(
+            return with_cause(
                 f"{across} of the first {sum(map(len, lists))} rows came up in more than one rank or worker. "
                 "If the dataset shuffles and then shards, as many are lost: take its order from "
                 "current_seeds('shared') or from a generator of its own. If it samples on purpose, declare "

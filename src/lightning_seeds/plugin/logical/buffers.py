@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_seeds.loading.torch_private import buffers_of, copy_all, ignored_by_ddp, is_saved_buffer
-from lightning_seeds.plugin.replicas import is_plain
+from lightning_seeds.plugin.checks.replicas import is_plain
 
 
 class _Copy(NamedTuple):
@@ -68,23 +68,23 @@ class Buffers:
             kinds = (bool, int, type(None)) if key in reshaped else (bool,)
             own.update({name: value for name, value in copy.attributes[key].items() if type(value) in kinds})
 
-    def before_hooks(self, turn: int) -> None:
-        if not turn:
+    def before_hooks(self, micro_batch: int) -> None:
+        if not micro_batch:
             self._for_hooks = self._copy()
         elif self._for_hooks:
             self._first = self._first or self._copy()
             self._put_back(self._for_hooks)
 
-    def before_step(self, turn: int) -> None:
+    def before_step(self, micro_batch: int) -> None:
         """DDP's broadcast comes here, so all ranks get what rank 0's start hooks have set."""
-        if not turn:
+        if not micro_batch:
             self._for_step = self._copy()
         elif self._for_step:
             self._first = self._first or self._copy()
             self._put_back(self._for_step)
 
     @contextlib.contextmanager
-    def of_first_turn(self) -> Iterator[None]:
+    def of_first_micro_batch(self) -> Iterator[None]:
         """For a hook that runs once, within a later turn. What it changes stays."""
         own = self._copy()
         self._put_back(self._first or own)

@@ -10,13 +10,13 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_seeds.errors import note
-from lightning_seeds.loading.readers import Reader
+from lightning_seeds.errors import with_cause
+from lightning_seeds.loading.reader import Reader
 from lightning_seeds.loading.torch_private import is_saved_buffer
-from lightning_seeds.plugin.logical import predictions
+from lightning_seeds.plugin.checks.replicas import checksum, is_plain
+from lightning_seeds.plugin.lightning_private import steps
+from lightning_seeds.plugin.logical import prediction_order
 from lightning_seeds.plugin.logical.layout import Layout
-from lightning_seeds.plugin.loops import turns
-from lightning_seeds.plugin.replicas import checksum, is_plain
 
 _MOVES_BUFFER = (
     "Validation changes the buffer {}, and a device now validates for several ranks. If it does so from the "
@@ -34,14 +34,14 @@ class Evaluation:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        is_watched = self._layout.plays > 1 and self._trainer.state.fn == "fit" and self._runs < 2
+        is_watched = self._layout.ranks_per_device > 1 and self._trainer.state.fn == "fit" and self._runs < 2
         self._runs += 1
         before = self._saved_buffers() if is_watched else {}
-        with turns.scaled_sanity_check(self._trainer, self._layout.plays):
+        with steps.scaled_sanity_check(self._trainer, self._layout.ranks_per_device):
             yield
         for name, now in self._saved_buffers().items() if is_watched else ():
             if before.get(name, now) != now:
-                self._warn(note(_MOVES_BUFFER.format(name), "validation changes a buffer"))
+                self._warn(with_cause(_MOVES_BUFFER.format(name), "validation changes a buffer"))
 
     def _saved_buffers(self) -> dict[str, bytes]:
         return {
@@ -53,15 +53,15 @@ class Evaluation:
 
     def place(self, readers: list[Reader], batch: int) -> tuple[int, int]:
         """The number that a batch has on its logical rank, and that rank's turn."""
-        return divmod(batch, readers[0].loader_id.plays if readers else 1)
+        return divmod(batch, readers[0].loader_id.ranks_per_device if readers else 1)
 
     def after_step(self, stage: str) -> None:
         if (self._layout.is_logical or not self._layout.pads_eval) and stage != "predict":
-            turns.count_in_floats(self._trainer)
+            steps.count_in_floats(self._trainer)
 
     def in_order(self, outputs: Any, readers: list[Reader]) -> Any:
         """What `predict` returns: a list of each batch's outputs, or such a list for each loader."""
-        if not outputs or self._layout.plays == 1:
+        if not outputs or self._layout.ranks_per_device == 1:
             return outputs
         lists = [outputs] if len(readers) == 1 else outputs
         ordered = [self._ordered(own, reader) for own, reader in zip(lists, readers, strict=True)]
@@ -71,6 +71,6 @@ class Evaluation:
         if reader.order is None or not reader.order.splits_batches:
             return outputs
         sizes = list(map(len, reader.observed.indices))
-        if (ordered := predictions.in_order(outputs, sizes, reader.loader_id.plays)) is None:
-            self._warn(predictions.OUT_OF_ORDER.format(self._layout.size))
+        if (ordered := prediction_order.in_order(outputs, sizes, reader.loader_id.ranks_per_device)) is None:
+            self._warn(prediction_order.OUT_OF_ORDER.format(self._layout.size))
         return outputs if ordered is None else ordered

@@ -11,8 +11,8 @@ class GradientMean:
     matter whether a hook clips a gradient, or `backward` adds a term of its own.
     """
 
-    def __init__(self, plays: int, weights: Callable[[], Iterable[Tensor]]) -> None:
-        self._plays, self._weights = plays, weights
+    def __init__(self, ranks_per_device: int, weights: Callable[[], Iterable[Tensor]]) -> None:
+        self._ranks_per_device, self._weights = ranks_per_device, weights
         self._aside: list[tuple[Tensor, Tensor]] = []
         self._is_open = False
 
@@ -35,12 +35,12 @@ class GradientMean:
     def before_backward(self) -> None:
         self._put_back()
         for _, gradient in () if self._is_open else self._gradients():  # an accumulation goes on
-            gradient.mul_(self._plays)
+            gradient.mul_(self._ranks_per_device)
         self._is_open = True
 
     @torch.no_grad()
     def finish(self) -> None:
         self._put_back()
         for _, gradient in self._gradients() if self._is_open else ():
-            gradient.div_(self._plays)
+            gradient.div_(self._ranks_per_device)
         self._is_open = False

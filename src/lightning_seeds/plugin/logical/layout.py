@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import SeedError
-from lightning_seeds.plugin import ranks
-from lightning_seeds.plugin.loops import strategies
+from lightning_seeds.plugin import distributed
+from lightning_seeds.plugin.lightning_private import strategies
 from lightning_seeds.plugin.options import Options
 
 
@@ -28,7 +28,7 @@ class Layout:
 
     @classmethod
     def of(cls, trainer: Trainer, options: Options | None) -> "Layout":
-        rank, devices = ranks.data_parallel_layout(trainer)
+        rank, devices = distributed.data_parallel_layout(trainer)
         if options is None:
             return cls(rank, devices, devices)
         size = options.logical_ranks or devices
@@ -44,23 +44,29 @@ class Layout:
         )
 
     @property
-    def plays(self) -> int:
+    def ranks_per_device(self) -> int:
         return self.size // self.devices
 
     @property
     def summed_by(self) -> str | None:
         """Equal in two runs of one size whose gradients have the same bits. None is a plain run's."""
-        return "logical order" if self.is_exact else f"{self.devices} devices" if self.plays > 1 else None
+        return (
+            "logical order"
+            if self.is_exact
+            else f"{self.devices} devices"
+            if self.ranks_per_device > 1
+            else None
+        )
 
-    def rank_of(self, turn: int) -> int:
-        return turn * self.devices + self.rank
+    def rank_of(self, micro_batch: int) -> int:
+        return micro_batch * self.devices + self.rank
 
     def object_to(self, obstacle: str, warn: Callable[[str], None]) -> None:
         """Something needs a device for each rank. Where there is one, the user still hears of it early."""
-        if self.plays > 1:
+        if self.ranks_per_device > 1:
             raise SeedError(
-                f"With logical_ranks={self.size}, each device must play {self.plays} ranks, but {obstacle} "
-                f"Or run on {self.size} devices, or without logical_ranks."
+                f"With logical_ranks={self.size}, each device must run {self.ranks_per_device} ranks, but "
+                f"{obstacle} Or run on {self.size} devices, or without logical_ranks."
             )
         if self.is_logical and self.size > 1:
             warn(f"This run cannot go on with fewer devices than its {self.size} logical ranks: {obstacle}")
@@ -69,7 +75,7 @@ class Layout:
 _MANUAL = "the module steps its optimizers by itself (manual optimisation). Use automatic_optimization=True."
 
 
-def _obstacles_to_turns(trainer: Trainer) -> Iterator[str]:
+def _obstacles_to_micro_batches(trainer: Trainer) -> Iterator[str]:
     module: Any = trainer.lightning_module
     if not module.automatic_optimization:
         yield _MANUAL
@@ -99,7 +105,7 @@ def _obstacles_to_exact_sums(trainer: Trainer) -> Iterator[str]:
 def check_training(trainer: Trainer, layout: Layout, warn: Callable[[str], None]) -> None:
     for obstacle in _obstacles_to_exact_sums(trainer) if layout.is_exact else ():
         raise SeedError(f"exact_weights=True cannot hold here: {obstacle} Or leave exact_weights out.")
-    for obstacle in _obstacles_to_turns(trainer) if layout.is_logical else ():
+    for obstacle in _obstacles_to_micro_batches(trainer) if layout.is_logical else ():
         layout.object_to(obstacle, warn)
     if (
         layout.is_exact

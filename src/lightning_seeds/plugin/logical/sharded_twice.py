@@ -17,11 +17,11 @@ from torch.utils.data import ChainDataset, DataLoader
 from lightning_seeds.errors import SeedError, printable
 from lightning_seeds.generators.registry import adapter_for, package_of
 from lightning_seeds.keys.digest import digest
-from lightning_seeds.loading.contents import leaves, spaced
+from lightning_seeds.loading.inspection.contents import leaves, spaced
 from lightning_seeds.loading.iterable.reader import IterableReader
-from lightning_seeds.loading.readers import Reader
+from lightning_seeds.loading.reader import Reader
 from lightning_seeds.loading.sequences import unchanged
-from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin import distributed
 
 _BATCHES = 2
 _MOST_LINES = 4
@@ -75,7 +75,7 @@ def check(trainer: Trainer, reader: Reader) -> None:
     # The first rows of a chain say nothing of its later members.
     chains = (chain.datasets for _, chain in probes[0].search.iterables if isinstance(chain, ChainDataset))
     later = [member for members in chains if isinstance(members, (list, tuple)) for member in members[1:]]
-    for number in spaced(min(ranks.gather(trainer, len(later))), _MOST_MEMBERS):
+    for number in spaced(min(distributed.gather(trainer, len(later))), _MOST_MEMBERS):
         member = DataLoader(later[number], None, num_workers=min(1, reader.num_workers))
         probes.append(IterableReader(member, reader.settings, loader_id, unchanged))
     for probe in probes:
@@ -85,10 +85,10 @@ def check(trainer: Trainer, reader: Reader) -> None:
 def _compare(trainer: Trainer, probe: IterableReader, warn: Callable[[str], None]) -> None:
     loader_id = probe.loader_id
     epoch = probe.settings.varied(loader_id.stage, trainer.current_epoch)
-    once = ranks.gather(trainer, _first_rows(probe, epoch))
+    once = distributed.gather(trainer, _first_rows(probe, epoch))
     if all(theirs == once[0] for theirs in once):
         return
-    again = ranks.gather(trainer, _first_rows(probe, epoch))  # a field may hold the time
+    again = distributed.gather(trainer, _first_rows(probe, epoch))  # a field may hold the time
     steady = [
         path
         for path in set().union(*once)

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_seeds.errors import note
-from lightning_seeds.plugin import attributes
-from lightning_seeds.plugin.loops import strategies
-from lightning_seeds.plugin.patches import Patch, SharedPatch
-from lightning_seeds.plugin.replicas import checksum, is_plain
+from lightning_seeds.errors import with_cause
+from lightning_seeds.plugin.checks.replicas import checksum, is_plain
+from lightning_seeds.plugin.lightning_private import strategies
+from lightning_seeds.plugin.patching import Patch, SharedPatch
+from lightning_seeds.plugin.resume import attributes
 
 _COLLECTIVES = ("all_gather", "all_gather_into_tensor", "all_gather_single", "all_reduce", "all_to_all")
 # Their own collectives are for logging, or for a model that is sharded.
@@ -103,8 +103,8 @@ def _copies_of_weights(trainer: Trainer) -> dict[str, tuple[torch.Size, bytes]]:
 class StepWatch:
     """For one batch. It looks at the last turn, by when a change that needs no repeating has been made."""
 
-    def __init__(self, trainer: Trainer, plays: int, warn: Callable[[str], None]) -> None:
-        self._trainer, self._plays, self._warn = trainer, plays, warn
+    def __init__(self, trainer: Trainer, ranks_per_device: int, warn: Callable[[str], None]) -> None:
+        self._trainer, self._ranks_per_device, self._warn = trainer, ranks_per_device, warn
         self._weights: dict[str, tuple[torch.Tensor, bytes]] = {}
         self._at_start = _counters(trainer)
         self._hooks_and_step = contextlib.ExitStack()
@@ -113,11 +113,11 @@ class StepWatch:
         modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
         caller = next(module for module in modules if not _PASSES_ON.match(module))
         if caller.split(".")[0] not in _HOSTS or caller.startswith("torch.distributed.nn") or "self" in name:
-            self._warn(note(_GATHERS.format(name), "a collective in a step"))
+            self._warn(with_cause(_GATHERS.format(name), "a collective in a step"))
         return run()
 
     @contextlib.contextmanager
-    def last_turn(self) -> Iterator[None]:
+    def last_micro_batch(self) -> Iterator[None]:
         trainer, module = self._trainer, self._trainer.lightning_module
         between = _counters(trainer)
         named = module.named_parameters() if strategies.keeps_whole_replicas(trainer) else ()
@@ -146,7 +146,9 @@ class StepWatch:
             self._changes(min(moved.values()), _ONCE)
 
     def _changes(self, what: str, fix: str) -> None:
-        self._warn(note(_CHANGES.format(what, self._plays, fix), "a step changes the module"))
+        self._warn(
+            with_cause(_CHANGES.format(what, self._ranks_per_device, fix), "a step changes the module")
+        )
 
     def check_weights(self, then_only: Iterable[torch.Tensor] = ()) -> None:
         """Warn of one that has changed within the turn. Only `then_only` are watched from here on."""

@@ -7,8 +7,8 @@ At a safe point no gradients are pending and no hook is half done. Its position 
 batches, and what is still to come before the next batch. docs/architecture.md follows a save and a resume.
 
 Saving:   `hook_calls` and `signals` bring saves to safe points. `recorder` builds the `state`, with the
-          position from `tracker`, the metrics and buffers from `unsaved`, and the ranks' parts by `mailbox`.
-          After a `stop`, it describes the last safe point before that.
+          position from `tracker`, the metrics and buffers from `unsaved`, and the ranks' parts by
+          `store_gather`. After a `stop`, it describes the last safe point before that.
 Resuming: `resumer` sets the loops to the position, and `data` the loaders. `catch_up` runs again what no
           checkpoint holds, and uses a `snapshot` to undo or to report what that changes. `inexact` has the
           warnings, and `older` all that only the states of earlier releases need.

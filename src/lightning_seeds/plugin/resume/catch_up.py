@@ -14,18 +14,18 @@ from typing import Any
 
 from lightning.pytorch.utilities import move_data_to_device
 
-from lightning_seeds.plugin import attributes, listeners
-from lightning_seeds.plugin.loops.callbacks import is_a
-from lightning_seeds.plugin.loops.counters import Loops
-from lightning_seeds.plugin.loops.hooks import call_hook, on_device
-from lightning_seeds.plugin.model import ModelStream
-from lightning_seeds.plugin.resume import inexact, older, snapshot
+from lightning_seeds.plugin import hook_owners
+from lightning_seeds.plugin.lightning_private.callbacks import is_a
+from lightning_seeds.plugin.lightning_private.calls import call_hook, on_device
+from lightning_seeds.plugin.lightning_private.counters import Loops
+from lightning_seeds.plugin.resume import attributes, inexact, older, snapshot
 from lightning_seeds.plugin.resume.hook_calls import BATCH_END, EPOCH_START, VALIDATION_END, Rest
 from lightning_seeds.plugin.resume.recorder import Recorder
 from lightning_seeds.plugin.resume.restored import Restored
 from lightning_seeds.plugin.resume.snapshot import OPTIMIZER, SCHEDULER, STATISTIC, WEIGHT, Snapshot
 from lightning_seeds.plugin.resume.state import RunState
 from lightning_seeds.plugin.resume.unsaved import Held
+from lightning_seeds.plugin.seeding.model import ModelStream
 
 _WHERE = {
     "start_hooks": "in the middle of the epoch's start hooks, which run again and change",
@@ -127,7 +127,7 @@ class CatchUp:
     @contextlib.contextmanager
     def _start_hooks_again(self, overwritten: list[str]) -> Iterator[None]:
         trainer, moment, records = self._trainer, self._older.moment, self.state.records
-        if not (acting := listeners.acting(trainer, EPOCH_START)):
+        if not (acting := hook_owners.acting(trainer, EPOCH_START)):
             yield
             return
         left_alone = {WEIGHT + name for name in overwritten}
@@ -145,13 +145,13 @@ class CatchUp:
 
         # The checkpoint has a fine-tuner's groups and thawed layers, and it would add them once more.
         tuners = [
-            (tuner, listeners.mute)
+            (tuner, hook_owners.mute)
             for name, tuner in acting.items()
-            if is_a(trainer, tuner, "BaseFinetuning") and records.switches is not None
-            if not (moment and is_cut) or name in moment.heard
+            if is_a(trainer, tuner, "BaseFinetuning") and records.flags is not None
+            if not (moment and is_cut) or name in moment.already_called
         ]
         with (
-            listeners.wrapped(EPOCH_START, list(tuners)),
+            hook_owners.wrapped(EPOCH_START, list(tuners)),
             self._at_older_moment(arrive) if is_cut else contextlib.nullcontext(),
         ):
             yield
@@ -162,7 +162,7 @@ class CatchUp:
         """`last_batch` is in a list if the loaders have read it again. Does all that was due after it."""
         position = self.state.position
         self._cut = position.cut if self._cut else None
-        if position.rewound:
+        if position.to_rerun:
             self._snapshot = Snapshot(self._trainer, self._restored.has)
             return
         if position.batches:
@@ -177,10 +177,10 @@ class CatchUp:
 
     def rest(self) -> Rest:
         """Of the hook in which the checkpoint was saved. Earlier releases promised to finish it."""
-        return Rest(self.state.position.due or [], is_checked=self.state.records.older is None)
+        return Rest(self.state.position.pending_owners or [], is_checked=self.state.records.older is None)
 
     def _finish_batch(self, batch: Any, number: int) -> None:
-        if self.state.position.due and self._model:
+        if self.state.position.pending_owners and self._model:
             older.set_generators(self._model.generators.refs, self._older)
             outputs = move_data_to_device(self.state.records.outputs, self._trainer.strategy.root_device)
             self._recorder.calls.rest[BATCH_END] = self.rest()
@@ -188,7 +188,7 @@ class CatchUp:
 
     def _finish_validation(self) -> None:
         trainer, position, model = self._trainer, self.state.position, self._model
-        if position.hook == VALIDATION_END and position.due and model:
+        if position.hook == VALIDATION_END and position.pending_owners and model:
             trainer.validating, self._recorder.calls.rest[VALIDATION_END] = True, self.rest()
             with model.saved(), model.between_steps("val", trainer.current_epoch, "end"):
                 call_hook(trainer, VALIDATION_END)
@@ -215,10 +215,10 @@ class CatchUp:
 
     def train_step(self, run: Callable[[], None]) -> None:
         position, calls = self.state.position, self._recorder.calls
-        left = position.batches + position.rewound - self._loops.batches_run[0]  # with this one
+        left = position.batches + position.to_rerun - self._loops.batches_run[0]  # with this one
         if self._cut == "step" and not left and (moment := self._older.moment):
             self._cut, self._snapshot = None, self._snapshot or Snapshot(self._trainer, self._restored.has)
-            if not position.rewound and moment.hook == "on_train_batch_start":
+            if not position.to_rerun and moment.hook == "on_train_batch_start":
                 self.has_same_gradients = None  # nothing has been computed yet
             with self._at_older_moment(self._after_accumulation):
                 run()
@@ -240,8 +240,8 @@ class CatchUp:
     def validate(self, run: Callable[[], Any]) -> Any:
         """One that was done before the checkpoint is left out."""
         position, count = self.state.position, self._loops.batches_run[0]
-        last = position.batches + position.rewound
-        if position.rewound and count <= last - (position.pending == "validation"):
+        last = position.batches + position.to_rerun
+        if position.to_rerun and count <= last - (position.pending == "validation"):
             if count == last:
                 self._finish_validation()
             return []

@@ -6,19 +6,19 @@ from typing import Any
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.loading.compatibility import global_batch_size
 from lightning_seeds.loading.driver import LoaderDriver
-from lightning_seeds.loading.state import Cursor, LoaderState
-from lightning_seeds.loading.witness import OTHER_VALUES
-from lightning_seeds.plugin import attributes, listeners, ranks
-from lightning_seeds.plugin.hooks import reload_epoch
+from lightning_seeds.loading.state.compatibility import global_batch_size
+from lightning_seeds.loading.state.fingerprints import OTHER_VALUES
+from lightning_seeds.loading.state.format import Cursor, LoaderState
+from lightning_seeds.plugin import distributed, hook_owners
+from lightning_seeds.plugin.lightning_private.counters import Loops
+from lightning_seeds.plugin.lightning_private.trainer import datamodule_of, reload_interval
 from lightning_seeds.plugin.logical.layout import Layout
-from lightning_seeds.plugin.loops.counters import Loops
-from lightning_seeds.plugin.loops.trainer import datamodule_of, reload_interval
-from lightning_seeds.plugin.resume import trade
+from lightning_seeds.plugin.resume import attributes, batch_size_change
 from lightning_seeds.plugin.resume.restored import Restored
 from lightning_seeds.plugin.resume.snapshot import WEIGHT, Snapshot
 from lightning_seeds.plugin.resume.state import Position, RunState
+from lightning_seeds.plugin.seeding.data_hooks import reload_epoch
 
 _WAY_OUT = " To go on regardless, from the start of that epoch, pass SeedCallback(strict_resume=False)."
 _MAY_SET_DATA_UP = ("on_train_start", "on_train_epoch_start", "on_train_epoch_end", "on_validation_end")
@@ -39,7 +39,7 @@ class ResumedData:
     ) -> None:
         self._loops, self._trainer, self._restored, self._warn = loops, loops.trainer, restored, warn
         self.state, self._is_strict, self._is_rebuilt = state, is_strict, False
-        self._doubts: list[tuple[str, str]] = []  # each with its loader's name
+        self._mismatches: list[tuple[str, str]] = []  # each with its loader's name
         self.is_same_run = True  # its seeds, scopes and data are the checkpoint's
         changes = list(state.data.seed_changes(settings))
         self._is_reseeded = bool(changes)
@@ -70,10 +70,10 @@ class ResumedData:
             and step_map is not None
             and (step_map.accumulate_from or step_map.accumulate == loops.trainer.accumulate_grad_batches)
         )
-        if not all(ranks.gather(loops.trainer, is_same)):
+        if not all(distributed.gather(loops.trainer, is_same)):
             return None
         fits = [driver.continues(saved[driver.loader_id.name]) for driver in drivers]
-        is_same = all(ranks.gather(loops.trainer, all(fits)))
+        is_same = all(distributed.gather(loops.trainer, all(fits)))
         return cls(loops, settings, state, restored, warn, is_strict=True) if is_same else None
 
     def _refuse(self, changes: list[str]) -> None:
@@ -93,7 +93,7 @@ class ResumedData:
             self.state = self.state.at(start)
 
     def _agree_on(self, changes: list[str]) -> None:
-        self._refuse([change for theirs in ranks.gather(self._trainer, changes) for change in theirs])
+        self._refuse([change for theirs in distributed.gather(self._trainer, changes) for change in theirs])
 
     def _entries(self, drivers: list[LoaderDriver]) -> Iterator[tuple[LoaderDriver, LoaderState]]:
         saved = self.state.data.loaders
@@ -130,15 +130,17 @@ class ResumedData:
         """What a dataset remembers may be in the checkpoint. Then all is well, once it is put back."""
         for driver in drivers:
             name = driver.loader_id.name
-            driver.reader.observed.doubt = lambda text, name=name: self._doubts.append((name, text))  # type: ignore[misc]
+            driver.reader.observed.on_mismatch = lambda text, name=name: self._mismatches.append((name, text))  # type: ignore[misc]
         snapshot = Snapshot(
             self._trainer, lambda part: self._restored.has(part) and not part.startswith(WEIGHT)
         )
-        count = len(self._doubts)
+        count = len(self._mismatches)
         yield
         if snapshot.changed():
             snapshot.put_back()
-            self._doubts[count:] = [doubt for doubt in self._doubts[count:] if doubt[1] is not OTHER_VALUES]
+            self._mismatches[count:] = [
+                on_mismatch for on_mismatch in self._mismatches[count:] if on_mismatch[1] is not OTHER_VALUES
+            ]
 
     def _outlives_reload(self, driver: LoaderDriver) -> bool:
         holders = (datamodule_of(self._trainer), self._trainer.lightning_module)
@@ -151,7 +153,7 @@ class ResumedData:
         if at.is_within_epoch or not self.is_same_run:
             return
         is_reloaded = bool(every) and (at.epoch + at.is_last) % every == 0
-        has_hooks = any(listeners.acting(self._trainer, hook, savers=False) for hook in _MAY_SET_DATA_UP)
+        has_hooks = any(hook_owners.acting(self._trainer, hook, savers=False) for hook in _MAY_SET_DATA_UP)
         with self._reading_again(drivers):
             for driver, entry in self._entries(drivers):
                 if not is_reloaded or self._outlives_reload(driver):
@@ -185,15 +187,15 @@ class ResumedData:
         """After the start hooks, which may set the batch size or the accumulation."""
         trainer, at, was = self._trainer, self.state.position, self.state.records.step_map
         accumulate, saved = trainer.accumulate_grad_batches, self.state.data.loaders
-        may_trade = was is not None and at.fetched is None
-        is_traded = (
+        may_change_batch_size = was is not None and at.fetched is None
+        has_new_batch_size = (
             was is not None
-            and may_trade
-            and trade.keeps_steps(saved, drivers, was.accumulate, accumulate, cycles=cycles)
+            and may_change_batch_size
+            and batch_size_change.keeps_steps(saved, drivers, was.accumulate, accumulate, cycles=cycles)
         )
         changes: list[str] = []
         for driver, entry in self._entries(drivers) if at.is_within_epoch else ():
-            changes += driver.layout_changes(entry, is_traded=is_traded)
+            changes += driver.layout_changes(entry, has_new_batch_size=has_new_batch_size)
             size, devices = entry.global_batch_size, driver.loader_id.devices
             is_fewer = entry.world_size != driver.loader_id.world_size and entry.world_size % devices == 0
             if changes and is_fewer and not driver.reader.undivided:
@@ -207,10 +209,12 @@ class ResumedData:
                     f"accumulate_grad_batches at {size * was.accumulate}."
                 )
                 break
-        if was and is_traded:
-            if text := trade.side_effect(self._loops, was, self.state.records.validates_every):
+        if was and has_new_batch_size:
+            if text := batch_size_change.side_effect(self._loops, was, self.state.records.validates_every):
                 self._warn(text)
-            self.state = self.state.at(trade.converted(at, was, accumulate, trainer.num_training_batches))
+            self.state = self.state.at(
+                batch_size_change.converted(at, was, accumulate, trainer.num_training_batches)
+            )
         self._agree_on(changes)
 
     def has_same_gradients(self, drivers: list[LoaderDriver], layout: Layout) -> bool | None:
@@ -232,7 +236,7 @@ class ResumedData:
         # Within a step, the gradients are those of some of a device's turns. And under `dataloader_iter`,
         # Lightning clears the earlier step's a batch late.
         is_whole = self.state.position.fetched is None and (
-            layout.plays == 1 or self.state.position.cut != "step"
+            layout.ranks_per_device == 1 or self.state.position.cut != "step"
         )
         return is_whole and was == (layout.size, layout.summed_by)
 
@@ -294,9 +298,13 @@ class ResumedData:
 
     def report(self, drivers: list[LoaderDriver]) -> None:
         """After the first step: say the first doubt of any rank. Later ones are said as they come."""
-        doubts = [doubt for theirs in ranks.gather(self._trainer, self._doubts) for doubt in theirs]
+        mismatches = [
+            on_mismatch
+            for theirs in distributed.gather(self._trainer, self._mismatches)
+            for on_mismatch in theirs
+        ]
         readers = {driver.loader_id.name: driver.reader for driver in drivers}
-        for name, text in doubts[:1]:
+        for name, text in mismatches[:1]:
             (readers[name].warn if name in readers else self._warn)(text)
-        for reader in () if doubts else readers.values():
-            reader.observed.doubt = reader.warn
+        for reader in () if mismatches else readers.values():
+            reader.observed.on_mismatch = reader.warn

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
-from lightning_seeds.plugin import listeners
-from lightning_seeds.plugin.loops.callbacks import is_a, is_onlooker, waits_for_optimizer
-from lightning_seeds.plugin.loops.counters import Loops
-from lightning_seeds.plugin.loops.hooks import call_one
-from lightning_seeds.plugin.loops.trainer import callbacks_of, imported
+from lightning_seeds.plugin import hook_owners
+from lightning_seeds.plugin.lightning_private.callbacks import is_a, only_reports, waits_for_optimizer
+from lightning_seeds.plugin.lightning_private.calls import call_one
+from lightning_seeds.plugin.lightning_private.counters import Loops
+from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, imported
 from lightning_seeds.plugin.resume import inexact, snapshot
 
 EPOCH_START, BATCH_END, VALIDATION_END = "on_train_epoch_start", "on_train_batch_end", "on_validation_end"
@@ -25,7 +25,7 @@ _NOT_OF_THE_RUN = frozenset({"on_save_checkpoint", "on_exception", "train_datalo
 class Rest(NamedTuple):
     """A call of a hook after a resume, without the steps and the hooks that led up to it."""
 
-    due: Collection[str] | None  # the listeners that are to get it, or None for all
+    pending_owners: Collection[str] | None  # the listeners that are to get it, or None for all
     is_checked: bool = False  # it follows a save by hand, and should change nothing
 
 
@@ -80,34 +80,40 @@ class HookCalls:
             [*callbacks_of(trainer), trainer.lightning_module], key=lambda x: isinstance(x, last)
         )
         if hook == BATCH_END and self._loops.has_pending_gradients:
-            waiting = [listener for listener in waiting if not waits_for_optimizer(trainer, listener)]
-        if rest and rest.due is not None:
-            due = {id(listener) for name, listener in listeners.named(trainer).items() if name in rest.due}
+            waiting = [hook_owner for hook_owner in waiting if not waits_for_optimizer(trainer, hook_owner)]
+        if rest and rest.pending_owners is not None:
+            pending_owners = {
+                id(hook_owner)
+                for name, hook_owner in hook_owners.named(trainer).items()
+                if name in rest.pending_owners
+            }
             is_shown = hook in (EPOCH_END, TRAIN_END)  # progress bars have seen those begin
-            waiting = [x for x in waiting if id(x) in due or (is_shown and is_onlooker(trainer, x))]
+            waiting = [
+                x for x in waiting if id(x) in pending_owners or (is_shown and only_reports(trainer, x))
+            ]
         self.hook, self.arguments, self._waiting = hook, args, waiting
         self._at_save = snapshot.fingerprints(trainer) if rest and rest.is_checked else None
         while waiting:
-            self.current = listener = waiting.pop(0)
+            self.current = hook_owner = waiting.pop(0)
             try:
-                call_one(trainer, listener, hook, *args)
+                call_one(trainer, hook_owner, hook, *args)
             except Exception as error:
                 if rest is None:
                     raise
                 # Stock Lightning would not have made this call at all, so it must not end the run.
                 if not rest.is_checked:
-                    self._warn(inexact.unfinished(self._name_of(listener), hook, error))
+                    self._warn(inexact.unfinished(self._name_of(hook_owner), hook, error))
             self.current = None
         self._check_after_save(hook)
 
-    def _name_of(self, listener: Any) -> str:
-        return next(name for name, other in listeners.named(self._trainer).items() if other is listener)
+    def _name_of(self, hook_owner: Any) -> str:
+        return next(name for name, other in hook_owners.named(self._trainer).items() if other is hook_owner)
 
-    def due(self) -> list[str]:
+    def pending_owners(self) -> list[str]:
         """The listeners that may change the run, and have yet to get `hook` or were interrupted in it."""
-        acting = listeners.acting(self._trainer, self.hook, savers=False) if self.hook else {}
+        acting = hook_owners.acting(self._trainer, self.hook, savers=False) if self.hook else {}
         waiting = [*self._waiting, self.current] if self._trainer.interrupted else self._waiting
-        return [name for name, listener in acting.items() if any(listener is x for x in waiting)]
+        return [name for name, hook_owner in acting.items() if any(hook_owner is x for x in waiting)]
 
     @property
     def is_by_hand(self) -> bool:

@@ -2,9 +2,9 @@
 
 import torch
 
-from lightning_seeds.errors import note
+from lightning_seeds.errors import with_cause
+from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.logical.layout import Layout
-from lightning_seeds.plugin.loops.counters import Loops
 
 
 def unsafe(reason: str) -> str:
@@ -14,7 +14,7 @@ def unsafe(reason: str) -> str:
         "save with ModelCheckpoint, or from a subclass of Lightning's Checkpoint callback, at the end of a "
         "batch in which the optimizer has stepped, of a validation or of an epoch."
     )
-    return note(text, "not at a safe point")
+    return with_cause(text, "not at a safe point")
 
 
 def unfinished(name: str, hook: str, error: Exception) -> str:
@@ -23,7 +23,7 @@ def unfinished(name: str, hook: str, error: Exception) -> str:
         "The run goes on, and misses the rest of that call once. Let the hook return when it has collected "
         "no outputs, or resume from an epoch-end checkpoint."
     )
-    return note(text, f"{name}.{hook} was not finished")
+    return with_cause(text, f"{name}.{hook} was not finished")
 
 
 def overwritten(names: list[str]) -> str:

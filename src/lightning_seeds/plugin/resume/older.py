@@ -13,9 +13,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_seeds.generators.ref import GeneratorRef
-from lightning_seeds.loading import stored
-from lightning_seeds.loading.stored import optional
-from lightning_seeds.plugin import listeners
+from lightning_seeds.loading.state import stored
+from lightning_seeds.loading.state.stored import optional
+from lightning_seeds.plugin import hook_owners
 
 _END_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_end")
 _UNSAFE = {
@@ -31,7 +31,7 @@ class Moment:
     """A point within Lightning's calls of one hook."""
 
     hook: str
-    heard: list[str]  # the listeners that have had the call
+    already_called: list[str] = stored.stored_as("heard")  # the listeners that have had the call
     val_batches: int = optional(0)  # begun in the running validation
 
 
@@ -106,10 +106,12 @@ def at_moment(trainer: Trainer, moment: Moment, action: Callable[[], None]) -> I
         arrive()
         return result
 
-    everyone = listeners.named(trainer)
-    heard = [listener for name, listener in everyone.items() if name in moment.heard]
+    everyone = hook_owners.named(trainer)
+    already_called = [hook_owner for name, hook_owner in everyone.items() if name in moment.already_called]
     first = next(iter(everyone.values()))
-    with listeners.wrapped(moment.hook, [(heard[-1], after) if heard else (first, before)]):
+    with hook_owners.wrapped(
+        moment.hook, [(already_called[-1], after) if already_called else (first, before)]
+    ):
         yield
 
 

@@ -8,24 +8,24 @@ import torch
 from lightning_utilities import apply_to_collection
 
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.loading import stored
 from lightning_seeds.loading.driver import LoaderDriver
-from lightning_seeds.loading.state import DataState
-from lightning_seeds.plugin import attributes, listeners
+from lightning_seeds.loading.state import stored
+from lightning_seeds.loading.state.format import DataState
+from lightning_seeds.plugin import hook_owners
+from lightning_seeds.plugin.lightning_private import callbacks
+from lightning_seeds.plugin.lightning_private.counters import Loops
+from lightning_seeds.plugin.lightning_private.logged import Logged
+from lightning_seeds.plugin.lightning_private.trainer import callbacks_of
 from lightning_seeds.plugin.logical.layout import Layout
-from lightning_seeds.plugin.loops import callbacks
-from lightning_seeds.plugin.loops.counters import Loops
-from lightning_seeds.plugin.loops.logged import Logged
-from lightning_seeds.plugin.loops.trainer import callbacks_of
 from lightning_seeds.plugin.options import options_of
-from lightning_seeds.plugin.resume import hook_calls
+from lightning_seeds.plugin.resume import attributes, hook_calls
+from lightning_seeds.plugin.resume.flags import TrainingFlags
 from lightning_seeds.plugin.resume.hook_calls import BATCH_END, EPOCH_END, EPOCH_START, TRAIN_END
-from lightning_seeds.plugin.resume.mailbox import Mailbox
 from lightning_seeds.plugin.resume.snapshot import copied
 from lightning_seeds.plugin.resume.state import Position, Records, RunState
 from lightning_seeds.plugin.resume.step_map import StepMap
 from lightning_seeds.plugin.resume.stop import Stop
-from lightning_seeds.plugin.resume.switches import Switches
+from lightning_seeds.plugin.resume.store_gather import StoreGather
 from lightning_seeds.plugin.resume.tracker import Tracker
 from lightning_seeds.plugin.resume.unsaved import Held, Unsaved
 
@@ -58,13 +58,18 @@ class Recorder:
     """Each method that takes `run` goes around that part of Lightning's loop."""
 
     def __init__(
-        self, loops: Loops, settings: Settings, layout: Layout, mailbox: Mailbox, warn: Callable[[str], None]
+        self,
+        loops: Loops,
+        settings: Settings,
+        layout: Layout,
+        store_gather: StoreGather,
+        warn: Callable[[str], None],
     ) -> None:
         self._loops, self._trainer, self._settings = loops, loops.trainer, settings
-        self._layout, self._mailbox = layout, mailbox
+        self._layout, self._store_gather = layout, store_gather
         self.calls = hook_calls.HookCalls(loops, warn)
         self.tracker, self.logged = Tracker(loops, self.calls), Logged(self._trainer)
-        self.switches: Switches | None = None  # these two, from the start of training
+        self.flags: TrainingFlags | None = None  # these two, from the start of training
         self.unsaved: Unsaved | None = None
         self.drivers: list[LoaderDriver] = []
         self.step_map: StepMap | None = None
@@ -74,11 +79,11 @@ class Recorder:
         self._stop: Stop | None = None
 
     def begin_run(self) -> None:
-        self.switches, self.unsaved = Switches(self._trainer.lightning_module), Unsaved(self._trainer)
+        self.flags, self.unsaved = TrainingFlags(self._trainer.lightning_module), Unsaved(self._trainer)
 
-    def _note_switches(self) -> None:
-        if self.switches:
-            self.switches.note(modes=not self._trainer.validating)
+    def _note_flags(self) -> None:
+        if self.flags:
+            self.flags.note(modes=not self._trainer.validating)
 
     def _set_by_start_hooks(self) -> dict[str, int | float]:
         return attributes.changed_numbers(self._trainer, self._numbers) if self._numbers else {}
@@ -87,11 +92,11 @@ class Recorder:
         self.at_stop = self._stop = None
         self.tracker.enter("start_hooks")
         self._numbers = (
-            attributes.numbers(self._trainer) if listeners.acting(self._trainer, EPOCH_START) else {}
+            attributes.numbers(self._trainer) if hook_owners.acting(self._trainer, EPOCH_START) else {}
         )
         run()
         self._numbers = self._set_by_start_hooks()
-        self._note_switches()
+        self._note_flags()
 
     def open_epoch(self, drivers: list[LoaderDriver], resumed: Position | None) -> None:
         self.drivers = drivers
@@ -107,14 +112,14 @@ class Recorder:
     def _begin_stop(self, *, has_hooks: bool, **changes: Any) -> None:
         """Before hooks that only a stop brings about."""
         if self.at_stop is None:
-            self._note_switches()
+            self._note_flags()
             view = self._view(hooks_follow=True)
             self.at_stop = view._replace(position=dataclasses.replace(view.position, **changes))
         if has_hooks and self._stop is None and options_of(self._trainer):
             self._stop = Stop(self._trainer)
 
     def _acts_in(self, hook: str) -> bool:
-        return bool(listeners.acting(self._trainer, hook, savers=False))
+        return bool(hook_owners.acting(self._trainer, hook, savers=False))
 
     def validate(self, run: Callable[[], Any]) -> Any:
         if self._loops.validates_only_to_stop:
@@ -132,7 +137,7 @@ class Recorder:
         run()
         self.tracker.enter("ended")
         self.logged.end_epoch()
-        self._note_switches()
+        self._note_flags()
 
     def end_run(self, run: Callable[[], None]) -> None:
         if self._acts_in(TRAIN_END):
@@ -153,10 +158,10 @@ class Recorder:
         trainer, position, logged = self._trainer, self.tracker.position(), self.logged
         # A Checkpoint callback freezes nothing for its own sake, so what it sees is there to stay.
         if self.calls.current is not None and not self.calls.is_by_hand and not trainer.interrupted:
-            self._note_switches()
+            self._note_flags()
         is_starting = self.tracker.phase == "start_hooks"
         held = self.unsaved.read(logged.metrics_of_validation()) if self.unsaved else None
-        hooks_follow |= bool(position.due) or position.is_last or self._loops.is_stopping
+        hooks_follow |= bool(position.pending_owners) or position.is_last or self._loops.is_stopping
         records = Records(
             self.step_map,
             logged.latest(),
@@ -164,7 +169,7 @@ class Recorder:
             running=[logged.running()],
             unsaved=[held] if held else None,
             outputs=_small(self.calls.arguments[0]) if position.hook == BATCH_END else None,
-            switches=self.switches.changed() if self.switches else None,
+            flags=self.flags.changed() if self.flags else None,
             started_with=(self._set_by_start_hooks() if is_starting else self._numbers) or None,
             omitted=callbacks.omitted(trainer, hooks_follow=hooks_follow),
             limits=limits_of(self._loops),
@@ -179,9 +184,12 @@ class Recorder:
         if self.has_run_ended:
             position = dataclasses.replace(position, ended="run")
         elif calls.hook == TRAIN_END or (calls.hook == EPOCH_END and self.at_stop):
-            is_due = calls.hook == EPOCH_END and calls.due()
+            is_due = calls.hook == EPOCH_END and calls.pending_owners()
             position = dataclasses.replace(
-                position, ended="nothing" if is_due else "epoch", hook=calls.hook, due=calls.due()
+                position,
+                ended="nothing" if is_due else "epoch",
+                hook=calls.hook,
+                pending_owners=calls.pending_owners(),
             )
         elif self.tracker.phase == "ended":
             position = dataclasses.replace(position, ended="epoch")
@@ -195,8 +203,10 @@ class Recorder:
         read = position.batches if position.fetched is None else position.fetched
         done = None if position.is_last or position.epoch != self.tracker.epoch else read
         ours = {driver.loader_id.name: driver.save(done) for driver in self.drivers}
-        tag = repr((position.epoch, position.total_batches, position.rewound, position.pending, position.cut))
-        shares = self._mailbox.gather(f"{tag} {position.hook}", (ours, records.running, records.unsaved))
+        tag = repr(
+            (position.epoch, position.total_batches, position.to_rerun, position.pending, position.cut)
+        )
+        shares = self._store_gather.gather(f"{tag} {position.hook}", (ours, records.running, records.unsaved))
         loaders = {}
         for name, saved in shares.get(0, [ours])[0].items():  # a rank with no cursor is fast-forwarded
             theirs = (share[0][name].own_cursors for share in shares.values() if name in share[0])

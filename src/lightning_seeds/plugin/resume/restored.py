@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_seeds.plugin import attributes
-from lightning_seeds.plugin.loops.trainer import datamodule_of
-from lightning_seeds.plugin.replicas import is_plain
-from lightning_seeds.plugin.resume import snapshot
+from lightning_seeds.plugin.checks.replicas import is_plain
+from lightning_seeds.plugin.lightning_private.trainer import datamodule_of
+from lightning_seeds.plugin.resume import attributes, snapshot
 from lightning_seeds.plugin.resume.snapshot import STATE, fingerprint
 
 

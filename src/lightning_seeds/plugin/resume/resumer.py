@@ -10,23 +10,23 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.loader import driver_of
-from lightning_seeds.plugin import attributes, listeners, ranks
+from lightning_seeds.plugin import distributed, hook_owners
+from lightning_seeds.plugin.lightning_private import callbacks
+from lightning_seeds.plugin.lightning_private.combined import mode_of, recombine
+from lightning_seeds.plugin.lightning_private.counters import Loops
+from lightning_seeds.plugin.lightning_private.restart import Restart
 from lightning_seeds.plugin.logical.layout import Layout
-from lightning_seeds.plugin.loops import callbacks
-from lightning_seeds.plugin.loops.combined import mode_of, recombine
-from lightning_seeds.plugin.loops.counters import Loops
-from lightning_seeds.plugin.loops.restart import Restart
-from lightning_seeds.plugin.model import ModelStream
-from lightning_seeds.plugin.resume import inexact, snapshot
+from lightning_seeds.plugin.resume import attributes, inexact, snapshot
 from lightning_seeds.plugin.resume.catch_up import CatchUp
 from lightning_seeds.plugin.resume.data import ResumedData
 from lightning_seeds.plugin.resume.hook_calls import EPOCH_END, TRAIN_END, Rest
-from lightning_seeds.plugin.resume.mailbox import Mailbox
 from lightning_seeds.plugin.resume.recorder import Recorder, limits_of
 from lightning_seeds.plugin.resume.restored import Restored
 from lightning_seeds.plugin.resume.state import Position, RunState
 from lightning_seeds.plugin.resume.step_map import StepMap
+from lightning_seeds.plugin.resume.store_gather import StoreGather
 from lightning_seeds.plugin.resume.unsaved import Held
+from lightning_seeds.plugin.seeding.model import ModelStream
 
 Drivers = Callable[[], list[LoaderDriver]]
 
@@ -43,13 +43,13 @@ class Resumer:
         loops: Loops,
         settings: Settings,
         layout: Layout,
-        mailbox: Mailbox,
+        store_gather: StoreGather,
         model: Callable[[], ModelStream | None],
         warn: Callable[[str], None],
     ) -> None:
         self._loops, self._trainer, self._settings, self._warn = loops, loops.trainer, settings, warn
         self._layout, self._model = layout, model
-        self.recorder = Recorder(loops, settings, layout, mailbox, warn)
+        self.recorder = Recorder(loops, settings, layout, store_gather, warn)
         self.restored = Restored(self._trainer)
         self._data: ResumedData | None = None  # until the checkpoint's epoch is open
         self._unreported: ResumedData | None = None  # and then until the first step
@@ -97,7 +97,7 @@ class Resumer:
         if self._data or not stop or (stop.records.omitted and stop.records.omitted.stopped_by):
             return
         is_reset = self._trainer.current_epoch != stop.position.epoch + 1  # by the program, for a new round
-        if is_reset or not (stop.position.is_within_epoch or stop.position.rewound):
+        if is_reset or not (stop.position.is_within_epoch or stop.position.to_rerun):
             return
         self._loops.set_up_training_data()
         data = ResumedData.if_it_fits(
@@ -113,7 +113,7 @@ class Resumer:
         if (data := self._data) is None:
             return
         loops, position = self._loops, data.state.position
-        if position.ended is None and position.rewound and (now := loops.counters()).ended < now.batches:
+        if position.ended is None and position.to_rerun and (now := loops.counters()).ended < now.batches:
             position = dataclasses.replace(position, pending="validation")  # release 0.1.0 did not note that
         self._restart = Restart(self._trainer)
         loops.forget_open_calls(in_validation=bool(position.cut and position.cut.startswith("validation")))
@@ -142,8 +142,8 @@ class Resumer:
     def _put_back(self, state: RunState) -> None:
         """What Lightning has not restored."""
         trainer, position, records, recorder = self._trainer, state.position, state.records, self.recorder
-        assert recorder.switches and recorder.unsaved
-        recorder.switches.set(records.switches or {})
+        assert recorder.flags and recorder.unsaved
+        recorder.flags.set(records.flags or {})
         for start, epoch in callbacks.unstarted_averagers(trainer):
             self._loops.start_epoch_afresh(epoch, position.total_batches, position.logged_steps)
             settings = snapshot.Snapshot(trainer, lambda part: part == snapshot.OPTIMIZER)
@@ -196,7 +196,7 @@ class Resumer:
         logged.reset()
         if self._held and self.recorder.unsaved:  # that has reset the metrics that were logged
             self._held = dataclasses.replace(self.recorder.unsaved.read(), lost=self._held.lost)
-            records = dataclasses.replace(records, unsaved=ranks.gather(self._trainer, self._held))
+            records = dataclasses.replace(records, unsaved=distributed.gather(self._trainer, self._held))
         return RunState(state.data, dataclasses.replace(position, pending="nothing"), records)
 
     def _finish_run(self, state: RunState, restart: Restart) -> Position:
@@ -204,23 +204,29 @@ class Resumer:
         position, rests = state.position, self.recorder.calls.rest
         has_epoch = (
             position.has_started
-            and position.batches + position.rewound > 0
+            and position.batches + position.to_rerun > 0
             and (position.ended == "nothing" or (position.ended is None and position.pending != "nothing"))
         )
         for hook in (EPOCH_END, TRAIN_END)[not has_epoch :]:
             rests[hook] = (
-                Rest(position.due or [], state.records.older is None) if position.hook == hook else Rest(None)
+                Rest(position.pending_owners or [], state.records.older is None)
+                if position.hook == hook
+                else Rest(None)
             )
-        due = rests[TRAIN_END].due
-        acting = listeners.acting(self._trainer, TRAIN_END, savers=False) if due is None else due
+        pending_owners = rests[TRAIN_END].pending_owners
+        acting = (
+            hook_owners.acting(self._trainer, TRAIN_END, savers=False)
+            if pending_owners is None
+            else pending_owners
+        )
         if has_epoch or (acting and position.ended in ("nothing", "epoch")):
             restart.run_although_done(with_epoch=has_epoch)
         if position.ended in ("epoch", "run") and position.has_started:  # Lightning counts it as ended
             self._loops.start_epoch_afresh(position.epoch + 1, position.total_batches, position.logged_steps)
         if not has_epoch:
             return position
-        batches, total = position.batches + position.rewound, position.total_batches + position.rewound
-        return dataclasses.replace(position, batches=batches, total_batches=total, rewound=0)
+        batches, total = position.batches + position.to_rerun, position.total_batches + position.to_rerun
+        return dataclasses.replace(position, batches=batches, total_batches=total, to_rerun=0)
 
     def start_epoch(self, run: Callable[[], None], drivers: Drivers) -> None:
         if not (self._data and self._restart):

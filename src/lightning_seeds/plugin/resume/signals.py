@@ -11,8 +11,8 @@ from lightning.pytorch import Trainer
 
 from lightning_seeds.loading.loader import process_layout
 from lightning_seeds.loading.torch_private import default_store
-from lightning_seeds.plugin.loops import signals, strategies
-from lightning_seeds.plugin.patches import Patch
+from lightning_seeds.plugin.lightning_private import signal_connector, strategies
+from lightning_seeds.plugin.patching import Patch
 from lightning_seeds.plugin.resume.snapshot import copied
 
 _POLL = 0.2  # seconds
@@ -82,7 +82,7 @@ class Signals:
         """`name` is a key in the ranks' store that nothing else uses."""
         self._trainer, self._count, self._is_validating = trainer, 0, False
         self._received: dict[str, int] = {}  # the signal's number, by the handler that Lightning has for it
-        self._patches = signals.intercept(trainer, self._received.__setitem__)
+        self._patches = signal_connector.intercept(trainer, self._received.__setitem__)
         self._agreement = _Agreement(name) if trainer.world_size > 1 and process_layout()[1] > 1 else None
         self._before_validation: dict[str, Any] | None = None
         self._substitute: Patch | None = None
@@ -107,8 +107,10 @@ class Signals:
         or if making it would call a hook of the user's, which may write files.
         """
         self._count, self._is_validating = self._count + 1, True
-        if strategies.keeps_whole_replicas(self._trainer) and not signals.has_saving_hook(self._trainer):
-            checkpoint = signals.dump_checkpoint(self._trainer)
+        if strategies.keeps_whole_replicas(self._trainer) and not signal_connector.has_saving_hook(
+            self._trainer
+        ):
+            checkpoint = signal_connector.dump_checkpoint(self._trainer)
             kept = [key for key in checkpoint if key not in _AS_IT_IS] if self._trainer.is_global_zero else []
             self._before_validation = checkpoint | copied({key: checkpoint[key] for key in kept})
         try:
@@ -129,8 +131,8 @@ class Signals:
         if not requests:
             return
         if self._before_validation:
-            self._substitute = signals.substitute_checkpoint(self._trainer, self._before_validation)
-        signals.handle(self._trainer, requests)
+            self._substitute = signal_connector.substitute_checkpoint(self._trainer, self._before_validation)
+        signal_connector.handle(self._trainer, requests)
         self.end_substitution()
         for kind in requests:  # this rank may have answered another's request before it sent its own
             self._received.pop(kind, None)

@@ -11,12 +11,12 @@ import torch
 from lightning.pytorch import Trainer
 from lightning_utilities import apply_to_collection
 
-from lightning_seeds.loading.contents import spaced
+from lightning_seeds.loading.inspection.contents import spaced
+from lightning_seeds.loading.state.fingerprints import LazyFingerprint
 from lightning_seeds.loading.torch_private import is_batch_norm, is_saved_buffer, writes_to
-from lightning_seeds.loading.witness import Excerpt
-from lightning_seeds.plugin import attributes
-from lightning_seeds.plugin.listeners import MODULE, has_code
-from lightning_seeds.plugin.replicas import checksum, is_plain
+from lightning_seeds.plugin.checks.replicas import checksum, is_plain
+from lightning_seeds.plugin.hook_owners import MODULE, has_code
+from lightning_seeds.plugin.resume import attributes
 
 # A part's name begins with its kind. An attribute that `on_save_checkpoint` may save has only its path.
 WEIGHT, BUFFER, STATISTIC, STATE = "the weight ", "the buffer ", "the running statistic ", "the state of "
@@ -32,7 +32,7 @@ def fingerprint(value: Any) -> object:
     """Sees a change anywhere in a tensor, also one through `.data`. It samples what is large otherwise."""
     if not isinstance(value, torch.Tensor):
         value = list(value) if isinstance(value, collections.deque) else value
-        return len(value) if isinstance(value, set) else repr(Excerpt(value).summary())
+        return len(value) if isinstance(value, set) else repr(LazyFingerprint(value).summary())
     if is_plain(value):
         return checksum(value.data) if value.numel() else None
     return None if value.is_inference() or torch.nn.parameter.is_lazy(value) else writes_to(value)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lightning_seeds.errors import SeedError
-from lightning_seeds.loading import stored
-from lightning_seeds.loading.state import STATE_VERSION, DataState, LogicalWorkers
-from lightning_seeds.loading.stored import optional
-from lightning_seeds.plugin.loops.callbacks import Omitted
-from lightning_seeds.plugin.loops.counters import saved_counts
-from lightning_seeds.plugin.loops.logged import Running
+from lightning_seeds.loading.state import stored
+from lightning_seeds.loading.state.format import STATE_VERSION, DataState, LogicalWorkers
+from lightning_seeds.loading.state.stored import optional
+from lightning_seeds.plugin.lightning_private.callbacks import Omitted
+from lightning_seeds.plugin.lightning_private.counters import saved_counts
+from lightning_seeds.plugin.lightning_private.logged import Running
 from lightning_seeds.plugin.resume.older import Older, upgraded
 from lightning_seeds.plugin.resume.step_map import StepMap
 from lightning_seeds.plugin.resume.stop import BeforeStop
@@ -41,19 +41,21 @@ class Position:
     fetched: int | None = optional()  # for `dataloader_iter`: the batches that `batches` steps have read
     most_read: list[int] | None = optional()  # by the epoch's first such step, and by any later one
     # The rest is set only away from a safe point.
-    rewound: int = optional(0)  # further batches that had run, but only into accumulated gradients
+    to_rerun: int = optional(
+        0, key="rewound"
+    )  # further batches that had run, but only into accumulated gradients
     gradients: str | None = optional()  # a fingerprint of those
     cut: Cut | None = optional()
     hook: str | None = optional()  # the end hook in which it was saved
-    due: list[str] | None = optional()  # the listeners that had not yet got that hook
+    pending_owners: list[str] | None = optional(key="due")  # the listeners that had not yet got that hook
     unsafe: str | None = optional()  # why a resume cannot be exact, if that was known at the time
 
     def __post_init__(self) -> None:
         for key, holds in {
             "total_batches": self.batches <= self.total_batches,
             "logged_steps": self.logged_steps <= self.total_batches + 1,
-            "is_last": not (self.is_last and self.rewound),
-            "has_started": self.has_started or not (self.batches or self.rewound),
+            "is_last": not (self.is_last and self.to_rerun),
+            "has_started": self.has_started or not (self.batches or self.to_rerun),
             "pending": not (self.pending.startswith("epoch") and (self.batches or not self.epoch)),
         }.items():
             if not holds:
@@ -69,8 +71,8 @@ class Position:
         if counts and not (
             self.epoch <= counts.epochs_begun <= self.epoch + 1
             and (counts.epochs_begun > self.epoch or not self.batches)
-            and self.total_batches <= counts.total_begun <= self.total_batches + self.rewound + 1
-            and (not self.batches or self.batches <= counts.begun <= self.batches + self.rewound + 1)
+            and self.total_batches <= counts.total_begun <= self.total_batches + self.to_rerun + 1
+            and (not self.batches or self.batches <= counts.begun <= self.batches + self.to_rerun + 1)
         ):
             raise SeedError(
                 f"The saved lightning-seeds state is damaged: it stands at batch {self.batches} of epoch "
@@ -90,7 +92,7 @@ class Records:
     running: list[dict[str, Running]] | None = optional()  # by rank
     unsaved: list[Held] | None = optional()  # by rank
     outputs: Any = optional()  # of the step, for the listeners that are due to get its on_train_batch_end
-    switches: dict[str, bool] | None = optional()  # see `Switches`
+    flags: dict[str, bool] | None = optional(key="switches")  # see `TrainingFlags`
     started_with: dict[str, Any] | None = optional()  # the numbers that the start hooks have set
     omitted: Omitted | None = optional()
     before_stop: BeforeStop | None = optional()

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lightning_seeds.errors import SeedError
-from lightning_seeds.loading.compatibility import global_batch_size
-from lightning_seeds.loading.readers import Reader
-from lightning_seeds.loading.stored import optional
-from lightning_seeds.plugin.loops.callbacks import accumulation_schedule
-from lightning_seeds.plugin.loops.counters import Loops
-from lightning_seeds.plugin.loops.trainer import reload_interval
+from lightning_seeds.loading.reader import Reader
+from lightning_seeds.loading.state.compatibility import global_batch_size
+from lightning_seeds.loading.state.stored import optional
+from lightning_seeds.plugin.lightning_private.callbacks import accumulation_schedule
+from lightning_seeds.plugin.lightning_private.counters import Loops
+from lightning_seeds.plugin.lightning_private.trainer import reload_interval
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_seeds.loading import stored
+from lightning_seeds.loading.state import stored
 from lightning_seeds.plugin.resume import snapshot
 
 

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any, Literal
 
 from lightning_seeds.loading.torch_private import writes_to
-from lightning_seeds.plugin.listeners import acting
-from lightning_seeds.plugin.loops.counters import Counters, Loops
+from lightning_seeds.plugin.hook_owners import acting
+from lightning_seeds.plugin.lightning_private.counters import Counters, Loops
 from lightning_seeds.plugin.resume import snapshot
 from lightning_seeds.plugin.resume.hook_calls import (
     BATCH_END,
@@ -50,7 +50,7 @@ class Tracker:
         batches, logged = self._before = self._loops.batches_run
         self._fetched = {batches: (resumed and resumed.fetched) or 0}
         self._most_read = list((resumed and resumed.most_read) or [0, 0])
-        if resumed and resumed.batches and not resumed.rewound:  # as if that step had just run here
+        if resumed and resumed.batches and not resumed.to_rerun:  # as if that step had just run here
             self._before = batches - 1, -1 if resumed.pending == "nothing" else logged
             self._validated = batches if resumed.pending == "step_schedulers" else -1
 
@@ -108,7 +108,7 @@ class Tracker:
 
     def _at_start(self, now: Counters) -> Position:
         has_begun = self.phase == "start_hooks" and self._calls.hook == EPOCH_START
-        is_cut = has_begun and bool(self._calls.due())
+        is_cut = has_begun and bool(self._calls.pending_owners())
         position = Position(self._trainer.current_epoch, 0, now.total_batches, now.logged_steps)
         return dataclasses.replace(
             position, has_started=has_begun and not is_cut, cut="start_hooks" if is_cut else None
@@ -117,10 +117,16 @@ class Tracker:
     def _at_end(self, now: Counters) -> Position:
         assert self.epoch is not None
         total = self._trainer.fit_loop.total_batch_idx + 1  # with a step that ran out of batches
-        hook, due, is_open = self._calls.hook, self._calls.due(), self._trainer.current_epoch == self.epoch
-        if self.phase == "end_hooks" and (due or hook != EPOCH_END):
+        hook, pending_owners, is_open = (
+            self._calls.hook,
+            self._calls.pending_owners(),
+            self._trainer.current_epoch == self.epoch,
+        )
+        if self.phase == "end_hooks" and (pending_owners or hook != EPOCH_END):
             last = Position(self.epoch, now.batches, total, self._logged_at_end, True, has_started=True)
-            return dataclasses.replace(last, fetched=self._loops.fetched, hook=hook, due=due or None)
+            return dataclasses.replace(
+                last, fetched=self._loops.fetched, hook=hook, pending_owners=pending_owners or None
+            )
         has_schedulers = self._has_read_all and self._loops.scheduler_steps == self._scheduler_steps
         pending: Pending = "epoch_schedulers" if has_schedulers else "epoch_logs"
         return Position(
@@ -129,30 +135,30 @@ class Tracker:
 
     def _within_epoch(self, now: Counters) -> Position:
         assert self.epoch is not None
-        has_run, due = now.batches > self._before[0], self._calls.due()
+        has_run, pending_owners = now.batches > self._before[0], self._calls.pending_owners()
         if self.phase == "step" and has_run:
             self._note_step()
         is_last, cut = has_run and now.is_last, self._cut(has_run)
-        rewound = 0 if is_last else now.batches % self._loops.window
-        batches, module = now.batches - rewound, self._trainer.lightning_module
+        to_rerun = 0 if is_last else now.batches % self._loops.window
+        batches, module = now.batches - to_rerun, self._trainer.lightning_module
         reads_itself = self._loops.fetched is not None or any(self._most_read)
         fetched = self._fetched.get(batches) if reads_itself else None
         return Position(
             self.epoch,
             batches,
-            now.total_batches - rewound,
+            now.total_batches - to_rerun,
             now.logged_steps,
             is_last,
             self._pending(now) if has_run else "nothing",
             has_started=True,
             fetched=fetched,
             most_read=None if fetched is None else list(self._most_read),
-            rewound=rewound,
-            gradients=snapshot.of_gradients(module) if rewound and cut != "step" else None,
+            to_rerun=to_rerun,
+            gradients=snapshot.of_gradients(module) if to_rerun and cut != "step" else None,
             cut=cut,
-            hook=self._calls.hook if due else None,
-            due=due or None,
-            unsafe=self._unsafe(has_run, rewound, fetched not in (None, batches)),
+            hook=self._calls.hook if pending_owners else None,
+            pending_owners=pending_owners or None,
+            unsafe=self._unsafe(has_run, to_rerun, fetched not in (None, batches)),
         )
 
     def _cut(self, has_run: bool) -> Cut | None:
@@ -164,19 +170,19 @@ class Tracker:
         return None
 
     def _pending(self, now: Counters) -> Pending:
-        """After the latest batch, which within an accumulation is the last of the `rewound`."""
+        """After the latest batch, which within an accumulation is the last of the `to_rerun`."""
         has_schedulers_run = self.phase == "between" and self._loops.scheduler_steps > self._scheduler_steps
         if now.logged_steps != self._before[1] or has_schedulers_run:
             return "nothing"
         is_validated = self._validated == now.batches or self._calls.hook == VALIDATION_END
         return "step_schedulers" if is_validated else "validation"
 
-    def _unsafe(self, has_run: bool, rewound: int, reads_several: bool) -> str | None:
+    def _unsafe(self, has_run: bool, to_rerun: int, reads_several: bool) -> str | None:
         trainer, module = self._trainer, self._trainer.lightning_module
         if self.phase == "step" and not has_run and self._weights_have_moved():
             return "it was saved inside a step that had already changed the weights"
         if self.phase == "step" and has_run and self._calls.hook != BATCH_END:
-            has_schedulers = trainer.lr_scheduler_configs and module.automatic_optimization and not rewound
+            has_schedulers = trainer.lr_scheduler_configs and module.automatic_optimization and not to_rerun
             if has_schedulers or acting(trainer, BATCH_END, savers=False):
                 return "it was saved after a training step, and before its schedulers and hooks had finished"
         if module.automatic_optimization:  # Lightning clears them by the number of the batch, not of the step

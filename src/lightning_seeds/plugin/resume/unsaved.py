@@ -10,10 +10,10 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning_utilities import apply_to_collection
 from torchmetrics import Metric
 
-from lightning_seeds.loading import stored
+from lightning_seeds.loading.state import stored
 from lightning_seeds.loading.torch_private import buffers_of, is_saved_buffer
-from lightning_seeds.plugin.loops import metrics
-from lightning_seeds.plugin.replicas import is_plain
+from lightning_seeds.plugin.checks.replicas import is_plain
+from lightning_seeds.plugin.lightning_private import metrics
 from lightning_seeds.plugin.resume.snapshot import copied, fingerprint
 
 MOST_BYTES = 2**26  # over all ranks, each of which gets all the others' parts

@@ -10,12 +10,12 @@ from torch.utils.data import SequentialSampler, Subset
 from lightning_seeds.generators.generator_set import SearchContext
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.digest import digest
-from lightning_seeds.loading import contents, copies
-from lightning_seeds.loading.dealing import Step
+from lightning_seeds.loading.inspection import contents, copies
+from lightning_seeds.loading.inspection.rows import Part, Rows
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.map_fetcher import MapFetcher
-from lightning_seeds.loading.rows import Part, Rows
-from lightning_seeds.loading.sample_seeds import MapRequest
+from lightning_seeds.loading.mapped.fetcher import MapFetcher
+from lightning_seeds.loading.mapped.sample_seeds import MapRequest
+from lightning_seeds.loading.order.sharding import Step
 from lightning_seeds.loading.sequences import length_of, position_of, unchanged
 from lightning_seeds.tools.audit.identity import is_unique
 from lightning_seeds.tools.audit.probe import leaves_of

@@ -20,8 +20,8 @@ from lightning_seeds.generators.origins import words_drawn
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.digest import digest, is_tensor, parts
-from lightning_seeds.loading.contents import content_digest
-from lightning_seeds.loading.members import Members
+from lightning_seeds.loading.inspection.contents import content_digest
+from lightning_seeds.loading.mapped.members import Members
 from lightning_seeds.tools.audit.records import Draw, Fetch, Lane
 
 _SPLIT_UP_TO = 16  # elements: a small array may hold a row's number beside its noise
@@ -116,7 +116,7 @@ class Probe:
             self._collates = GeneratorSet(
                 search_context, {"collate_fn": self._collate_fn}, lambda _: rule, skip_data=True
             )
-            self._write(search_context.take_notes())
+            self._write(search_context.take_warnings())
         return lane
 
     def _write(self, record: Fetch | list[str]) -> None:

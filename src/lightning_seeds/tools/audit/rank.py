@@ -14,10 +14,10 @@ from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
 from lightning_seeds.keys.digest import digest
-from lightning_seeds.loading.contents import is_column
+from lightning_seeds.loading.inspection.contents import is_column
 from lightning_seeds.loading.loader import SeededLoader, driver_of, unwrap
 from lightning_seeds.loading.sequences import length_of
-from lightning_seeds.plugin.loops.combined import combine
+from lightning_seeds.plugin.lightning_private.combined import combine
 from lightning_seeds.tools.audit import membership
 from lightning_seeds.tools.audit.host import datamodule_for, noting_warnings, trainer_for
 from lightning_seeds.tools.audit.probe import Collate, Probe, leaves_of

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_seeds.loading.copies import Column
-from lightning_seeds.loading.rows import Part
+from lightning_seeds.loading.inspection.copies import Column
+from lightning_seeds.loading.inspection.rows import Part
 from lightning_seeds.tools.config import Config
 
 Row = dict[str, bytes]  # a digest for each part of a sample

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightning_seeds.loading.copies import differences
+from lightning_seeds.loading.inspection.copies import differences
 from lightning_seeds.tools.audit import identity
 from lightning_seeds.tools.audit.identity import Seen
 from lightning_seeds.tools.audit.records import Members, Run
@@ -25,9 +25,9 @@ def _differ(ours: Members, theirs: Members) -> bool | None:
     return False if any(column.has_a_row_a_sample for column in ours.columns.values()) else None
 
 
-def judge_ranks(report: Report, runs: list[Run], is_dealt: bool) -> None:
+def judge_ranks(report: Report, runs: list[Run], is_sharded: bool) -> None:
     """Unless the samples are dealt out by index, each rank may hold rows of its own."""
-    for loader, log in runs[0].ranks[0].loaders.items() if is_dealt else ():
+    for loader, log in runs[0].ranks[0].loaders.items() if is_sharded else ():
         verdicts = [
             (number, _differ(first, theirs) if first and theirs else None)
             for run in (runs if log.kind == "map" else ())

@@ -12,18 +12,18 @@ import torch
 
 from lightning_seeds.errors import SeedError, Warner, nearest
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.loading.compatibility import global_batch_size
-from lightning_seeds.loading.dealing import Step
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.iterable.reader import IterableReader
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.readers import MapReader, Reader
-from lightning_seeds.loading.sample_seeds import MapRequest
+from lightning_seeds.loading.mapped.sample_seeds import MapRequest
+from lightning_seeds.loading.order.sharding import Step
+from lightning_seeds.loading.reader import MapReader, Reader
 from lightning_seeds.loading.sequences import length_of, unchanged
+from lightning_seeds.loading.state.compatibility import global_batch_size
+from lightning_seeds.plugin.lightning_private.combined import mode_of, recombine
 from lightning_seeds.plugin.loaders import DriverFactory
-from lightning_seeds.plugin.loops.combined import mode_of, recombine
-from lightning_seeds.plugin.model import ModelStream
 from lightning_seeds.plugin.resume.step_map import StepMap
+from lightning_seeds.plugin.seeding.model import ModelStream
 from lightning_seeds.tools.replay.run_spec import RunSpec
 from lightning_seeds.tools.replay.stand_in import StandIn
 from lightning_seeds.tools.replay.streams import StreamReplay
@@ -70,7 +70,7 @@ def _reader(driver: LoaderDriver, spec: RunSpec) -> Reader:
             "before it."
         )
     if (order := reader.order) is None:
-        shards_itself = loader_id.world_size > 1 and not reader.is_dealt
+        shards_itself = loader_id.world_size > 1 and not reader.is_sharded
     else:
         is_own = order.per_rank or bool(saved and saved.per_rank)
         shards_itself = is_own or (order.rank, order.world_size) != (loader_id.rank, loader_id.world_size)

@@ -12,7 +12,7 @@ import torch
 from lightning_seeds.errors import SeedError, Warner
 from lightning_seeds.generators.settings import Settings, check_scopes, check_streams
 from lightning_seeds.keys.tree import check_seed
-from lightning_seeds.loading.state import LoaderState
+from lightning_seeds.loading.state.format import LoaderState
 from lightning_seeds.plugin.resume.state import STATE_KEY, RunState
 from lightning_seeds.plugin.resume.step_map import StepMap
 from lightning_seeds.tools.config import Config

@@ -19,11 +19,11 @@ from lightning_seeds.errors import SeedError, Warner
 from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.search import global_generators
 from lightning_seeds.generators.settings import Settings, check_scopes
-from lightning_seeds.plugin.hooks import split_stream
-from lightning_seeds.plugin.loops.combined import combine
-from lightning_seeds.plugin.loops.counters import Loops
+from lightning_seeds.plugin.lightning_private.combined import combine
+from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.mixin import SeededDataMixin
 from lightning_seeds.plugin.options import pinned
+from lightning_seeds.plugin.seeding.data_hooks import split_stream
 from lightning_seeds.tools.config import Config
 from lightning_seeds.tools.replay.run_spec import RunSpec
 from lightning_seeds.tools.targets import build, idle_strategy, namespace_of

@@ -8,8 +8,8 @@ from typing import Any
 from lightning_seeds.errors import SeedError
 from lightning_seeds.loading.iterable.reader import IterableReader
 from lightning_seeds.loading.passes import Failed
-from lightning_seeds.loading.readers import PassPlan
-from lightning_seeds.loading.state import LoaderState
+from lightning_seeds.loading.reader import PassPlan
+from lightning_seeds.loading.state.format import LoaderState
 
 
 class StreamReplay:
@@ -21,7 +21,7 @@ class StreamReplay:
         self.length = 0  # of the latest pass, in batches, if that ran out
         cursors = list(saved.own_cursors.values()) if saved else []
         self._collates = not (cursors and all(cursor.is_collated_purely for cursor in cursors))
-        self._goes_on = any(cursor.remembers or cursor.tail for cursor in cursors)
+        self._goes_on = any(cursor.remembers or cursor.previous_position for cursor in cursors)
         if saved and (workers := saved.workers_then()):
             reader.inherit(workers, is_within_epoch=True)
         self._goes_on |= is_cut and reader.goes_on_after(has_run_out=False)
@@ -52,11 +52,11 @@ class StreamReplay:
 
     def _of_all_workers(self, epoch: int, numbers: range) -> list[Any]:
         own, batches = self._reader, []
-        loader_id = dataclasses.replace(own.loader_id, rank=0, plays=own.loader_id.world_size)
+        loader_id = dataclasses.replace(own.loader_id, rank=0, ranks_per_device=own.loader_id.world_size)
         reader = IterableReader(own.loader, own.settings, loader_id, own.warn)
         reader.relations, reader.observed = own.relations, own.observed
         reader.inherit(own.workers, is_within_epoch=True)
-        rounds = reader.rounds(epoch, 0, plan=PassPlan(unread=numbers.start, collates=self._collates))
+        rounds = reader.device_steps(epoch, 0, plan=PassPlan(unread=numbers.start, collates=self._collates))
         self.length = 0
         with contextlib.closing(reader), contextlib.closing(rounds):
             for of_ranks, _ in itertools.islice(rounds, numbers.stop):

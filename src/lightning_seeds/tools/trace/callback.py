@@ -9,11 +9,11 @@ import pytorch_lightning
 import torch
 
 from lightning_seeds.errors import SeedError, check_count
-from lightning_seeds.plugin.options import Onlooker
+from lightning_seeds.plugin.options import ReportingCallback
 from lightning_seeds.tools.trace.recording import Recording
 
 
-class TraceCallback(Onlooker, lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+class TraceCallback(ReportingCallback, lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """Records digests of each optimizer step, so that `diff` can say where two runs part, and why.
 
     It needs no SeedCallback, and changes no draw. Give each run a folder of its own: a run that starts in a

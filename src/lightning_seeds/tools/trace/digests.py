@@ -10,7 +10,7 @@ import torch
 
 from lightning_seeds.keys.digest import digest, parts
 from lightning_seeds.loading.sequences import plain_index
-from lightning_seeds.plugin.replicas import bit_sums
+from lightning_seeds.plugin.checks.replicas import bit_sums
 from lightning_seeds.tools.trace.format import Data
 
 _DEPTH = 8

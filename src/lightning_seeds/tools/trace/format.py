@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_seeds.errors import SeedError
-from lightning_seeds.loading import stored
-from lightning_seeds.loading.stored import optional
+from lightning_seeds.loading.state import stored
+from lightning_seeds.loading.state.stored import optional
 
 TRACE_VERSION = 1
 # After a generator's path, for draws before and after the forward pass.

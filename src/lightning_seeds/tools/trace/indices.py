@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.loader import driver_of
 from lightning_seeds.loading.views import View
-from lightning_seeds.plugin.patches import Patch
+from lightning_seeds.plugin.patching import Patch
 
 
 class _Overheard(View):

@@ -14,14 +14,14 @@ from lightning_seeds.generators.generator_set import SearchContext
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.sequences import unchanged
-from lightning_seeds.plugin import ranks
+from lightning_seeds.plugin import distributed
+from lightning_seeds.plugin.lightning_private.combined import live_iterator, split_batch
+from lightning_seeds.plugin.lightning_private.counters import Loops
+from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, datamodule_of
 from lightning_seeds.plugin.logical.layout import Layout
-from lightning_seeds.plugin.loops.combined import live_iterator, split_batch
-from lightning_seeds.plugin.loops.counters import Loops
-from lightning_seeds.plugin.loops.trainer import callbacks_of, datamodule_of
-from lightning_seeds.plugin.model import model_generators
 from lightning_seeds.plugin.options import options_of
-from lightning_seeds.plugin.patches import Patch
+from lightning_seeds.plugin.patching import Patch
+from lightning_seeds.plugin.seeding.model import model_generators
 from lightning_seeds.plugin.session import session_of
 from lightning_seeds.tools.trace import digests
 from lightning_seeds.tools.trace.format import (
@@ -56,7 +56,7 @@ class Recording:
         self._steps: list[Step] = []  # the one under way
         self._batches: dict[int, Batch] = {}
         self._losses: dict[int, list[torch.Tensor]] = {}
-        ranks.on_all_ranks(trainer, lambda: self._open(folder))
+        distributed.on_all_ranks(trainer, lambda: self._open(folder))
         self._activity: Activity | None = None
         self._has_started = self._is_in_step = False
         self._refs: list[Any] = []
@@ -71,7 +71,9 @@ class Recording:
     def _open(self, folder: Path) -> None:
         rank, size = self._trainer.global_rank, self._trainer.world_size
         try:
-            self._writers += (Writer(folder, turn * size + rank) for turn in range(self._layout.plays))
+            self._writers += (
+                Writer(folder, turn * size + rank) for turn in range(self._layout.ranks_per_device)
+            )
         except OSError as error:
             raise SeedError(
                 f"TraceCallback cannot write to {folder}: {error}. Give it another folder."
@@ -85,7 +87,7 @@ class Recording:
     @property
     def _turn(self) -> int:
         session = session_of(self._trainer)
-        return session.turns.turn if session and session.turns else 0
+        return session.micro_batches.micro_batch if session and session.micro_batches else 0
 
     def __reduce__(self) -> Any:
         return type(None), ()
@@ -119,7 +121,7 @@ class Recording:
             self._has_started = True
             self.begin_epoch()  # stock Lightning skips that hook after a resume
             layout, weights = self._layout, digests.weights_of(trainer.lightning_module)
-            files, settings = trainer.world_size * layout.plays, settings_of(trainer, layout)
+            files, settings = trainer.world_size * layout.ranks_per_device, settings_of(trainer, layout)
             for turn, writer in enumerate(self._writers):
                 writer.write(Start(TRACE_VERSION, number, files, layout.rank_of(turn), weights, settings))
         if not self._steps or (self._steps[0].step, self._steps[0].epoch) != (number, trainer.current_epoch):
@@ -164,7 +166,7 @@ class Recording:
 
     def after_backward(self) -> None:
         if (
-            self._activity and self._trainer.world_size * self._layout.plays > 1
+            self._activity and self._trainer.world_size * self._layout.ranks_per_device > 1
         ):  # SeedCallback has reseeded for the update
             self._activity = Activity(self._refs)
 

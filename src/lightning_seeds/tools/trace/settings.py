@@ -11,11 +11,11 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_seeds.loading.loader import unwrap
-from lightning_seeds.plugin.listeners import has_code
+from lightning_seeds.plugin.hook_owners import has_code
+from lightning_seeds.plugin.lightning_private.combined import leaf_names, mode_of
+from lightning_seeds.plugin.lightning_private.counters import Loops
+from lightning_seeds.plugin.lightning_private.trainer import datamodule_of, reload_interval
 from lightning_seeds.plugin.logical.layout import Layout
-from lightning_seeds.plugin.loops.combined import leaf_names, mode_of
-from lightning_seeds.plugin.loops.counters import Loops
-from lightning_seeds.plugin.loops.trainer import datamodule_of, reload_interval
 from lightning_seeds.plugin.session import session_of
 
 _LIBRARIES = (

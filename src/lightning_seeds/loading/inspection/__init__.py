@@ -1,0 +1,1 @@
+"""Which rows a dataset holds, read from its attributes without fetching a sample."""

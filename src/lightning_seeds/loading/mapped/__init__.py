@@ -1,0 +1,1 @@
+"""Reading a map-style dataset, with new seeds for each sample."""

@@ -1,0 +1,1 @@
+"""Which indices a map-style loader reads, and which rank gets each."""

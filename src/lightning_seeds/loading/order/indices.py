@@ -1,0 +1,258 @@
+"""Which dataset indices each rank gets at each step.
+
+One process would draw one sequence of units: indices, or whole batches from a custom batch sampler.
+A step takes the next units of that sequence for all W ranks, so it holds the same ones for any W. Rank r gets
+every W-th from the r-th on. A training sampler of the user's own may have arranged neighbours on purpose, as
+in pairs or in alternating classes, so of its indices each rank gets consecutive ones.
+"""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+
+from lightning_seeds.generators.generator_set import Rule, SearchContext
+from lightning_seeds.generators.ref import GeneratorRef
+from lightning_seeds.generators.registry import package_of
+from lightning_seeds.keys.digest import digest
+from lightning_seeds.keys.shuffle import Shuffle
+from lightning_seeds.loading.loader_id import LoaderId
+from lightning_seeds.loading.order import self_resume
+from lightning_seeds.loading.order.samplers import SamplerRunner, shards_itself
+from lightning_seeds.loading.order.sharding import Share, Step, Tally, evened, joined, shard_units
+from lightning_seeds.loading.sequences import length_of, unchanged
+
+_CHUNK = 8192  # positions shuffled at once
+FIRST_UNITS = 32
+
+
+def _is_stock(obj: object, cls: type) -> bool:
+    """Whether `obj` is exactly torch's class, or torchdata's copy of it."""
+    return type(obj) is cls or (package_of(type(obj)), type(obj).__name__) == ("torchdata", cls.__name__)
+
+
+def _has_torchs_order(sampler: object) -> bool:
+    """Whether the code that gives its indices is torch's, as it is in a subclass that only sets weights."""
+    home = next((cls for cls in type(sampler).__mro__ if "__iter__" in vars(cls)), object)
+    return package_of(home) in ("torch", "torchdata") and not isinstance(sampler, torch.Tensor)
+
+
+class FirstBatchDigests(dict[tuple[int, int], str]):
+    """A digest of how each recent pass began, by epoch and cycle."""
+
+    def note(self, epoch: int, cycle: int, first: Any) -> None:
+        for key in [key for key in self if key[0] != epoch or 0 < key[1] < cycle - 3]:
+            del self[key]
+        self[epoch, cycle] = digest(first).hex()
+
+
+class Order:
+    """The steps of a map-style loader on one device."""
+
+    def __init__(
+        self, loader: DataLoader[Any], search_context: Callable[[], SearchContext], loader_id: LoaderId
+    ) -> None:
+        self._loader, self._settings, self._loader_id = loader, search_context().settings, loader_id
+        batches: Any = loader.batch_sampler
+        predicting = loader_id.stage == "predict"
+        self._whole_batches = batches is not None and not _is_stock(batches, BatchSampler)
+        self._drop_last = False
+        self.sampler: Any = loader.sampler
+        if self._whole_batches:
+            self.sampler = batches
+            if predicting and vars(batches).get("drop_last"):
+                self.sampler = copy.copy(batches)
+                self.sampler.drop_last = False
+        elif batches is not None:
+            self.sampler = batches.sampler
+            self._drop_last = batches.drop_last and not predicting
+        self.path = "batch_sampler" if self._whole_batches else "sampler"
+
+        sampler = self.sampler
+        self.rank, self.world_size, self._pad, self._trim = 0, 1, not predicting, False
+        self.shuffled: bool | None = None  # None: only the sampler itself knows its order
+        if type(sampler) is DistributedSampler:
+            self.rank, self.world_size = sampler.rank, sampler.num_replicas
+            if (self.rank, self.world_size) == (loader_id.rank, loader_id.devices):
+                self.world_size = loader_id.world_size
+            self.shuffled, self._pad, self._trim = bool(sampler.shuffle), True, sampler.drop_last
+        else:
+            if loader_id.shard and not shards_itself(sampler):
+                self.rank, self.world_size = loader_id.rank, loader_id.world_size
+            if type(sampler) is SequentialSampler:
+                self.shuffled = False
+            elif _is_stock(sampler, RandomSampler) and not sampler.replacement:
+                self.shuffled = True if len(sampler) == len(sampler.data_source) else None
+        self.ranks = loader_id.ranks if self.world_size == loader_id.world_size else range(0)
+        if len(self.ranks) < 2:
+            self.ranks = range(self.rank, self.rank + 1)
+        # In place of padding, the last batches are cut so that each rank has one.
+        self._evens = not (loader_id.pads or predicting or self._drop_last or self._trim)
+        self._evens &= self.world_size > 1
+        # Each rank has a sequence of its own, in which an index may mean anything.
+        self.per_rank = self.world_size < loader_id.world_size
+        # We, and not the sampler, share the samples out between ranks.
+        self.is_sharded = self.world_size > 1 and type(sampler) is not DistributedSampler
+        is_arranged = loader_id.stage == "train" and self.splits_batches and not _has_torchs_order(sampler)
+        self.is_consecutive = self.is_sharded and is_arranged
+        self.first_digests = FirstBatchDigests()
+        # A stock sampler cannot shard, so where nothing else does, its generator was meant for this rank.
+        apart = self.per_rank and type(sampler).__module__ == RandomSampler.__module__
+        scope = "rank" if apart and getattr(sampler, "generator", None) is not None else "shared"
+        allowed = ("shared", "off") if self.world_size > 1 else ("shared", "rank", "off")
+        # One that shards may shuffle with a global generator first, however the user has seeded that.
+        shards = shards_itself(sampler)
+
+        def rule(ref: GeneratorRef) -> Rule:
+            return Rule("order", scope, allowed, may_part=not (shards and ref.is_global))
+
+        # Unless we deal the samples out, an unseeded generator differs by rank, as it does without us.
+        entropy_scope = "rank" if self.per_rank else "shared"
+        self.runner = SamplerRunner(sampler, self.path, search_context, loader_id, rule, entropy_scope)
+        self.first_units: list[Any] = []  # of the latest pass, for comparing ranks
+        self.saved_pass: self_resume.SavedPass | None = None
+        self.has_resumed_itself = False  # the sampler, in `saved_pass`
+        self._resumed_first_digest: str | None = None  # how it began then
+
+    @property
+    def splits_batches(self) -> bool:
+        """Whether the order is one of single samples, of which we make each rank's batches."""
+        return self._loader.batch_sampler is not None and not self._whole_batches
+
+    @property
+    def batch_size(self) -> int:
+        """In units. Progressive resizing changes it between epochs."""
+        batches: Any = self._loader.batch_sampler
+        return int(batches.batch_size) if self.splits_batches else 1
+
+    def units(self) -> int:
+        sized: Any = self.sampler.dataset if type(self.sampler) is DistributedSampler else self.runner
+        return len(sized)
+
+    def _share(self, units: int, rank: int) -> int:
+        """How many of `units` that rank takes."""
+        if self._drop_last:
+            return units // (self.world_size * self.batch_size) * self.batch_size
+        if self._trim:
+            return units // self.world_size
+        return -(-units // self.world_size) if self._pad else len(range(rank, units, self.world_size))
+
+    def _steps_of(self, units: int, rank: int) -> int:
+        return -(-self._share(units, rank) // self.batch_size)
+
+    def __len__(self) -> int:
+        return self._steps_of(self.units(), self.rank)
+
+    def microbatches(self) -> int:
+        """The steps of all ranks that this device plays."""
+        units = self.units()
+        return sum(self._steps_of(units, rank) for rank in self.ranks)
+
+    @property
+    def last_length(self) -> int | None:
+        """The length as a custom sampler has last given it."""
+        units = self.runner.last_length
+        return None if units is None else self._steps_of(units, self.rank)
+
+    def steps(self, epoch: int, cycle: int, skip: int, warn: Callable[[str], None]) -> Iterator[Step]:
+        """This rank's steps of one pass, after the first `skip`."""
+        if self.shuffled is None:
+            return itertools.islice(self._drawn(epoch, cycle, warn), skip, None)
+        shuffle = self._shuffle(epoch, cycle)
+        if self._evens:
+            return itertools.islice(self._sharded(self._chunks(shuffle), epoch, cycle, warn), skip, None)
+        device_steps = itertools.zip_longest(*(self._computed(shuffle, skip, rank) for rank in self.ranks))
+        return (joined([step for step in steps if step]) for steps in device_steps)
+
+    def _shuffle(self, epoch: int, cycle: int) -> Shuffle | None:
+        self.runner.search()
+        scope = "rank" if any(ref.scope == "rank" for ref in self.runner.generators.refs) else "shared"
+        key = self.runner.loader_id.key(scope, epoch, cycle)
+        tree = self._settings.root("order", ["sampler", "sampler.generator"]).child("shuffle", *key)
+        return Shuffle(self.units(), tree) if self.shuffled else None
+
+    def _chunks(self, shuffle: Shuffle | None) -> Iterator[list[Any]]:
+        """The indices of each round, for all ranks."""
+        units, width = self.units(), self.batch_size * self.world_size
+        for start in range(0, units, width):
+            positions = np.arange(start, min(start + width, units), dtype=np.uint64)
+            yield (shuffle.at(positions) if shuffle else positions).tolist()
+
+    def _computed(self, shuffle: Shuffle | None, skip: int, rank: int) -> Iterator[Step]:
+        """One rank's steps, in a time that does not depend on the other ranks or on `skip`."""
+        units, size = self.units(), self.batch_size
+        share, chunk = self._share(units, rank), max(1, _CHUNK // size) * size
+        for start in range(skip * size, share, chunk):
+            mine = np.arange(start, min(start + chunk, share), dtype=np.uint64)
+            # Padding wraps round to the start of the pass, so its lap is its repeat count.
+            laps, positions = np.divmod(mine * np.uint64(self.world_size) + np.uint64(rank), np.uint64(units))
+            indices, repeats = (shuffle.at(positions) if shuffle else positions).tolist(), laps.tolist()
+            for first in range(0, len(indices), size):
+                yield Step(indices[first : first + size], repeats[first : first + size])
+
+    def _drawn(self, epoch: int, cycle: int, warn: Callable[[str], None]) -> Iterator[Step]:
+        width, keep = self.batch_size * self.world_size, list if self._whole_batches else unchanged
+        grown = self_resume.growth(self.runner.first_numbers, self.runner.numbers())
+        chunks, saved = self.runner.chunks(epoch, cycle, width, keep, warn), self.saved_pass
+        if saved is None or (saved.epoch, saved.cycle) != (epoch, cycle):
+            for number, step in enumerate(self._sharded(chunks, epoch, cycle, warn)):
+                if (
+                    not number
+                    and self.has_resumed_itself
+                    and self.first_digests.get((epoch, cycle)) == self._resumed_first_digest
+                ):
+                    warn(self_resume.SKIPS_AGAIN)
+                yield step
+            return
+        head = list(itertools.islice(chunks, -(-saved.width // width)))
+        begins_alike = digest(list(itertools.chain(*head))[: saved.width]).hex() == saved.first_digest
+        steps = self._sharded(itertools.chain(head, chunks), epoch, cycle, warn)
+        if not begins_alike:
+            world_size = self._loader_id.world_size
+            done, steps = self_resume.done_before(
+                saved, steps, grown, self.last_length or length_of(self), world_size
+            )
+            if done:  # others take the place of its steps, so that every way of skipping drops those
+                self._resumed_first_digest = self.first_digests.get((epoch, cycle))
+                self.has_resumed_itself, self.first_digests[epoch, cycle] = True, saved.first_digest
+                first = list(itertools.islice(steps, 1))
+                yield from (
+                    [joined([saved.last_step] * len(self.ranks))] if saved.last_step else first
+                ) * done
+                steps = self_resume.minding_repeats(saved, itertools.chain(first, steps), warn)
+        yield from steps
+
+    def _sharded(
+        self, chunks: Iterator[list[Any]], epoch: int, cycle: int, warn: Callable[[str], None]
+    ) -> Iterator[Step]:
+        tally, world = Tally(length_of(self._loader.dataset) or 0), self.world_size
+        ranks = range(world) if self._evens else self.ranks
+        share: Share = "consecutive" if self.is_consecutive else "interleaved"
+        share = "whole batch" if self._whole_batches else share
+        device_steps = (
+            shard_units(units, tally, ranks, world, share) for units in self._padded(chunks, epoch, cycle)
+        )
+        if self._evens:
+            device_steps = (
+                [steps[rank] for rank in self.ranks] for steps in evened(device_steps, world, tally, warn)
+            )
+        return (joined(steps) for steps in device_steps if steps)
+
+    def _padded(self, chunks: Iterator[list[Any]], epoch: int, cycle: int) -> Iterator[list[Any]]:
+        world, head, width = self.world_size, list[Any](), self.batch_size * self.world_size
+        self.first_units = []
+        for units in chunks:
+            self.first_units += units[: FIRST_UNITS - len(self.first_units)]
+            if self._drop_last and len(units) < width:
+                return
+            if not head:
+                head = units[:world]
+                if self.shuffled is None:
+                    self.first_digests.note(epoch, cycle, units)
+            if self._pad and not self._evens:
+                units += itertools.islice(itertools.cycle(head), -len(units) % world)
+            yield units

@@ -1,0 +1,350 @@
+"""One pass over a loader: a reader sends requests to a fetcher and yields the batches that come back."""
+
+import collections
+import contextlib
+import itertools
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from torch.utils.data import DataLoader
+
+from lightning_seeds.errors import with_cause
+from lightning_seeds.generators.generator_set import SearchContext
+from lightning_seeds.generators.ref import GeneratorRef
+from lightning_seeds.generators.relations import Relations
+from lightning_seeds.generators.settings import Settings
+from lightning_seeds.loading.devices import Devices
+from lightning_seeds.loading.fetcher import Fetcher, FetchResult
+from lightning_seeds.loading.inspection.rows import Rows
+from lightning_seeds.loading.iterable import shuffles
+from lightning_seeds.loading.loader_id import LoaderId
+from lightning_seeds.loading.mapped.fetcher import MapFetcher
+from lightning_seeds.loading.mapped.sample_seeds import MapRequest
+from lightning_seeds.loading.order.indices import FirstBatchDigests, Order
+from lightning_seeds.loading.order.sharding import Step
+from lightning_seeds.loading.passes import Failed, surviving
+from lightning_seeds.loading.sequences import unchanged
+from lightning_seeds.loading.state.format import LogicalWorkers, PassCursor
+from lightning_seeds.loading.workers import Processes, Workers
+
+T = TypeVar("T")
+
+_WATCHED_BATCHES = 4
+
+# Each batch, or a `Failed`, with what a reader needs besides the count to go on after it.
+Batches = Generator[tuple[Any, PassCursor | None], None, None]
+# The same, with a batch for each logical rank that the device plays.
+DeviceSteps = Generator[tuple[list[Any], PassCursor | None], None, None]
+
+
+class PassPlan(NamedTuple):
+    """What the taker of a pass knows about it. Only an iterable's reader needs that."""
+
+    devices: Devices | None = None  # if all of them take it
+    unread: int = 0  # so many rounds at its start are dropped, and may come as None
+    collates: bool = True  # those rounds too
+
+
+WHOLE = PassPlan()
+
+
+@dataclass
+class Observed:
+    """What a reader has seen of its loader, for the checks that compare loaders, ranks and runs."""
+
+    on_mismatch: Callable[[str], None]  # hears of each sign that a resume does not continue the data
+    drawn: set[str] = field(default_factory=set)  # see `FetchResult.drawn`
+    is_watching_draws: bool = False  # in all batches, and not only in the first
+    warning_if_globals_are_drawn: str | None = None
+    # By worker, from an iterable's first pass.
+    shards: dict[int, shuffles.Shard] = field(default_factory=dict)
+    order_is_checked: bool = False  # by those
+    indices: list[list[Any]] = field(default_factory=list)  # of each batch of `predict`, for its writers
+    step: Step | None = None  # of the latest round
+    pulled: int = 0  # batches that a subclass has taken from beneath it
+    remembers: bool = False  # these three are as in `Cursor`
+    keeps_iterator: bool = False
+    even_for: int | None = None
+    collating_matters: bool = False
+    first_rows: Rows | None = None
+    rows: Rows | None = None  # since the latest pass began
+
+
+class Reader(ABC):
+    """Reads any pass of one loader, and keeps no position."""
+
+    order: Order | None = None  # of a map-style loader
+    is_opaque = False  # we cannot do the loader's work, and iterate it as it is
+    is_sharded = False  # an iterable's workers are dealt to the logical ranks
+
+    def __init__(
+        self, loader: Any, settings: Settings, loader_id: LoaderId, warn: Callable[[str], None]
+    ) -> None:
+        self.loader, self.settings, self.loader_id, self.warn = loader, settings, loader_id, warn
+        self.relations = Relations()
+        self.observed = Observed(warn)
+        self.torch_loader = isinstance(loader, DataLoader)  # and we do its work, from its settings
+        self.first_digests = FirstBatchDigests()
+        self._barren: set[tuple[str, int]] = set()
+        self._searches: dict[tuple[str, ...], Any] = {}
+        self._idle: Fetcher | None = None  # one that no pass is using
+        self._persistent: Workers | None = None
+
+    @abstractmethod
+    def microbatches(self) -> int:
+        """The batches of a pass, for all the logical ranks that this device plays."""
+
+    def __len__(self) -> int:
+        """As Lightning counts: training takes a round at a time, and evaluation a batch."""
+        return self.microbatches() // (
+            self.loader_id.ranks_per_device if self.loader_id.stage == "train" else 1
+        )
+
+    @abstractmethod
+    def fetcher(self) -> Fetcher:
+        """A fetcher for the dataset as it is now."""
+
+    @abstractmethod
+    def read(
+        self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
+    ) -> Batches:
+        """The batches after the first `skip` rounds, where `cursor` stands."""
+
+    def device_steps(
+        self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
+    ) -> DeviceSteps:
+        batches, ranks_per_device = (
+            self.read(epoch, cycle, skip, cursor, plan),
+            self.loader_id.ranks_per_device,
+        )
+        is_training = self.loader_id.stage == "train"
+        # Lightning takes these one by one, and whether there is another may depend on the step before.
+        size = 1 if self.is_sharded and not is_training else ranks_per_device
+        while taken := list(itertools.islice(batches, size)):
+            if len(taken) < size and is_training and self.is_elastic:
+                self.warn(
+                    f"Its last batches were left, as they are too few for a step of {ranks_per_device}."
+                )
+                return
+            yield [batch for batch, _ in taken], taken[-1][1]
+
+    @property
+    def undivided(self) -> str | None:
+        """Why a device's share of this loader cannot be divided among logical ranks, if it cannot."""
+        if self.order is not None and self.order.world_size != self.loader_id.world_size:
+            return "is shared out by code of its own, or not at all, as under use_distributed_sampler=False"
+        return None
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether it is an iterable that its library shares out among any ranks and workers."""
+        return False
+
+    @property
+    def workers(self) -> LogicalWorkers | None:
+        """Those that an iterable is read by, whatever processes run them."""
+        return None
+
+    def inherit(self, saved: LogicalWorkers, *, is_within_epoch: bool) -> None:  # noqa: B027
+        """Go on with the workers of a saved state, if the batches would change otherwise."""
+
+    def can_skip(self, cursor: PassCursor | None) -> bool:
+        """Whether `read` can start in the middle, given `cursor`."""
+        return self.order is not None
+
+    def goes_on_after(self, *, has_run_out: bool) -> bool:
+        """Whether a later pass depends on where an earlier one stopped."""
+        return False
+
+    def note_epoch_end(self) -> None:  # noqa: B027 - most readers have nothing to note
+        """Called once an epoch's passes have been closed."""
+
+    @property
+    def processes(self) -> Processes:
+        loader = self.loader
+        if not (self.torch_loader and loader.num_workers):
+            return Processes()
+        return Processes(loader.num_workers, bool(loader.persistent_workers), loader.prefetch_factor or 2)
+
+    @property
+    def num_workers(self) -> int:
+        return self.processes.size
+
+    @property
+    def outlives_pass(self) -> bool:
+        """Whether the next pass reads the same copy of the dataset as this one."""
+        return not self.num_workers or self.processes.are_persistent
+
+    @property
+    def may_remember_passes(self) -> bool:
+        return self.outlives_pass
+
+    def fetching_refs(self) -> list[GeneratorRef]:
+        """The generators of the dataset and the collate function, and the global ones."""
+        return [ref for generators in self.fetcher().sets for ref in generators.listed]
+
+    def own_refs(self) -> list[GeneratorRef]:
+        """Those that decide this rank's rows and their order, and all else that the ranks share."""
+        if self.order is None:
+            return [ref for ref in self.fetching_refs() if ref.scope == "shared"]
+        return [] if self.order.is_sharded else self.order.runner.generators.listed
+
+    def inventory(self) -> tuple[list[GeneratorRef], list[str]]:
+        """The generators found, and every path that a pattern may name."""
+        fetcher = self.fetcher()
+        sets = list(fetcher.sets)
+        self._say(fetcher.search_context.take_warnings())
+        refs = [ref for generators in sets for ref in generators.listed]
+        paths = [path for generators in sets for path in generators.paths()]
+        if self.order is not None:
+            self.order.runner.search()
+            generators = self.order.runner.generators
+            paths += [self.order.path, *generators.paths()]
+            known = {id(ref.obj) for ref in refs}
+            if self.order.shuffled is None:
+                refs += [ref for ref in generators.listed if id(ref.obj) not in known]
+        return refs, paths
+
+    def rows(self) -> Rows | None:
+        """The rows that a map-style loader may read. They are looked up again in each pass."""
+        seen = self.observed
+        if seen.rows is None and (order := self.order) is not None:
+            seen.rows = self.inspect(lambda dataset: Rows.of(dataset, order.sampler))
+            seen.first_rows = seen.first_rows or seen.rows
+        return seen.rows
+
+    def inspect(self, look: Callable[[Any], T]) -> T | None:
+        """`look(dataset)`. A dataset can hold anything, and a check on it must not end a run."""
+        try:
+            return look(self.loader.dataset)
+        except Exception as error:
+            text = f"Its split and its ranks' copies are not checked: its dataset raised {error!r}."
+            self.warn(with_cause(text, "the dataset cannot be inspected"))
+            return None
+
+    def search_context(self) -> SearchContext:
+        return SearchContext(
+            self.settings,
+            self._barren,
+            relations=self.relations,
+            ranks=self.loader_id.world_size,
+            searches=self._searches,
+        )
+
+    def _say(self, warnings: list[str]) -> None:
+        for text in warnings:
+            self.warn(text)
+
+    def receive(self, result: FetchResult) -> None:
+        self._say(result.warnings)
+        if result.drawn:
+            self.observed.drawn |= result.drawn
+            on_mismatch = self.observed.warning_if_globals_are_drawn
+            drawn = [path for path in result.drawn if path.startswith("global.")]
+            if on_mismatch and any(self.settings.declaration([path]) is None for path in drawn):
+                self.warn(on_mismatch)
+
+    @contextlib.contextmanager
+    def _running(
+        self,
+        requests: Iterator[Any],
+        first: tuple[int, int],
+        prepare: Callable[[Any], None],
+        processes: Processes,
+    ) -> Iterator[Iterator[Any]]:
+        """Each request's `FetchResult` or `Failed`. A second pass at the same time gets its own workers."""
+        kept = self._persistent if processes.are_persistent else None
+        workers = kept if kept and not kept.busy else None
+        fetcher = workers.fetcher if workers else self.fetcher()
+        prepare(fetcher)
+        self._idle = None
+        if self.loader_id.stage == "predict" or self.observed.warning_if_globals_are_drawn:
+            fetcher.batches_to_watch = _WATCHED_BATCHES
+        if self.observed.is_watching_draws and not self.observed.drawn:
+            fetcher.batches_to_watch = sys.maxsize
+        self._say(fetcher.search_context.take_warnings())
+        workers = workers or Workers(self.loader if self.torch_loader else None, fetcher, first, processes)
+        if self._persistent is None and processes.are_persistent:
+            self._persistent = workers
+        workers.busy = True
+        try:
+            yield surviving(workers.run(requests))
+        finally:
+            workers.busy = False
+            if workers is not self._persistent:
+                workers.close()
+                self._idle = fetcher
+
+    def close(self) -> None:
+        if self._persistent:
+            self._persistent.close()
+        self._persistent = self._idle = None
+        self._searches.clear()  # they hold each object that they have seen
+
+
+class MapReader(Reader):
+    """Sends each step of the loader's `Order` to a fetcher."""
+
+    order: Order
+
+    def __init__(
+        self, loader: Any, settings: Settings, loader_id: LoaderId, warn: Callable[[str], None]
+    ) -> None:
+        super().__init__(loader, settings, loader_id, warn)
+        self.order = Order(loader, self.search_context, loader_id)
+        self.first_digests = self.order.first_digests
+        self._known_relations: object = None  # those that `_idle` was made with
+
+    def microbatches(self) -> int:
+        return self.order.microbatches()
+
+    def fetcher(self) -> MapFetcher:
+        loader, idle = self.loader, self._idle
+        relations = dict(self.relations.linked), dict(self.relations.by_rank)
+        is_same = relations == self._known_relations
+        if is_same and isinstance(idle, MapFetcher) and idle.renew(loader.dataset, loader.collate_fn):
+            return idle
+        self._known_relations = relations
+        self._idle = fetcher = MapFetcher(
+            loader.dataset,
+            loader.collate_fn,
+            self.search_context(),
+            self.loader_id,
+            batched=loader.batch_sampler is not None,
+            per_rank=self.order.per_rank,
+        )
+        return fetcher
+
+    def read(
+        self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
+    ) -> Batches:
+        self.observed.indices, self.observed.rows = [], None
+        yield from self.read_steps(epoch, cycle, skip, self.order.steps(epoch, cycle, skip, self.warn))
+
+    def read_steps(self, epoch: int, cycle: int, first: int, steps: Iterator[Step]) -> Batches:
+        """The batches of `steps`, numbered from `first`."""
+        sent: collections.deque[tuple[Step, int]] = collections.deque()
+
+        def requests() -> Iterator[MapRequest]:
+            for number, step in enumerate(steps, first):
+                for micro_batch, (indices, repeats, _) in enumerate(step.each()):
+                    sent.append((step, micro_batch))
+                    yield MapRequest(epoch, cycle, number, Step(indices, repeats), micro_batch)
+
+        with self._running(requests(), (epoch, cycle), unchanged, self.processes) as results:
+            for result in results:
+                step, micro_batch = sent.popleft() if sent else (None, 0)  # or the sampler has raised
+                self.observed.step = step
+                if step and self.loader_id.stage == "predict":
+                    self.observed.indices.append(step.each()[micro_batch].indices)
+                if type(result) is not Failed:
+                    self.receive(result)
+                yield result if type(result) is Failed else result.batch, None
+
+    def rebuild(self, epoch: int, cycle: int, number: int) -> tuple[list[Any], Any]:
+        """The indices and the data of one batch, fetched in this process."""
+        step = next(self.order.steps(epoch, cycle, number, self.warn))
+        return step.indices, self.fetcher().fetch(MapRequest(epoch, cycle, number, step)).batch

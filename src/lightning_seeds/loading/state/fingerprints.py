@@ -1,0 +1,159 @@
+"""Keeps a trace of a batch, so that a resume can read that batch again and see whether it is the same."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_seeds.errors import with_cause
+from lightning_seeds.keys.digest import digest
+from lightning_seeds.loading.inspection.contents import SCALARS, members_of
+from lightning_seeds.loading.order.sharding import Step
+from lightning_seeds.loading.state.format import BatchFingerprint
+
+_ELEMENTS = 2048  # of an array, that stand for all of it
+_LEAVES = 512  # of a batch
+_MEMBERS = 64  # of a container
+_ROUNDINGS = 8  # by which each float may be off: a sum's last bits depend on the thread count and the CPU
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_ONCE = "the data does not continue"
+OTHER_VALUES = with_cause(
+    "The last batch before the checkpoint came out differently when it was read again, so this run's data "
+    "may not be the uninterrupted run's. Most often the dataset, collate function or loader remembers what "
+    "it has read, as a mosaic buffer or a patch queue does: let a sample depend on its index alone. Or the "
+    "data, a transform, or a setting that training changes is not what it was.",
+    _ONCE,
+)
+OTHER_ORDER = with_cause(
+    "It began this epoch in another order than before the checkpoint, so the rest of the epoch repeats some "
+    "samples and misses others. Let its order depend only on set_epoch and on generators, and not on earlier "
+    "passes or on state that training changes.",
+    _ONCE,
+)
+
+
+def _stride(size: int) -> int:
+    """One that shares no factor with `size`, or it might meet the same column of each row."""
+    return next(n for n in itertools.count(max(1, -(-size // _ELEMENTS))) if math.gcd(n, size) == 1)
+
+
+def _sampled(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    if size <= _ELEMENTS:
+        return tensor.flatten().clone()
+    if tensor.is_contiguous():
+        return tensor.reshape(-1)[:: _stride(size)].clone()
+    # Flattening would copy all of it, and `take` lacks some types.
+    like = _INTEGERS.get(tensor.element_size(), tensor.dtype)
+    positions = torch.arange(0, size, _stride(size), device=tensor.device)
+    return tensor.resolve_conj().view(like).take(positions).view(tensor.dtype)
+
+
+def _copied_leaves(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        if value.layout == torch.strided and not (value.is_nested or value.is_meta or value.is_quantized):
+            value, size = value.detach() if value.requires_grad else value, value.numel()
+            value = value if type(value) is torch.Tensor else value.as_subclass(torch.Tensor)
+            yield tuple(value.shape)
+            yield _sampled(value, size)
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject and value.dtype.kind != "T":
+        yield value.shape
+        yield np.asarray(value).flat[:: _stride(value.size)]
+    elif isinstance(value, (*SCALARS, np.generic)):
+        yield value
+    elif depth:
+        yield len(value) if isinstance(value, (list, tuple, dict)) else None
+        members = list(itertools.islice(members_of(value), _MEMBERS))
+        if isinstance(value, Mapping):  # its keys may come from a set, in another order in each process
+            members.sort(key=lambda member: member[0])
+        for _, member in members:
+            yield from _copied_leaves(member, depth - 1)
+
+
+def _sum(leaf: Any) -> tuple[float, float] | None:
+    """For an array of floats, a sum that depends on their order, and by how much rounding may move it."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype in (np.float32, np.float64):
+        leaf = torch.from_numpy(leaf)
+    if not (isinstance(leaf, torch.Tensor) and leaf.dtype in (torch.float32, torch.float64)):
+        return None
+    values = leaf.reshape(-1).cpu().double().nan_to_num(0, 0, 0)
+    terms = values * (2 + torch.arange(len(values), dtype=values.dtype, device="cpu").sin())
+    # Rounding errors have random signs, so they add up as a norm does.
+    return terms.sum().item(), terms.norm().item() * _ROUNDINGS * max(torch.finfo(leaf.dtype).eps, 1e-12)
+
+
+class LazyFingerprint:
+    """A copy of a little of each part of a batch. Taking it is quick, and waits for no device."""
+
+    def __init__(self, batch: Any) -> None:
+        self._leaves: list[Any] = []
+        with contextlib.suppress(
+            Exception
+        ):  # a batch can hold anything, and looking at it must not end a run
+            self._leaves.extend(itertools.islice(_copied_leaves(batch, 6), _LEAVES))
+
+    def summary(self) -> tuple[str, list[tuple[float, float]]]:
+        """A digest of what must be equal, and a `_sum` of each array of floats. Neither holds the data."""
+        sums = list(map(_sum, self._leaves))
+        exact = [leaf for leaf, total in zip(self._leaves, sums, strict=True) if total is None]
+        return digest(exact).hex(), [total for total in sums if total]
+
+    def has(self, exact: str, sums: list[float]) -> bool:
+        ours, our_sums = self.summary()
+        if ours != exact or len(our_sums) != len(sums):
+            return False
+        pairs = zip(our_sums, sums, strict=True)
+        return not any(abs(total - theirs) > slack for (total, slack), theirs in pairs)
+
+    def shows(self, fingerprint: BatchFingerprint) -> bool:
+        return self.has(fingerprint.digest, fingerprint.sums)
+
+
+class Place(NamedTuple):
+    """Where a batch lies. `offset` counts it, so the first batch of a pass has 1."""
+
+    epoch: int
+    cycle: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A batch that was handed out. The work of making its `BatchFingerprint` waits for a checkpoint."""
+
+    place: Place
+    rank: int
+    lazy_fingerprint: LazyFingerprint
+    step: Step | None
+
+    def fingerprint(self) -> BatchFingerprint:
+        exact, sums = self.lazy_fingerprint.summary()
+        indices = _storable(self.step.indices) if self.step else None
+        repeats = self.step.repeats if self.step and indices is not None else None
+        return BatchFingerprint(*self.place, self.rank, exact, [total for total, _ in sums], indices, repeats)
+
+
+def _storable(index: Any) -> Any:
+    """`index` in plain values, or None if a dataset could tell those from it."""
+    if type(index) in (list, tuple):
+        members = type(index)(map(_storable, index))
+        return None if None in members else members
+    if isinstance(index, np.integer):
+        return int(index)
+    return index if type(index) in (int, str, float, bool) else None
+
+
+def step_of(fingerprint: BatchFingerprint | None) -> Step | None:
+    if fingerprint is None or fingerprint.indices is None or fingerprint.repeats is None:
+        return None
+    return Step(fingerprint.indices, fingerprint.repeats)
+
+
+def place_of(fingerprint: BatchFingerprint) -> Place:
+    return Place(fingerprint.epoch, fingerprint.cycle, fingerprint.offset)

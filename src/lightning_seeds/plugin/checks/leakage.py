@@ -1,0 +1,128 @@
+"""Keeps the rows that a model was trained on, and sees whether an evaluation reads any of them."""
+
+import base64
+import weakref
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Trainer
+
+from lightning_seeds.errors import SeedError
+from lightning_seeds.generators.naming import users_state
+from lightning_seeds.generators.ref import GeneratorRef
+from lightning_seeds.loading.inspection.rows import Part, Positions, distinct
+from lightning_seeds.loading.reader import Reader
+from lightning_seeds.memo import ObjectMemo
+
+# What is on record for a base dataset that no index selects from: read alone, or in a concatenation.
+_ALL, _MEMBER = "all", "member"
+_ORDER = "order "  # before the digest of a stream's seed, in place of a base dataset
+
+
+def _packed(positions: Positions) -> str:
+    """The gaps between the positions, compressed: about two bits a row for a random split."""
+    gaps = np.diff(positions, prepend=0).astype("<u8").view(np.uint8).reshape(-1, 8)
+    return base64.b64encode(zlib.compress(gaps.T.tobytes())).decode()
+
+
+def _unpacked(text: str) -> Positions:
+    gaps = np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype=np.uint8).reshape(8, -1)
+    return np.cumsum(gaps.T.copy().view("<u8")).astype(np.int64)
+
+
+def _library_orders(reader: Reader) -> Iterator[tuple[str, GeneratorRef]]:
+    """The generators with which a library orders a stream, each under a name for the user's seed of it."""
+    for ref in reader.fetching_refs() if reader.order is None else ():
+        if ref.declared in ("shared", "off") and (state := users_state(ref)):
+            yield _ORDER + state.hex(), ref
+
+
+class Trained:
+    """For each base dataset, the positions that training has read from; for streams, their seeds."""
+
+    def __init__(self) -> None:
+        self._rows: dict[str, Positions | str] = {}
+        self._texts: dict[str, str] = {}  # packing a million positions takes too long for each checkpoint
+        self.only_for: weakref.ref[Any] | None = None
+
+    @staticmethod
+    def of(trainer: Trainer) -> "Trained":
+        """The record of the module's weights. It outlives the Trainer, as they do.
+
+        A module that is trained afresh, as for the next fold, may get any fold's weights back by hand. From
+        then on, a record holds only for the Trainer that made it.
+        """
+        module = trainer.lightning_module
+        records = _RECORDS.get(module, lambda: [Trained()])
+        if trainer.state.fn == "fit" and not trainer.global_step and records[0]:
+            records[0] = Trained()
+            records[0].only_for = weakref.ref(trainer)
+        owner = records[0].only_for
+        return records[0] if owner is None or owner() is trainer else Trained()
+
+    def __bool__(self) -> bool:
+        return bool(self._rows)
+
+    def add(self, reader: Reader) -> None:
+        rows = reader.rows()
+        for part in rows.parts if rows else ():
+            assert part.base
+            before = self._rows.get(part.base, np.empty(0, np.int64))
+            if isinstance(before, str):
+                continue
+            if part.positions is None:
+                self._set(part.base, _MEMBER if part.is_member else _ALL)
+            elif len(after := distinct(np.concatenate([before, part.positions]))) > len(before):
+                self._set(part.base, after)
+
+    def add_orders(self, reader: Reader) -> None:
+        for name, _ in _library_orders(reader):
+            self._set(name, _ALL)
+
+    def _set(self, base: str, rows: Positions | str) -> None:
+        self._rows[base] = rows
+        self._texts.pop(base, None)
+
+    def state(self) -> dict[str, str]:
+        for base, rows in self._rows.items():
+            if base not in self._texts:
+                self._texts[base] = rows if isinstance(rows, str) else _packed(rows)
+        return dict(self._texts)
+
+    def load(self, texts: Mapping[str, str]) -> None:
+        try:
+            self._rows = {base: t if t in (_ALL, _MEMBER) else _unpacked(t) for base, t in texts.items()}
+        except (AttributeError, TypeError, ValueError, zlib.error):
+            raise SeedError(
+                "The saved lightning-seeds state is damaged: 'trained' cannot be read. "
+                "Use another checkpoint."
+            ) from None
+        self._texts = dict(texts)
+
+    def _among(self, part: Part) -> int:
+        if (trained := self._rows.get(part.base or "")) is None:
+            return 0
+        if isinstance(trained, str):
+            # With no index on either side there is no split: the user has passed one dataset twice.
+            is_chosen = part.positions is not None or part.is_member or trained == _MEMBER
+            return part.count if is_chosen else 0
+        return len(trained) if part.positions is None else int(np.isin(part.positions, trained).sum())
+
+    def leak(self, reader: Reader) -> tuple[int, int]:
+        """How many of the reader's rows were trained on, and how many there are."""
+        parts = rows.parts if (rows := reader.rows()) else ()
+        return sum(map(self._among, parts)), sum(part.count for part in parts)
+
+    def shared_order(self, reader: Reader) -> str | None:
+        """The path of a stream that has the seed of a training stream, and that we reseed although code
+        that we cannot see into may cut a hold-out from it.
+        """
+        for name, ref in _library_orders(reader) if any(n.startswith(_ORDER) for n in self._rows) else ():
+            if name in self._rows and ref.may_be_cut and ref.scope != "off" and not ref.pattern:
+                return ref.library or ref.path
+        return None
+
+
+_RECORDS: ObjectMemo[list[Trained]] = ObjectMemo()

@@ -1,0 +1,110 @@
+"""Runs the checks on a run's outcome, each when it is due. None of them changes a draw."""
+
+from collections.abc import Callable, Mapping
+
+from lightning_seeds.errors import with_cause
+from lightning_seeds.loading.reader import Reader
+from lightning_seeds.plugin.checks import ranks, replicas
+from lightning_seeds.plugin.checks.leakage import Trained
+from lightning_seeds.plugin.lightning_private.counters import Loops
+from lightning_seeds.plugin.lightning_private.trainer import datamodule_of, overfits
+from lightning_seeds.plugin.seeding.data_hooks import hook_use
+
+# Optimizer steps of this process. The first may have a learning rate of 0, and the later ones see more rows.
+_CHECKED_STEPS = (1, 8, 64, 512)
+
+
+class Checks:
+    """For one call of `fit`, `validate` or `test`. All ranks must make the same calls."""
+
+    def __init__(self, loops: Loops, warn: Callable[[str], None]) -> None:
+        self._loops, self._trainer, self._warn = loops, loops.trainer, warn
+        self.trained = Trained.of(self._trainer)
+        self._batches = self._epochs = 0
+        self._has_drifted = self._checkpoint_is_unrecorded = False
+        self.hooks_took_entropy = False  # those of the module; a DataModule's are on record in `hook_use`
+        self._seen: list[Reader] = []
+        self._first_batches: dict[str, bytes | None] = {}  # of the first epoch, by the loader's name
+
+    def _is_new(self, reader: Reader) -> bool:
+        is_new = reader not in self._seen
+        same_place = (reader.loader_id.stage, reader.loader_id.name)
+        self._seen = [reader, *(r for r in self._seen if (r.loader_id.stage, r.loader_id.name) != same_place)]
+        return is_new
+
+    def after_batch(self, readers: list[Reader], *, is_first: bool) -> None:
+        """After each training batch. `is_first`: of those that this process runs in this epoch."""
+        self._batches += 1
+        if is_first:
+            ranks.check_first_batches(self._trainer, readers, self._trainer.current_epoch)
+            new = list(filter(self._is_new, readers))
+            self.note_training_rows(new)
+            if self.hooks_took_entropy or hook_use(datamodule_of(self._trainer)).took_entropy:
+                for reader in new if not self._epochs else ():
+                    ranks.check_own_rows(self._trainer, reader)
+        if self._batches / self._trainer.accumulate_grad_batches in _CHECKED_STEPS:
+            self._compare_ranks(readers, is_over=False)
+
+    def after_epoch(self, readers: list[Reader]) -> None:
+        self._compare_ranks(readers if self._batches else [], is_over=True)
+        self._epochs += bool(self._batches)
+
+    def _compare_ranks(self, readers: list[Reader], *, is_over: bool) -> None:
+        if self._trainer.world_size == 1:
+            return
+        for reader in readers if not self._epochs else ():
+            ranks.check_peers(self._trainer, reader, is_over=is_over)
+            ranks.check_shards(self._trainer, reader)
+        for reader in readers if self._epochs < 2 and not overfits(self._trainer) else ():
+            name = reader.loader_id.name
+            batches = ranks.check_batch_order(reader, self._first_batches.get(name), is_over=is_over)
+            if is_over:
+                self._first_batches[name] = batches
+        if not (self._has_drifted or self._loops.averages_weights) and (
+            text := replicas.drift(self._trainer)
+        ):
+            self._has_drifted = True
+            self._warn(text)
+
+    def note_training_rows(self, readers: list[Reader]) -> None:
+        for reader in readers if self._batches or self._trainer.global_step else ():
+            self.trained.add(reader)
+
+    def note_training_orders(self, readers: list[Reader]) -> None:
+        """Call it before the first pass, while the generators are as the user seeded them."""
+        for reader in readers:
+            self.trained.add_orders(reader)
+
+    def load_checkpoint(self, record: Mapping[str, str] | None) -> None:
+        """`record` is None for a checkpoint that was made without the plugin."""
+        self._checkpoint_is_unrecorded = record is None
+        self.trained.load(record or {})
+
+    def before_evaluation(self, readers: list[Reader]) -> None:
+        trainer = self._trainer
+        if trainer.sanity_checking or overfits(trainer) or not trainer.is_global_zero:
+            return
+        is_fit = trainer.state.fn == "fit"
+        if self._checkpoint_is_unrecorded and not is_fit and hook_use(datamodule_of(trainer)).has_drawn:
+            self._warn(
+                "The checkpoint was made without lightning-seeds, and the DataModule's hooks draw from the "
+                "`split` stream. If that makes a split, it is not the one that the training run had, "
+                "and these rows may have been trained on. Evaluate with the DataModule that trained it, or "
+                "save that run's indices and load them in setup()."
+            )
+        for reader in filter(self._is_new, readers) if self.trained else ():
+            leaked, total = self.trained.leak(reader)
+            # Within a fit, a loader of training rows alone is there to measure the fit to them.
+            if leaked and not (is_fit and leaked == total):
+                text = (
+                    f"{leaked:,} of its {total:,} rows are in the split that these weights were trained "
+                    "on, so its results are too good. Make the split as the training run did: with the same "
+                    "seed, streams and fold, and in a setup() that the Trainer calls."
+                )
+                reader.warn(with_cause(text, f"a leak into the {reader.loader_id}"))
+            if path := self.trained.shared_order(reader):
+                reader.warn(
+                    f"{path} is shuffled with the seed of a training stream, but each gets an order of its "
+                    "own. If they are one stream, from which your code takes or skips rows, these rows are "
+                    f"trained on: declare scopes={{{path!r}: 'off'}}. If not, scopes={{{path!r}: 'shared'}}."
+                )

@@ -1,0 +1,66 @@
+"""Shows a resume to the user's hooks as Lightning would, and hides it from Lightning's own restart logic.
+
+That logic differs by version and by kind of checkpoint, and skips or repeats hooks.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_seeds.plugin.patching import Patch
+
+
+def _forget_stage(*loops: Any) -> None:
+    for loop in loops:
+        if reset := getattr(loop, "reset_restart_stage", None):  # since Lightning 2.5
+            reset()
+
+
+class Restart:
+    """For the first epoch of a resumed `fit`. Make it once Lightning has restored the loops."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._connector, self._fit = trainer._logger_connector, trainer.fit_loop
+        self._epoch = self._fit.epoch_loop
+        self._was_restarting, self._fit_class = self._epoch._restarting, type(self._fit)
+        self._patches: dict[str, Patch] = {}
+        self._fit._loaded_from_state_dict = False  # type: ignore[attr-defined,unused-ignore]
+
+    def run_although_done(self, *, with_epoch: bool) -> None:
+        """Have the loop call its start and end hooks, and open one epoch if `with_epoch`."""
+        members = {"skip": False, **({"done": False} if with_epoch else {})}
+        self._fit.__class__ = type(self._fit_class.__name__, (self._fit_class,), members)
+
+    def before_start_hooks(self) -> None:
+        self._fit.__class__ = self._fit_class
+        _forget_stage(self._fit)
+
+    def _once_before(self, method: str, action: Callable[[], None]) -> None:
+        def around(run: Callable[[], Any], *args: Any) -> Any:
+            self._patches.pop(method).undo()
+            action()
+            return run()
+
+        self._patches[method] = Patch(self._connector, method, around)
+
+    def after_start_hooks(self) -> None:
+        """The epoch's loop reads its flag up to the first batch, and the outer one after the end hooks."""
+        self._epoch._restarting = self._epoch.val_loop._restarting = False
+        _forget_stage(self._epoch, self._epoch.val_loop)
+        self._once_before("on_batch_start", self._show_in_first_step)
+
+    def _show_in_first_step(self) -> None:
+        self._epoch._restarting = self._was_restarting and self._connector.trainer.training
+
+    def after_step(self) -> None:
+        self._epoch._restarting = False
+
+    def before_end_hooks(self) -> None:
+        self._once_before("on_epoch_end", lambda: setattr(self._fit, "_restarting", False))
+
+    def undo(self) -> None:
+        self._fit.__class__ = self._fit_class
+        self._fit._restarting = self._epoch._restarting = self._epoch.val_loop._restarting = False
+        while self._patches:
+            self._patches.popitem()[1].undo()

@@ -1,0 +1,62 @@
+"""Lightning's signal handlers, and the checkpoint that they save."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_seeds.plugin import hook_owners
+from lightning_seeds.plugin.lightning_private.trainer import imported
+from lightning_seeds.plugin.patching import Patch, unpatched
+
+_REQUEUE, _SIGTERM = "_slurm_sigusr_handler_fn", "_sigterm_notifier_fn"
+NEEDED = tuple(f"_signal_connector.{name}" for name in (_REQUEUE, _SIGTERM, "received_sigterm"))
+
+
+def lead_to_checkpoint(trainer: Trainer) -> bool:
+    """Whether SLURM's signal requeues the job, or a callback may save at the exception for SIGTERM."""
+    environment = trainer._accelerator_connector.cluster_environment
+    is_slurm = isinstance(environment, imported(trainer, "plugins.environments").SLURMEnvironment)
+    savers = hook_owners.acting(trainer, "on_exception").values()
+    return (is_slurm and vars(environment)["auto_requeue"]) or any(
+        getattr(callback, "save_on_exception", True) for callback in savers
+    )
+
+
+def intercept(trainer: Trainer, receive: Callable[[str, int], None]) -> list[Patch]:
+    """Have `receive` get the handler's name and the signal instead. Call it before they are registered."""
+
+    def patch(name: str) -> Patch:
+        return Patch(trainer._signal_connector, name, lambda run, number, frame: receive(name, int(number)))
+
+    return [patch(_REQUEUE), patch(_SIGTERM)]
+
+
+def handle(trainer: Trainer, requests: Mapping[str, int]) -> None:
+    """Do now what Lightning would have done for what `intercept` received."""
+    connector = trainer._signal_connector
+    if _REQUEUE in requests:
+        unpatched(connector, _REQUEUE)(requests[_REQUEUE], None)
+    if _SIGTERM in requests:
+        connector.received_sigterm = True
+        raise imported(trainer, "utilities.exceptions").SIGTERMException
+
+
+def has_saving_hook(trainer: Trainer) -> bool:
+    """Whether there is an `on_save_checkpoint` that is neither Lightning's nor ours."""
+    hooks = (each.on_save_checkpoint for each in hook_owners.acting(trainer, "on_save_checkpoint").values())
+    home = imported(trainer, "callbacks").__name__
+    return not all(str(getattr(hook, "__module__", "")).startswith(home) for hook in hooks)
+
+
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    return trainer._checkpoint_connector.dump_checkpoint(False)
+
+
+def substitute_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> Patch:
+    """Until the patch is undone, `save_checkpoint` writes this one, unless it is for the weights alone."""
+
+    def dump(run: Callable[[], Any], weights_only: bool | None = None) -> Any:
+        return run() if weights_only else dict(checkpoint)
+
+    return Patch(trainer._checkpoint_connector, "dump_checkpoint", dump)

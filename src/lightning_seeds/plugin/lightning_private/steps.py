@@ -1,0 +1,131 @@
+"""What Lightning's loops must be told when a device takes several turns at each batch."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_seeds.errors import SeedError
+from lightning_seeds.loading.loader import driver_of
+from lightning_seeds.loading.sequences import length_of, take
+from lightning_seeds.plugin.lightning_private import calls
+from lightning_seeds.plugin.lightning_private.trainer import imported
+
+
+class DeviceStepFetcher:
+    """Stands in for the training loop's fetcher in one step. It takes a round, and shows the first batch."""
+
+    def __init__(self, fetcher: Any, ranks_per_device: int, batches: list[Any]) -> None:
+        """`batches` gets the round."""
+        self._fetcher, self._ranks_per_device, self._batches = fetcher, ranks_per_device, batches
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fetcher, name)
+
+    def __next__(self) -> Any:
+        items = [next(self._fetcher), *take(self._fetcher, self._ranks_per_device - 1)]
+        self._batches[:] = [batch for batch, *_ in items]
+        if len(items) < self._ranks_per_device or len({batch is None for batch in self._batches}) > 1:
+            raise SeedError(
+                "The training loader has left out a batch of one logical rank, or has given None for it. "
+                "Each rank needs one at each step, as under DDP. Replace bad samples in the dataset instead."
+            )
+        return items[0]
+
+
+def start_micro_batch(trainer: Trainer, batch: Any, number: int) -> Any:
+    """Do for a further turn what Lightning did for the first before its step. Returns the moved batch."""
+    batch = calls.on_device(trainer, batch)
+    trainer._logger_connector.on_batch_start(batch)
+    calls.call_hook(trainer, "on_train_batch_start", batch, number)
+    return batch
+
+
+def attend_to(trainer: Trainer, batch: Any) -> None:
+    """Let `self.log` take its batch size from `batch`."""
+    trainer._logger_connector.on_batch_start(batch)
+
+
+class StepLogs:
+    """Gives what the turns have logged `on_step` the value that real ranks would: the first's, or with
+    `sync_dist` the reduction of all.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._results: Any = trainer.fit_loop.epoch_loop._results
+        self._before = {key: result._forward_cache for key, result in self._results.items()}
+        self._values: dict[str, list[Any]] = {}
+
+    def note(self) -> None:
+        for key, result in self._results.items():
+            if result._forward_cache is not self._before.get(key):
+                self._before[key] = result._forward_cache
+                self._values.setdefault(key, []).append(result._forward_cache)
+
+    def merge(self) -> None:
+        for key, values in self._values.items():
+            result = self._results[key]
+            is_reduced = result.is_tensor and result.meta.sync.should and not result.meta.sync.rank_zero_only
+            result._forward_cache = result.meta.reduce_fx(torch.stack(values)) if is_reduced else values[0]
+
+
+@contextlib.contextmanager
+def heeding_sync_dist(trainer: Trainer) -> Iterator[None]:
+    """On one device `self.log` drops its `sync_dist`, which `StepLogs` needs to know of."""
+    own = {} if trainer._accelerator_connector.is_distributed else vars(trainer.strategy)
+    own["is_distributed"] = True
+    try:
+        yield
+    finally:
+        del own["is_distributed"]
+
+
+def scale_limits(trainer: Trainer, loop: Any, stage: str) -> None:
+    """Evaluation takes each logical rank's batch as one of its own, and a limit is meant for each rank."""
+    parse = imported(trainer, "trainer.connectors.data_connector")._parse_num_batches
+    limits = loop.max_batches if stage == "predict" else loop._max_batches
+    for position, leaf in enumerate(() if loop._combined_loader is None else loop._combined_loader.flattened):
+        ranks_per_device = driver.loader_id.ranks_per_device if (driver := driver_of(leaf)) else 1
+        if ranks_per_device > 1 and (length := length_of(leaf)) != 0:
+            device_steps = float("inf") if length is None else -(-length // ranks_per_device)
+            limit = (
+                parse(trainer.state.stage, device_steps, getattr(trainer, f"limit_{stage}_batches"))
+                * ranks_per_device
+            )
+            limits[position] = limit if length is None else min(length, limit)
+
+
+@contextlib.contextmanager
+def scaled_sanity_check(trainer: Any, ranks_per_device: int) -> Iterator[None]:
+    steps = trainer.num_sanity_val_steps
+    trainer.num_sanity_val_steps = steps * ranks_per_device if trainer.sanity_checking else steps
+    try:
+        yield
+    finally:
+        trainer.num_sanity_val_steps = steps
+
+
+def count_in_floats(trainer: Trainer) -> None:
+    """`sync_dist` takes the mean of the ranks' counts of samples, and rounds it down if they are integers."""
+    for result in (trainer._results or {}).values():
+        if result.is_tensor and result.meta.is_mean_reduction:
+            result.cumulated_batch_size = result.cumulated_batch_size.to(result.value.dtype)
+
+
+def closure_of_micro_batches(
+    make: Any,
+    kwargs: dict[str, Any],
+    others: tuple[Any, ...],
+    play: Callable[[Any, Callable[[Any], Any]], Any],
+) -> Any:
+    """Lightning's closure for a batch. It calls `play(batch, step)`, and `step(batch)` takes one turn."""
+    first = next(iter(kwargs))
+
+    def step(batch: Any) -> Any:
+        return make(type(kwargs)({**kwargs, first: batch}), *others).closure()
+
+    closure = make(kwargs, *others)
+    closure.closure = torch.enable_grad()(lambda: play(kwargs[first], step))
+    return closure

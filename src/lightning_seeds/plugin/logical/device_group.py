@@ -1,0 +1,88 @@
+"""Lets the devices make a stream's rounds together."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+
+from lightning_seeds.errors import SeedError
+from lightning_seeds.loading import torch_private
+from lightning_seeds.plugin import distributed
+from lightning_seeds.plugin.lightning_private import strategies
+from lightning_seeds.plugin.logical.layout import Layout
+from lightning_seeds.plugin.patching import SharedPatch
+
+_COLLECTIVES = (
+    *("all_reduce", "reduce", "broadcast", "barrier", "gather", "all_to_all", "all_gather"),
+    *("all_gather_into_tensor", "all_gather_object", "gather_object", "broadcast_object_list"),
+)
+
+
+class DeviceGroup:
+    """The `Devices` of one stage. All must make it at the same point.
+
+    It has a gloo group of its own, so that it waits for no GPU and keeps out of the model's exchanges.
+    """
+
+    def __init__(self, trainer: Trainer, layout: Layout) -> None:
+        self.count, self._trainer, self._size = layout.devices, trainer, layout.size
+        self._group: Any = dist.new_group(backend="gloo")
+        everyone = distributed.gather(trainer, layout.rank)
+        peer = everyone[: dist.get_rank()].count(layout.rank)  # tensor-parallel peers each read the stream
+        processes: dict[int, list[int]] = {}
+        for process, device in enumerate(everyone):
+            processes.setdefault(device, []).append(process)
+        self._device, self._processes = layout.rank, {device: own[peer] for device, own in processes.items()}
+        self._first_exchanges = self._later_exchanges = self._has_later = False
+
+    def close(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group(self._group)
+
+    @torch.inference_mode(False)
+    def share(self, numbers: Mapping[int, int], failure: Exception | None = None) -> Mapping[int, int]:
+        own = [numbers.get(rank, 0) for rank in range(self._size)]
+        shared = torch.tensor([*own, failure is not None], device="cpu")
+        dist.distributed_c10d.all_reduce(shared, dist.ReduceOp.MAX, self._group)  # past `watching_step`
+        *everyone, has_failed = shared.tolist()
+        if has_failed:
+            causes: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(causes, failure and f"{type(failure).__name__}: {failure}", self._group)
+            rank, cause = next((rank, cause) for rank, cause in enumerate(causes) if cause)
+            raise failure or SeedError(f"On rank {rank}, the dataset raised {cause}")
+        return dict(enumerate(everyone))
+
+    @torch.inference_mode(False)
+    def move(self, value: Any, source: int, destination: int) -> Any:
+        held = [value]
+        if source % self.count == self._device:
+            dist.send_object_list(held, self._processes[destination % self.count], self._group)
+        else:
+            dist.recv_object_list(held, self._processes[source % self.count], self._group)
+        return held[0]
+
+    def must_keep_step(self) -> bool:
+        """A first step may exchange what no other does, such as pictures for a logger."""
+        exchanges = self._later_exchanges if self._has_later else self._first_exchanges
+        return exchanges or not strategies.keeps_whole_replicas(self._trainer)
+
+    @contextlib.contextmanager
+    def watching_step(self, *, is_first: bool) -> Iterator[None]:
+        calls, before = list[object](), torch_private.collectives_so_far()
+
+        def see(run: Callable[[], Any], *args: Any) -> Any:
+            calls.append(run)
+            return run()
+
+        with contextlib.ExitStack() as patches:
+            for name in _COLLECTIVES:
+                patches.callback(SharedPatch(dist, name, see).undo)
+            yield
+        if is_first:  # the count would include DDP's broadcast of the buffers
+            self._first_exchanges, self._has_later = bool(calls), self._later_exchanges
+        else:
+            self._later_exchanges |= bool(calls) or torch_private.collectives_so_far() != before
+            self._has_later = True

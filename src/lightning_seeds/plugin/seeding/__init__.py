@@ -1,0 +1,1 @@
+"""Seeds all that draws outside the loaders: the model's steps, the weight update and the hooks."""

@@ -1,0 +1,120 @@
+"""Makes the ranks draw alike while they update the weights, so that replicas stay equal.
+
+A step starts on the rank's own stream, for dropout and noise. From the end of backward on, an optimizer that
+rounds at random, or noise on gradients or weights, must give each replica the same result.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_seeds.generators.ref import GeneratorRef
+from lightning_seeds.plugin.seeding.model import ModelStream
+
+_WAITING = threading.local()  # `.update` is the Update whose hooks wait for a forward pass in this thread
+
+
+def _on_forward(module: torch.nn.Module, inputs: Any) -> None:
+    """A plain function, since a copy of the module copies its hooks."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return
+    if update := getattr(_WAITING, "update", None):
+        update.begin_forward()
+
+
+def _entry_points(module: torch.nn.Module, depth: int = 3) -> Iterator[torch.nn.Module]:
+    """The modules that a step is likely to call, down to `self.model.encoder.layers[0]`."""
+    if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+        return
+    is_container = isinstance(module, (torch.nn.ModuleList, torch.nn.ModuleDict))
+    yield from () if is_container else (module,)
+    for child in module.children() if depth else ():
+        yield from _entry_points(child, depth - (not is_container))
+
+
+class Update:
+    """Switches the model's stream within a training step. `run` is Lightning's own method each time."""
+
+    def __init__(
+        self, trainer: Trainer, model: Callable[[], ModelStream], warn: Callable[[str], None]
+    ) -> None:
+        self._trainer, self._model, self._warn = trainer, model, warn
+        self._stepped: set[int] = set()
+        self._in_manual_step = False
+        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+
+    def _draw_apart(self) -> list[GeneratorRef]:
+        self._stop_waiting()
+        return self._model().draw_apart()
+
+    def begin_forward(self) -> None:
+        """A step with manual optimisation goes on to another forward pass."""
+        for ref in self._draw_apart()[:1]:
+            self._warn(
+                f"training_step draws from {ref.path} between a backward and the next forward pass, where "
+                "the ranks draw alike so that their weights stay equal. If those are inputs, such as a GAN's "
+                f"latents, declare scopes={{{ref.path!r}: 'rank'}}. If they change gradients or weights, "
+                "draw them from current_seeds('shared')."
+            )
+
+    def _draw_alike(self, *, in_optimizer: bool = False) -> None:
+        # A manual step may draw its next inputs here, and one who seeds by rank wants those apart.
+        is_automatic = self._trainer.lightning_module.automatic_optimization
+        self._model().draw_alike(even_by_rank=in_optimizer or is_automatic)
+        if self._in_manual_step and not self._hooks:  # the step may go on to another forward pass
+            modules = _entry_points(self._trainer.lightning_module)
+            self._hooks = [module.register_forward_pre_hook(_on_forward) for module in modules]
+            _WAITING.update = self
+
+    def _stop_waiting(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        _WAITING.update = None
+
+    def optimization(self, run: Callable[[], Any]) -> Any:
+        """Around all that a batch does to the weights. An optimizer may draw before it calls its closure."""
+        self._draw_alike()
+        result = run()
+        self._draw_alike()
+        self._model().draw_apart(only_by_rank=True)
+        return result
+
+    def training_step(self, run: Callable[[], Any]) -> Any:
+        self._stepped.clear()
+        self._in_manual_step = not self._trainer.lightning_module.automatic_optimization
+        self._draw_apart()
+        try:
+            return run()
+        finally:
+            self._in_manual_step = False
+            self._stop_waiting()
+
+    def after_backward(self, run: Callable[[], Any]) -> Any:
+        """`run` calls the `on_after_backward` hooks."""
+        self._draw_alike()
+        return run()
+
+    def optimizer_step(
+        self, step: Callable[..., Any], optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        is_manual = self._in_manual_step
+
+        def seeded_closure() -> Any:
+            if is_manual:
+                self._draw_apart()
+            result = closure()
+            self._draw_alike(in_optimizer=True)
+            return result
+
+        self._draw_alike(in_optimizer=True)
+        result = step(optimizer, seeded_closure, *args, **kwargs)
+        self._stepped.add(id(optimizer))
+        if is_manual and len(self._stepped) < len(self._trainer.optimizers):
+            self._draw_apart()  # the next optimizer's turn begins, as with the latents of a GAN
+        elif is_manual:
+            self._model().draw_apart(only_by_rank=True)
+            self._model().forget_draws()
+        return result
