@@ -11,13 +11,14 @@ from lightning_seeds.errors import SeedError, cause_of, with_cause
 from lightning_seeds.generators.registry import adapter_for
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading import torch_private
-from lightning_seeds.loading.devices import Devices
 from lightning_seeds.loading.epoch import Epoch, place_after
+from lightning_seeds.loading.iterable.devices import Devices
 from lightning_seeds.loading.iterable.reader import IterableReader
 from lightning_seeds.loading.loader_id import LoaderId
+from lightning_seeds.loading.mapped.reader import MapReader
 from lightning_seeds.loading.order.self_resume import SavedPass
 from lightning_seeds.loading.passes import Failed, Pass
-from lightning_seeds.loading.reader import MapReader, Reader
+from lightning_seeds.loading.reader import Reader
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.loading.state import compatibility, continuation, stored
 from lightning_seeds.loading.state.fingerprints import OTHER_ORDER, step_of

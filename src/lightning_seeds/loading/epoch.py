@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
-from lightning_seeds.loading.devices import Devices
+from lightning_seeds.loading.iterable.devices import Devices
 from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.reader import DeviceSteps, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of

@@ -9,8 +9,8 @@ from typing import Any
 
 from lightning_seeds.generators.search import Search
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.loading.devices import Alone
 from lightning_seeds.loading.iterable import rebalancing
+from lightning_seeds.loading.iterable.devices import Alone
 from lightning_seeds.loading.iterable.fetcher import IterableFetcher
 from lightning_seeds.loading.iterable.logical_workers import WorkerGroup
 from lightning_seeds.loading.iterable.messages import IterableRequest

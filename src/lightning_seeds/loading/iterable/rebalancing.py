@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from lightning_seeds.errors import with_cause
-from lightning_seeds.loading.devices import Devices
+from lightning_seeds.loading.iterable.devices import Devices
 from lightning_seeds.loading.iterable.rank_iterator import RankIterator
 
 LONGER_THAN_SAID = (

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
+from lightning_seeds.loading.mapped.reader import MapReader
 from lightning_seeds.loading.passes import Failed
-from lightning_seeds.loading.reader import Batches, MapReader, Reader
+from lightning_seeds.loading.reader import Batches, Reader
 from lightning_seeds.loading.state.compatibility import global_batch_size
 from lightning_seeds.loading.state.fingerprints import OTHER_VALUES, LazyFingerprint, step_of
 from lightning_seeds.loading.state.format import BatchFingerprint, LoaderState, SubclassCursor

@@ -15,9 +15,10 @@ from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.iterable.reader import IterableReader
 from lightning_seeds.loading.loader_id import LoaderId
+from lightning_seeds.loading.mapped.reader import MapReader
 from lightning_seeds.loading.mapped.sample_seeds import MapRequest
 from lightning_seeds.loading.order.sharding import Step
-from lightning_seeds.loading.reader import MapReader, Reader
+from lightning_seeds.loading.reader import Reader
 from lightning_seeds.loading.sequences import length_of, unchanged
 from lightning_seeds.loading.state.compatibility import global_batch_size
 from lightning_seeds.plugin.lightning_private.combined import mode_of, recombine

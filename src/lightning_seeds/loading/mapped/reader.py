@@ -1,0 +1,81 @@
+"""The reader of a map-style dataset: it asks for one batch at a time, by its indices."""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning_seeds.generators.settings import Settings
+from lightning_seeds.loading.loader_id import LoaderId
+from lightning_seeds.loading.mapped.fetcher import MapFetcher
+from lightning_seeds.loading.mapped.sample_seeds import MapRequest
+from lightning_seeds.loading.order.indices import Order
+from lightning_seeds.loading.order.sharding import Step
+from lightning_seeds.loading.passes import Failed
+from lightning_seeds.loading.reader import WHOLE, Batches, PassPlan, Reader
+from lightning_seeds.loading.sequences import unchanged
+from lightning_seeds.loading.state.format import PassCursor
+
+
+class MapReader(Reader):
+    """Sends each step of the loader's `Order` to a fetcher."""
+
+    order: Order
+
+    def __init__(
+        self, loader: Any, settings: Settings, loader_id: LoaderId, warn: Callable[[str], None]
+    ) -> None:
+        super().__init__(loader, settings, loader_id, warn)
+        self.order = Order(loader, self.search_context, loader_id)
+        self.first_digests = self.order.first_digests
+        self._known_relations: object = None  # those that `_idle` was made with
+
+    def microbatches(self) -> int:
+        return self.order.microbatches()
+
+    def fetcher(self) -> MapFetcher:
+        loader, idle = self.loader, self._idle
+        relations = dict(self.relations.linked), dict(self.relations.by_rank)
+        is_same = relations == self._known_relations
+        if is_same and isinstance(idle, MapFetcher) and idle.renew(loader.dataset, loader.collate_fn):
+            return idle
+        self._known_relations = relations
+        self._idle = fetcher = MapFetcher(
+            loader.dataset,
+            loader.collate_fn,
+            self.search_context(),
+            self.loader_id,
+            batched=loader.batch_sampler is not None,
+            per_rank=self.order.per_rank,
+        )
+        return fetcher
+
+    def read(
+        self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
+    ) -> Batches:
+        self.observed.indices, self.observed.rows = [], None
+        yield from self.read_steps(epoch, cycle, skip, self.order.steps(epoch, cycle, skip, self.warn))
+
+    def read_steps(self, epoch: int, cycle: int, first: int, steps: Iterator[Step]) -> Batches:
+        """The batches of `steps`, numbered from `first`."""
+        sent: collections.deque[tuple[Step, int]] = collections.deque()
+
+        def requests() -> Iterator[MapRequest]:
+            for number, step in enumerate(steps, first):
+                for micro_batch, (indices, repeats, _) in enumerate(step.each()):
+                    sent.append((step, micro_batch))
+                    yield MapRequest(epoch, cycle, number, Step(indices, repeats), micro_batch)
+
+        with self._running(requests(), (epoch, cycle), unchanged, self.processes) as results:
+            for result in results:
+                step, micro_batch = sent.popleft() if sent else (None, 0)  # or the sampler has raised
+                self.observed.step = step
+                if step and self.loader_id.stage == "predict":
+                    self.observed.indices.append(step.each()[micro_batch].indices)
+                if type(result) is not Failed:
+                    self.receive(result)
+                yield result if type(result) is Failed else result.batch, None
+
+    def rebuild(self, epoch: int, cycle: int, number: int) -> tuple[list[Any], Any]:
+        """The indices and the data of one batch, fetched in this process."""
+        step = next(self.order.steps(epoch, cycle, number, self.warn))
+        return step.indices, self.fetcher().fetch(MapRequest(epoch, cycle, number, step)).batch
