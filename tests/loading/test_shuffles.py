@@ -3,7 +3,6 @@
 import functools
 import itertools
 import random
-import sys
 
 import numpy as np
 import pytest
@@ -66,7 +65,7 @@ def is_whole(runs):
 
 
 @pytest.mark.parametrize("way", ORDERS)
-def test_a_shuffle_at_the_start_is_named_with_the_line_that_keeps_the_rows(way):
+def test_a_shuffle_at_the_start_is_named_with_the_declaration_that_keeps_the_rows(way):
     order, path = ORDERS[way]
 
     def train():
@@ -79,40 +78,38 @@ def test_a_shuffle_at_the_start_is_named_with_the_line_that_keeps_the_rows(way):
 
 
 def test_it_is_seen_beside_an_augmentation_from_the_same_generator():
-    dataset = Ordered(ORDERS["a sampler"][0], lambda: torch.rand(3).sum())
+    dataset = Ordered(lambda: torch.randperm(SIZE).tolist(), lambda: torch.rand(3).sum())
     with seed_warnings() as said:
         rows_of(seed_loader(DataLoader(dataset, 4), 1, rank=0, world_size=2))
     assert len(said) == 1 and "global.torch" in said[0]
 
 
 class Files(IterableDataset):
-    """The shuffle takes fewer words than a row's own draws may, and shares its line with the loop."""
+    """The shuffle takes only a few words, and the rows draw from another generator."""
 
     def __iter__(self):
         mine, count = shard()
         for file in random.sample(range(4), 4)[mine::count]:
             for index in range(24):
-                yield torch.tensor([24 * file + index + random.randrange(33) / 100])
+                yield torch.tensor([24 * file + index + np.random.rand()])
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_so_is_a_shuffle_of_a_few_files_with_its_line(seed):
+def test_a_shuffle_of_a_few_files_is_seen(seed):
     with seed_warnings() as said:
         rows_of(seed_loader(DataLoader(Files(), 4, num_workers=2), seed))
-    assert len(said) == 1 and f"test_shuffles.py:{Files.__iter__.__code__.co_firstlineno + 2}," in said[0]
+    assert len(said) == 1 and "probably shuffles with global.python" in said[0]
 
 
-def test_under_a_debugger_a_shuffle_with_no_later_draw_is_still_seen():
-    def debugger(*args):
-        return None
+def test_a_shuffle_is_seen_where_no_field_names_a_row():
+    class Images(IterableDataset):
+        def __iter__(self):
+            mine, count = shard()
+            return ((index + torch.rand(5), index % 2) for index in torch.randperm(200)[mine::count].tolist())
 
-    sys.settrace(debugger)
-    try:
-        with seed_warnings() as said:
-            rows_of(seed_loader(DataLoader(Ordered(ORDERS["argsort"][0]), 4), 1, rank=0, world_size=2))
-        assert sys.gettrace() is debugger and len(said) == 1
-    finally:
-        sys.settrace(None)
+    with seed_warnings() as said:
+        list(seed_loader(DataLoader(Images(), 4, num_workers=2), 1))
+    assert len(said) == 1 and "probably shuffles with global.torch" in said[0]
 
 
 def test_a_generator_that_a_worker_init_fn_parts_may_shuffle_its_own_shard():

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_seeds import SeedError, SeedWarning, seed_loader
 from tests.data import Draws, all_distinct, rows_of, values_of
@@ -58,12 +58,50 @@ def test_its_own_iter_runs_seeded_sharded_and_resumable(cls):
     assert failures_from_every_checkpoint(pattern="*batch_end*", train=train()) == [[]]
 
 
-def test_one_batch_for_one_resumes_by_loading_one_skipped_batch():
-    first, second = (seed_loader(Jitters(Draws(), 4), 1) for _ in "ab")
+class Maps(DataLoader):
+    def __iter__(self):
+        return map(torch.clone, super().__iter__())
+
+
+@pytest.mark.parametrize(("cls", "first_loaded"), [(Maps, 4), (Jitters, 0)])
+def test_a_resume_skips_batches_unless_iter_is_a_generator(cls, first_loaded):
+    first, second = (seed_loader(cls(Draws(), 4), 1) for _ in "ab")
     batches = iter(first)
     next(batches), next(batches)
     second.load_state_dict(first.state_dict())
-    assert len(rows_of(second)) == 4 and second.dataset.loaded == list(range(4, 12))
+    assert rows_of(second) == rows_of(batches) and second.dataset.loaded == list(range(first_loaded, 12))
+
+
+class Counts(DataLoader):
+    def __iter__(self):
+        for number, batch in enumerate(super().__iter__()):
+            yield batch + 100 * (number // 2)
+
+
+class Endless(IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield torch.tensor([float(self.position)])
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.parametrize("dataset", [Draws, Endless])
+@pytest.mark.parametrize("done", [1, 3, 4])
+def test_a_generator_gets_its_counter_back_in_a_later_epoch(dataset, done):
+    first, second = (seed_loader(Counts(dataset(), 2), 1) for _ in "ab")
+    list(itertools.islice(first, 5))
+    batches = iter(first)
+    list(itertools.islice(batches, done))
+    second.load_state_dict(first.state_dict())
+    assert rows_of(itertools.islice(second, 2)) == rows_of(itertools.islice(batches, 2))
 
 
 def test_an_iter_that_bypasses_the_loader_warns_or_is_refused():

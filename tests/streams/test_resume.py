@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from lightning_seeds import SeedError, seed_loader
 from tests.data import StatefulStream
 from tests.kit import ROOT, assert_continues, fit
-from tests.streams.kit import SHARED, Rows, StatefulRows, noisy_collate, note, noted, saving, stream
+from tests.streams.kit import SHARED, Rows, StatefulRows, noisy_collate, noted, saving, stream
 
 
 @pytest.mark.parametrize(("before", "after"), [(3, 0), (3, 2), (2, 5), (0, 2), (1, 0)])
@@ -65,24 +65,18 @@ def resumed(make, done, other=None):
     batches = iter(whole)
     assert len(list(itertools.islice(batches, done))) == done
     state, rest = whole.state_dict(), [batch.tolist() for batch in batches]
-    noted("rows"), noted("collated")
+    noted("rows")
     again = seed_loader((other or make)(), 1, **SHARED)
     again.load_state_dict(state)
     return rest, again
 
 
-def counted_collate(rows):
-    note("collated")
-    return torch.stack(rows)
-
-
 @pytest.mark.parametrize("workers", [0, 2, 3])
 @pytest.mark.parametrize("lengths", [[100, 100, 100], [5, 280, 15]])
-def test_skipped_batches_are_not_collated(lengths, workers):
-    make = functools.partial(stream, batch_size=1, lengths=lengths, collate_fn=counted_collate)
+def test_a_long_fast_forward_ends_at_the_same_batch(lengths, workers):
+    make = functools.partial(stream, batch_size=1, lengths=lengths)
     rest, again = resumed(make(3), 290, make(workers))
     assert [batch.tolist() for batch in again] == rest
-    assert len(noted("collated")) < 30
 
 
 class Packing:
@@ -123,7 +117,7 @@ class SeldomCounting(Rows):
     [lambda: noisy_collate, lambda: seldom_drawing, Packing, Numbering, lambda: SeldomCounting().collate],
 )
 @pytest.mark.parametrize("workers", [0, 2])
-def test_unless_the_collate_function_draws_or_remembers(collate, workers):
+def test_a_fast_forward_repeats_what_the_collate_function_draws_or_remembers(collate, workers):
     rest, again = resumed(lambda: DataLoader(Rows(400), 2, num_workers=workers, collate_fn=collate()), 150)
     assert [batch.tolist() for batch in again] == rest
 

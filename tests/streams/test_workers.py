@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import random
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -199,6 +200,25 @@ def test_a_long_shard_does_not_make_the_others_pile_up():
     batches = iter(seed_loader(stream(2, 1, lengths=[500] * 3, log="rows")(), 1, logical_workers=3, **SHARED))
     assert len(list(itertools.islice(batches, 300))) == 300
     assert len(noted("rows")) <= 300 + 3 * 2
+
+
+@pytest.mark.parametrize("cls", [Rows, StatefulRows])
+def test_the_copies_of_logical_workers_end_with_their_epoch(cls):
+    read = weakref.WeakSet()
+
+    class Tracked(cls):
+        def own(self):
+            read.add(self)
+            return super().own()
+
+    loader, alive = seed_loader(stream(cls=Tracked)(), 1, logical_workers=4, **SHARED), []
+    gc.disable()
+    try:
+        for _ in range(3):
+            alive += [max(len(read) for _ in loader), len(read)]
+    finally:
+        gc.enable()
+    assert alive == [4, 0] * 3
 
 
 class Unsharded(Rows):

@@ -12,8 +12,8 @@ from lightning_seeds.generators.registry import adapter_for
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.epoch import Epoch, place_after
-from lightning_seeds.loading.iterable.devices import Devices
 from lightning_seeds.loading.iterable.reader import IterableReader
+from lightning_seeds.loading.iterable.rebalancing import Devices
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.mapped.reader import MapReader
 from lightning_seeds.loading.order.self_resume import SavedPass
@@ -240,16 +240,8 @@ class LoaderDriver:
                 "left out so that the checkpoint loads with weights_only=True, and a resume reads the epoch "
                 "again."
             )
-            cursor = Cursor(fingerprint=cursor.fingerprint, is_collated_purely=cursor.is_collated_purely)
-        seen, order = reader.observed, reader.order
-        cursor = dataclasses.replace(
-            cursor,
-            remembers=seen.remembers,
-            keeps_iterator=seen.keeps_iterator,
-            even_for=seen.even_for,
-            sampler_numbers=None if order is None or order.runner.is_stock else order.runner.first_numbers,
-        )
-        return compatibility.describe(reader, cursor.with_checksum())
+            cursor = Cursor(fingerprint=cursor.fingerprint)
+        return compatibility.describe(reader, reader.complete(cursor).with_checksum())
 
     def meet(self, saved: LoaderState, *, is_rebuilt: bool = False) -> None:
         """Before anything else is done with `saved`: read the loader in the way that it was read then."""
@@ -274,11 +266,11 @@ class LoaderDriver:
         """Whether this is the loader of a state from within an epoch, as far as its last batch shows."""
         if any(self.data_changes(saved)) or any(self.layout_changes(saved)):
             return False
-        observed, mismatches = self.reader.observed, list[str]()
+        reader, mismatches = self.reader, list[str]()
         if fingerprint := saved.cursor_of(self.loader_id.rank).fingerprint:
-            observed.on_mismatch, outer = mismatches.append, observed.on_mismatch
+            reader.on_mismatch, outer = mismatches.append, reader.on_mismatch
             continuation.read_again(saved, fingerprint, self.reader, may_be_changed=False)
-            observed.on_mismatch = outer
+            reader.on_mismatch = outer
         return not mismatches
 
     def verify_between_epochs(self, saved: LoaderState, *, may_be_changed: bool) -> None:
@@ -293,6 +285,8 @@ class LoaderDriver:
             self._earlier_fingerprint = cursor.fingerprint
             # A sampler's set_epoch may tell the dataset, and what workers remember may end with them.
             may_be_changed |= not (order.runner.is_stock and self.reader.outlives_pass)
+            # The batch is read without those before it, and a subclass's `__iter__` may have counted those.
+            may_be_changed |= torch_private.overrides(self.original, "__iter__")
             continuation.read_again(saved, cursor.fingerprint, self.reader, may_be_changed=may_be_changed)
         is_unknown = not (isinstance(self.original, DataLoader) or adapter_for(type(self.original)))
         if (
@@ -316,7 +310,7 @@ class LoaderDriver:
                 saved.global_batch_size // (saved.world_size if saved.per_rank else 1),
                 step_of(cursor.fingerprint) if continuation.has_same_batches(saved, self.reader) else None,
                 frozenset(consumed),
-                lambda: self.reader.observed.on_mismatch(OTHER_ORDER),
+                lambda: self.reader.on_mismatch(OTHER_ORDER),
             )
 
     def restore(
@@ -335,7 +329,7 @@ class LoaderDriver:
         be read from its start. `verifies`: test the witness of the pass under way.
         """
         reader, cursor = self.reader, saved.cursor_of(self.loader_id.rank)
-        reader.observed.even_for = saved.even_for() if reader.order is None else None
+        reader.restore(saved)
         fingerprint = cursor.fingerprint if verifies and not cursor.keeps_iterator else None
         if fingerprint and not continuation.has_same_batches(saved, reader):
             continuation.read_again(saved, fingerprint, reader, may_be_changed=False)
@@ -362,7 +356,7 @@ class LoaderDriver:
                 Epoch(reader, self._varied(self._number)),
             )
         position = cursor.cycle, cursor.offset, cursor.first_digest, cursor.within
-        return Cursor(*position, fingerprint=fingerprint, is_collated_purely=cursor.is_collated_purely)
+        return Cursor(*position, fingerprint=fingerprint)
 
     def _read_one(self, at: PreviousPosition) -> None:
         """Read a batch again for what that does to the dataset."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
-from lightning_seeds.loading.iterable.devices import Devices
+from lightning_seeds.loading.iterable.rebalancing import Devices
 from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.reader import DeviceSteps, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of
@@ -19,7 +19,13 @@ from lightning_seeds.loading.state.fingerprints import (
     Seen,
     place_of,
 )
-from lightning_seeds.loading.state.format import BatchFingerprint, Cursor, PassCursor, PreviousPosition
+from lightning_seeds.loading.state.format import (
+    BatchFingerprint,
+    Cursor,
+    PassCursor,
+    PreviousPosition,
+    SubclassCursor,
+)
 
 
 class _Done(NamedTuple):
@@ -59,7 +65,7 @@ class Epoch:
         cursor: Cursor | None = None,
         *,
         cycles: bool = False,
-        history: int = 1,
+        history: int = 2,
         devices: Devices | None = None,
     ) -> None:
         self._reader, self._epoch, self._cycles, self._history = reader, epoch, cycles, history
@@ -90,7 +96,7 @@ class Epoch:
         reader, seen = self._reader, None
         place, expected = Place(self._epoch, self._cycle, self._offset), self._expected
         if reader.loader_id.stage == "train" and type(batch) is not Failed:
-            seen = Seen(place, reader.loader_id.rank, LazyFingerprint(batch), reader.observed.step)
+            seen = Seen(place, reader.loader_id.rank, LazyFingerprint(batch), reader.last_step)
         self._recent[self.count] = _Done(self._cycle, self._offset, within, seen)
         if expected and (place_of(expected), expected.rank) == (place, reader.loader_id.rank):
             self._expected = None
@@ -98,7 +104,7 @@ class Epoch:
                 reader.order is not None and reader.order.has_resumed_itself and not expected.indices
             )
             if not (is_stand_in or (seen and seen.lazy_fingerprint.shows(expected))):
-                reader.observed.on_mismatch(OTHER_VALUES)
+                reader.on_mismatch(OTHER_VALUES)
 
     def seek(self) -> None:
         """Go to the start now, if the reader can skip there. The first pass does it otherwise."""
@@ -120,9 +126,9 @@ class Epoch:
         self._resumed = rest
         return ()
 
-    def _read_from_start(self, unread: int = 0, *, collates: bool = True) -> DeviceSteps:
+    def _read_from_start(self, unread: int = 0) -> DeviceSteps:
         self._cycle, self._offset = self._cycle + 1, 0
-        plan = self._plan._replace(unread=unread, collates=collates)
+        plan = self._plan._replace(unread=unread)
         return self._reader.device_steps(self._epoch, self._cycle, plan=plan)
 
     def _skip_to(self, start: Cursor) -> DeviceSteps | None:
@@ -153,7 +159,7 @@ class Epoch:
         """Read the batches that were done, and drop them. An iterable's workers send only the last."""
         loader_id, left = self._reader.loader_id, self.count
         last: tuple[Any, PassCursor | None] = None, None
-        batches = self._read_from_start(left - 1, collates=not start.is_collated_purely)
+        batches = self._read_from_start(left - 1)
         with tqdm(
             total=left, desc=f"Replaying the {loader_id}", unit="batch", disable=loader_id.rank > 0
         ) as bar:
@@ -165,20 +171,20 @@ class Epoch:
                     last, left, self._offset = (item[0][0], item[1]), left - 1, self._offset + 1
                     bar.update()
                 elif self._cycles and self._offset:
-                    batches = self._read_from_start(left - 1, collates=not start.is_collated_purely)
+                    batches = self._read_from_start(left - 1)
                 else:
                     break
         self._compare_first_digest(start)
         self._note(*last)
         if left and self._expected:  # it has run out before the checkpoint's batch
-            self._reader.observed.on_mismatch(OTHER_VALUES)
+            self._reader.on_mismatch(OTHER_VALUES)
         return batches
 
     def _compare_first_digest(self, start: Cursor) -> None:
         """An iterable's. `Order` compares a sampler's, since it decides there what to skip."""
         first_digest = self._reader.first_digests.get((self._epoch, self._cycle))
         if self._reader.order is None and first_digest and start.first_digest not in (None, first_digest):
-            self._reader.observed.on_mismatch(OTHER_ORDER)
+            self._reader.on_mismatch(OTHER_ORDER)
 
     def cursor(self, count: int) -> Cursor:
         """What a later `Epoch` needs to go on after batch `count`."""
@@ -190,24 +196,14 @@ class Epoch:
             return Cursor()
         cycle, offset, within, _ = self._recent[count]
         first_digest = self._reader.first_digests.get((self._epoch, cycle))
-        is_pure = self._reader.order is None and not self._reader.observed.collating_matters
-        return Cursor(
-            cycle,
-            offset,
-            first_digest,
-            within,
-            fingerprint=self.fingerprint(count),
-            is_collated_purely=is_pure,
-        )
+        return Cursor(cycle, offset, first_digest, within, fingerprint=self.fingerprint(count))
 
     def last_fingerprint(self) -> BatchFingerprint | None:
         """Of the latest batch, if a later epoch can read that one again and may depend on it."""
         done, reader = self._recent.get(self.count), self._reader
-        if (
-            done is None
-            or reader.order is None
-            or not (reader.may_remember_passes and reader.can_skip(done.within))
-        ):
+        if done is None or reader.order is None or not reader.may_remember_passes:
+            return None
+        if not (isinstance(done.within, SubclassCursor) or reader.can_skip(done.within)):
             return None
         return self.fingerprint(self.count)
 

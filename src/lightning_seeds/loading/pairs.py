@@ -107,7 +107,7 @@ class Pairs:
         """
         if all(r.num_workers and getattr(r.loader, "generator", None) is not None for r in (reader, leader)):
             scope = "worker" if reader.order is None else "sample"
-            reader.observed.warning_if_globals_are_drawn = (
+            reader.draws.warn_if_globals_are_drawn(
                 f"It reads in step with the {leader.loader_id}, but draws from the global generators apart "
                 "from it. If their augmentations must match, give the two transforms generators with one "
                 f"seed. If not, declare scopes={{'global': {scope!r}}}."

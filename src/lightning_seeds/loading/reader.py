@@ -5,7 +5,6 @@ import itertools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import DataLoader
@@ -18,12 +17,12 @@ from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
 from lightning_seeds.loading.inspection.rows import Rows
 from lightning_seeds.loading.iterable import shuffles
-from lightning_seeds.loading.iterable.devices import Devices
+from lightning_seeds.loading.iterable.rebalancing import Devices
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.order.indices import FirstBatchDigests, Order
 from lightning_seeds.loading.order.sharding import Step
 from lightning_seeds.loading.passes import surviving
-from lightning_seeds.loading.state.format import LogicalWorkers, PassCursor
+from lightning_seeds.loading.state.format import Cursor, LoaderState, LogicalWorkers, PassCursor
 from lightning_seeds.loading.workers import Processes, Workers
 
 T = TypeVar("T")
@@ -41,32 +40,40 @@ class PassPlan(NamedTuple):
 
     devices: Devices | None = None  # if all of them take it
     unread: int = 0  # so many rounds at its start are dropped, and may come as None
-    collates: bool = True  # those rounds too
 
 
 WHOLE = PassPlan()
 
 
-@dataclass
-class Observed:
-    """What a reader has seen of its loader, for the checks that compare loaders, ranks and runs."""
+class DrawLog:
+    """Records which generators a loader's batches draw from.
 
-    on_mismatch: Callable[[str], None]  # hears of each sign that a resume does not continue the data
-    drawn: set[str] = field(default_factory=set)  # see `FetchResult.drawn`
-    is_watching_draws: bool = False  # in all batches, and not only in the first
-    warning_if_globals_are_drawn: str | None = None
-    # By worker, from an iterable's first pass.
-    shards: dict[int, shuffles.Shard] = field(default_factory=dict)
-    order_is_checked: bool = False  # by those
-    indices: list[list[Any]] = field(default_factory=list)  # of each batch of `predict`, for its writers
-    step: Step | None = None  # of the latest round
-    pulled: int = 0  # batches that a subclass has taken from beneath it
-    remembers: bool = False  # these three are as in `Cursor`
-    keeps_iterator: bool = False
-    even_for: int | None = None
-    collating_matters: bool = False
-    first_rows: Rows | None = None
-    rows: Rows | None = None  # since the latest pass began
+    Watching is slow, so a fetcher does it only if somebody needs the answer, and stops at the first draw.
+    """
+
+    def __init__(self, settings: Settings, warn: Callable[[str], None], *, watches_first: bool) -> None:
+        self.paths: set[str] = set()  # See `FetchResult.drawn`.
+        self._settings, self._warn = settings, warn
+        self._watches_first, self._watches_all = watches_first, False
+        self._warning_for_globals: str | None = None
+
+    def watch_all_batches(self) -> None:
+        self._watches_all = True
+
+    def warn_if_globals_are_drawn(self, text: str) -> None:
+        """Warn if one of the first batches draws from a global generator that has no declared scope."""
+        self._watches_first, self._warning_for_globals = True, text
+
+    def batches_to_watch(self) -> int:
+        if self._watches_all and not self.paths:
+            return sys.maxsize
+        return _WATCHED_BATCHES if self._watches_first else 0
+
+    def add(self, paths: frozenset[str]) -> None:
+        self.paths |= paths
+        drawn = [path for path in paths if path.startswith("global.")]
+        if self._warning_for_globals and any(self._settings.declaration([path]) is None for path in drawn):
+            self._warn(self._warning_for_globals)
 
 
 class Reader(ABC):
@@ -81,7 +88,8 @@ class Reader(ABC):
     ) -> None:
         self.loader, self.settings, self.loader_id, self.warn = loader, settings, loader_id, warn
         self.relations = Relations()
-        self.observed = Observed(warn)
+        self.on_mismatch = warn  # This is called with each sign that a resume does not continue the data.
+        self.draws = DrawLog(settings, warn, watches_first=loader_id.stage == "predict")
         self.torch_loader = isinstance(loader, DataLoader)  # and we do its work, from its settings
         self.first_digests = FirstBatchDigests()
         self._barren: set[tuple[str, int]] = set()
@@ -205,12 +213,35 @@ class Reader(ABC):
         return refs, paths
 
     def rows(self) -> Rows | None:
-        """The rows that a map-style loader may read. They are looked up again in each pass."""
-        seen = self.observed
-        if seen.rows is None and (order := self.order) is not None:
-            seen.rows = self.inspect(lambda dataset: Rows.of(dataset, order.sampler))
-            seen.first_rows = seen.first_rows or seen.rows
-        return seen.rows
+        """The rows that a map-style loader may read now."""
+        return None
+
+    @property
+    def first_rows(self) -> Rows | None:
+        """The first result of `rows`. A dataset that is resampled for each epoch has others later."""
+        return None
+
+    @property
+    def last_step(self) -> Step | None:
+        """The indices of a map-style loader's latest device step."""
+        return None
+
+    @property
+    def predicted_indices(self) -> list[list[Any]]:
+        """The indices of each batch of the latest pass of `predict`, which its writers ask for."""
+        return []
+
+    @property
+    def shards(self) -> list[shuffles.Shard]:
+        """The first rows that each worker of an iterable dataset has read."""
+        return []
+
+    @abstractmethod
+    def complete(self, cursor: Cursor) -> Cursor:
+        """Add to `cursor` what the passes so far have shown about the loader, for a checkpoint."""
+
+    def restore(self, saved: LoaderState) -> None:  # noqa: B027 - most readers have nothing to take over
+        """Take over what `complete` recorded in an earlier run, if the passes to come cannot show it."""
 
     def inspect(self, look: Callable[[Any], T]) -> T | None:
         """`look(dataset)`. A dataset can hold anything, and a check on it must not end a run."""
@@ -237,11 +268,7 @@ class Reader(ABC):
     def receive(self, result: FetchResult) -> None:
         self._say(result.warnings)
         if result.drawn:
-            self.observed.drawn |= result.drawn
-            on_mismatch = self.observed.warning_if_globals_are_drawn
-            drawn = [path for path in result.drawn if path.startswith("global.")]
-            if on_mismatch and any(self.settings.declaration([path]) is None for path in drawn):
-                self.warn(on_mismatch)
+            self.draws.add(result.drawn)
 
     @contextlib.contextmanager
     def _running(
@@ -257,10 +284,7 @@ class Reader(ABC):
         fetcher = workers.fetcher if workers else self.fetcher()
         prepare(fetcher)
         self._idle = None
-        if self.loader_id.stage == "predict" or self.observed.warning_if_globals_are_drawn:
-            fetcher.batches_to_watch = _WATCHED_BATCHES
-        if self.observed.is_watching_draws and not self.observed.drawn:
-            fetcher.batches_to_watch = sys.maxsize
+        fetcher.batches_to_watch = self.draws.batches_to_watch()
         self._say(fetcher.search_context.take_warnings())
         workers = workers or Workers(self.loader if self.torch_loader else None, fetcher, first, processes)
         if self._persistent is None and processes.are_persistent:

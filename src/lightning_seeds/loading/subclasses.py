@@ -6,8 +6,8 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from torch.utils.data import DataLoader
@@ -25,14 +25,19 @@ from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.fetcher import Fetcher
 from lightning_seeds.loading.inspection.contents import content_digest
+from lightning_seeds.loading.inspection.rows import Rows
 from lightning_seeds.loading.iterable.fetcher import IterableFetcher
+from lightning_seeds.loading.iterable.shuffles import Shard
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.order.indices import Order
+from lightning_seeds.loading.order.sharding import Step
 from lightning_seeds.loading.passes import Failed, Pass, surviving
 from lightning_seeds.loading.reader import WHOLE, Batches, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.loading.state.format import (
+    Cursor,
     IterableCursor,
+    LoaderState,
     LogicalWorkers,
     OwnPosition,
     PassCursor,
@@ -49,23 +54,6 @@ _WATCHED_BATCHES = 32
 
 def _check(batch: Any) -> str:
     return (content_digest(batch) or b"").hex()
-
-
-def _parts(batch: Any) -> set[int]:
-    items = (
-        batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, (list, tuple)) else ()
-    )
-    return {id(batch), *map(id, items)}
-
-
-def _carries_more(iterator: object, parts: set[int]) -> bool:
-    """Whether a paused generator holds more than its loader, its pass and `parts` of the current batch.
-
-    A counter or an earlier batch would be wrong after a skip.
-    """
-    variables = frame.f_locals if (frame := getattr(iterator, "gi_frame", None)) else {}
-    held = (value for name, value in variables.items() if name.isidentifier())
-    return any(id(value) not in parts and not isinstance(value, (DataLoader, Pass, type)) for value in held)
 
 
 def _rule(ref: GeneratorRef) -> Rule:
@@ -85,7 +73,6 @@ class _Supply:
     own_state: Any = None  # the latest of the loader's own
     thread: threading.Thread = field(default_factory=threading.current_thread)
     laps: int = 0  # how many iterators it has asked for
-    parts: set[int] | None = None  # the ids within the latest batch, while the subclass is being watched
     has_ended: bool = False  # its pass is over, and it gets no more
     took_indices: bool = False  # it built an iterator of its own over our order
 
@@ -125,14 +112,19 @@ class SubclassReader(Reader):
     def __init__(self, inner: Reader) -> None:
         super().__init__(inner.loader, inner.settings, inner.loader_id, inner.warn)
         self.inner, self.order, self.first_digests = inner, inner.order, inner.first_digests
-        self.relations, self.observed = inner.relations, inner.observed
+        self.relations, self.draws = inner.relations, inner.draws
+        inner.on_mismatch = lambda text: self.on_mismatch(text)  # A resume replaces ours for a while.
         self.is_sharded = inner.is_sharded
         self._name = type(self.loader).__name__
         self._inner_passes: weakref.WeakSet[_InnerPass] = weakref.WeakSet()
         # A map-style loader's position is ours. An iterable's may be known to its loader alone.
         self._may_keep_position = inner.order is None and has_own_state(self.loader) and not inner.is_sharded
         self._keeps_position = False  # its state has been seen to move
-        self.observed.is_watching_draws |= self._may_keep_position
+        self._keeps_iterator = False  # See `Cursor.keeps_iterator`.
+        self._needs_fast_forward = False  # See `SubclassCursor.needs_fast_forward`.
+        self._pulled = 0  # The batches that the subclass has taken from `inner`, in all passes.
+        if self._may_keep_position:
+            self.draws.watch_all_batches()
 
     def _view(self, supply: _Supply) -> DataLoader[Any]:
         indices = None if self.order is None else _Indices(self.order, supply, self.inner)
@@ -164,11 +156,36 @@ class SubclassReader(Reader):
     def outlives_pass(self) -> bool:
         return self.inner.outlives_pass
 
+    def rows(self) -> Rows | None:
+        return self.inner.rows()
+
+    @property
+    def first_rows(self) -> Rows | None:
+        return self.inner.first_rows
+
+    @property
+    def last_step(self) -> Step | None:
+        return self.inner.last_step
+
+    @property
+    def predicted_indices(self) -> list[list[Any]]:
+        return self.inner.predicted_indices
+
+    @property
+    def shards(self) -> list[Shard]:
+        return self.inner.shards
+
+    def complete(self, cursor: Cursor) -> Cursor:
+        return replace(self.inner.complete(cursor), keeps_iterator=self._keeps_iterator)
+
+    def restore(self, saved: LoaderState) -> None:
+        self.inner.restore(saved)
+
     def inherit(self, saved: LogicalWorkers, *, is_within_epoch: bool) -> None:
         self.inner.inherit(saved, is_within_epoch=is_within_epoch)
 
     def can_skip(self, cursor: PassCursor | None) -> bool:
-        if not isinstance(cursor, SubclassCursor):
+        if not isinstance(cursor, SubclassCursor) or cursor.needs_fast_forward:
             return False
         return self.inner.can_skip(cursor.inner) or bool(cursor.own and cursor.own.suffices)
 
@@ -177,7 +194,10 @@ class SubclassReader(Reader):
         return True  # its own code runs in this process
 
     def goes_on_after(self, *, has_run_out: bool) -> bool:
-        return self._keeps_position
+        # A fast-forward starts where the epoch before has left the dataset, so that place must be saved.
+        return self._keeps_position or (
+            self._needs_fast_forward and self.inner.goes_on_after(has_run_out=has_run_out)
+        )
 
     def _inner_pass(self, supply: _Supply) -> Pass:
         if supply.has_ended:
@@ -197,9 +217,7 @@ class SubclassReader(Reader):
             ):
                 supply.pulled += 1
                 supply.cursor = latest if isinstance(latest, (IterableCursor, ShardedCursor)) else None
-                inner.observed.pulled += 1
-                if supply.parts is not None:
-                    supply.parts = _parts(batch)
+                self._pulled += 1
                 yield batch
                 if supply.has_ended:
                     return
@@ -231,7 +249,7 @@ class SubclassReader(Reader):
         state, skip = (own.before, skip - 1) if is_tested else (own.state, skip)
         batches = self._batches(_Supply(epoch, cycle, skip, self._load(state, epoch, skip), plan, state))
         if is_tested and _check(next(batches, (None,))[0]) != own.check:
-            self.observed.on_mismatch(
+            self.on_mismatch(
                 f"{self._name}'s own state_dict did not bring it back to the same batch, so the rest of the "
                 "epoch may repeat some samples and miss others. Resume from an epoch-end checkpoint."
             )
@@ -239,10 +257,12 @@ class SubclassReader(Reader):
 
     def _batches(self, supply: _Supply) -> Batches:
         skip, has_loaded = supply.pulled, supply.own_state is not None
-        seeded, pulled_before = self._seeding(supply, skip), self.observed.pulled
+        seeded, pulled_before = self._seeding(supply, skip), self._pulled
         with seeded(0, 1):
             outer = surviving(iterator := iter(self._view(supply)))
-        supply.parts, carries_more = None if self._may_keep_position else set(), False
+        # A generator may hold a counter or an earlier batch in a local variable, which a skip would lose.
+        # A loader that has a `state_dict` is trusted to save what it needs.
+        needs_fast_forward = isinstance(iterator, Generator) and not self._may_keep_position
         try:
             for number in itertools.count(skip):
                 with seeded(number, 0):
@@ -250,19 +270,20 @@ class SubclassReader(Reader):
                 if batch is _END:
                     return
                 if not supply.laps and type(batch) is not Failed:
-                    self._note_other_source(supply, is_kept=self.observed.pulled > pulled_before)
-                if supply.parts is not None:
-                    carries_more = _carries_more(iterator, supply.parts | _parts(batch))
-                    supply.parts = None if carries_more or number > skip + _WATCHED_BATCHES else supply.parts
+                    self._note_other_source(supply, is_kept=self._pulled > pulled_before)
                 # Skipping is right only while the subclass yields one batch for each that it takes.
-                is_even = supply.laps == 1 and supply.pulled == number + 1 and not carries_more
+                is_even = supply.laps == 1 and supply.pulled == number + 1
                 if not is_even and self.loader_id.ranks_per_device > 1 and not self.is_elastic:
                     self.warn(
-                        f"{self._name} reads ahead, or keeps something from batch to batch. The logical "
+                        f"{self._name} does not give one batch for each that it takes. The logical "
                         "ranks of a device share one pass over it, so anything that it draws, counts or "
                         "leaves out depends on the number of devices. If it only prefetches, all is well."
                     )
-                yield batch, SubclassCursor(supply.cursor, self._own(supply, batch)) if is_even else None
+                self._needs_fast_forward = is_even and needs_fast_forward
+                if is_even:
+                    yield batch, SubclassCursor(supply.cursor, self._own(supply, batch), needs_fast_forward)
+                else:
+                    yield batch, None
         finally:
             # A loader forgets a state that it has loaded when its pass runs out, and Lightning stops short.
             if has_loaded:
@@ -277,7 +298,7 @@ class SubclassReader(Reader):
         self._keeps_position = self._keeps_position or (
             before is not None and digest(before) != digest(state)
         )
-        suffices = self._keeps_position and not (self.observed.drawn or self._state_is_rough)
+        suffices = self._keeps_position and not (self.draws.paths or self._state_is_rough)
         return OwnPosition(state, before, _check(batch), suffices)
 
     @functools.cached_property
@@ -352,8 +373,8 @@ class SubclassReader(Reader):
 
     def _note_other_source(self, supply: _Supply, *, is_kept: bool) -> None:
         """The subclass has given a batch, and has asked for no iterator in this pass."""
-        if is_kept or self.observed.keeps_iterator:
-            self.observed.keeps_iterator = True
+        if is_kept or self._keeps_iterator:
+            self._keeps_iterator = True
         elif supply.took_indices:
             self.warn(
                 f"{self._name} builds an iterator of its own. Its order is seeded and dealt out, but its "
@@ -376,7 +397,7 @@ class SubclassReader(Reader):
     def note_epoch_end(self) -> None:
         """An endless inner pass that outlives the subclass's own will serve the next epoch."""
         if self._inner_passes and self.order is not None and length_of(self.order) is None:
-            self.observed.keeps_iterator = True
+            self._keeps_iterator = True
 
     def close(self) -> None:
         for inner_pass in list(self._inner_passes):

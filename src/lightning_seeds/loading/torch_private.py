@@ -49,7 +49,11 @@ def overrides_iterator(loader: DataLoader[Any]) -> bool:
 
 
 def builds_own_iterator(loader: DataLoader[Any]) -> bool:
-    """Whether its `_get_iterator` does not seem to call torch's. A pass shows whether it really does."""
+    """Whether its `_get_iterator` does not seem to call torch's. A pass shows whether it really does.
+
+    This goes by the names that the method uses, because the answer is needed before the first pass, and it
+    defines draws: such a loader is iterated as it is, under other keys than one whose batches we supply.
+    """
     code = getattr(vars(_home(loader, "_get_iterator"))["_get_iterator"], "__code__", None)
     return overrides_iterator(loader) and not (code and "_get_iterator" in code.co_names)
 
@@ -125,6 +129,13 @@ def end_workers(loader: DataLoader[Any], iterator: object) -> None:
 
 
 class _WatchedInfo(_worker.WorkerInfo):
+    """A logical worker's info, which records whether the dataset has asked how many workers there are.
+
+    The rows alone cannot show that all workers read the same ones. A field that is equal in two shards may be
+    the id of an augmented row, or a counter in a dataset that shards properly. The warning is therefore given
+    only if the dataset has not read `num_workers` either. The class is ours, and changes no draw.
+    """
+
     def __getattribute__(self, name: str) -> Any:
         if name == "num_workers":
             object.__setattr__(self, "_count_is_unread", False)

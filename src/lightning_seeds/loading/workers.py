@@ -57,6 +57,8 @@ class WorkerGroup(Protocol):
 
     def serve(self, original: Any, init: Init, first: tuple[int, int], request: Any) -> FetchResult: ...
 
+    def close(self) -> None: ...
+
 
 class Processes(NamedTuple):
     """What runs a loader's fetcher."""
@@ -187,4 +189,6 @@ class Workers:
     def close(self) -> None:
         if self._engine is not None and self._pid == os.getpid():  # a forked worker holds a copy of us
             torch_private.end_workers(self._engine, self._iterator)
+        if self._carrier.host:
+            self._carrier.host.close()
         self._iterator = None

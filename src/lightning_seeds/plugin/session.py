@@ -407,7 +407,7 @@ class Session:
 
     def _warn_if_predict_repeats(self) -> None:
         trainer = self.trainer
-        has_drawn = self._model_has_drawn or any(r.observed.drawn for r in self._loaders.readers("predict"))
+        has_drawn = self._model_has_drawn or any(r.draws.paths for r in self._loaders.readers("predict"))
         module, epoch = trainer.lightning_module, trainer.current_epoch
         if has_drawn and (text := repeats.of_predict(module, self.settings, epoch, self._run.number)):
             self.warn(text)
@@ -448,5 +448,5 @@ class Session:
     def predicted_indices(self, loader: Any) -> list[list[Any]] | None:
         for driver in self._loaders.drivers_behind(loader):
             if driver.reader.order is not None and driver.original.batch_sampler is not None:
-                return driver.reader.observed.indices
+                return driver.reader.predicted_indices
         return None

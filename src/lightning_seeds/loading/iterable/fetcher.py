@@ -3,7 +3,8 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +22,6 @@ from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
 from lightning_seeds.loading.inspection.contents import content_digest
 from lightning_seeds.loading.iterable import first_row, scopes, shuffles
-from lightning_seeds.loading.iterable.collating import CollateWatch
-from lightning_seeds.loading.iterable.messages import IterableRequest, Report
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.sequences import take, unchanged
 from lightning_seeds.loading.state.format import WorkerCursor
@@ -30,6 +29,38 @@ from lightning_seeds.loading.state.own_state import has_own_state, load_own_stat
 from lightning_seeds.loading.workers import renew_worker_seed
 
 _SAMPLED = 64  # items of a list that show whether it was shuffled
+
+
+class IterableRequest(NamedTuple):
+    """Asks a worker for its next batch."""
+
+    serial: int  # tells a persistent worker that a new pass has begun
+    epoch: int
+    cycle: int
+    worker: int = 0  # among all those of the device
+    cursor: WorkerCursor | None = None
+    idle: bool = False
+    checks_order: bool = False  # watch this pass for a shuffle that loses rows
+    skip: int = 0  # pass over so many batches, and send none
+    read_ahead: tuple[int, ...] = ()  # by worker, how many batches of the pass before this it must have read
+
+
+@dataclass
+class Report:
+    """What a worker says about one request."""
+
+    worker: int
+    ended: bool = False
+    idle: bool = False
+    skipped: int = 0
+    size: int = 0  # the rows of the batch
+    is_stateful: bool = False
+    changed_itself: bool = False  # starting the pass changed the dataset, as an in-place shuffle does
+    has_strayed: bool = False  # on its way to the request's cursor it got another batch than before
+    ignores_workers: bool = False  # the dataset has not asked how many there are
+    cursor: WorkerCursor | None = None
+    reseeded: dict[str, bytes | None] = field(default_factory=dict)
+    rows: list[dict[str, bytes]] = field(default_factory=list)  # for `shuffles.overlap`
 
 
 def _content(batch: Any) -> str | None:
@@ -70,7 +101,6 @@ class IterableFetcher(Fetcher):
         self._batch_size, self._drop_last, self._is_opaque = batch_size, drop_last, is_opaque
         self._reseeded: dict[str, bytes | None] = {}
         self._root, self._serial = "loader" if is_opaque else "dataset", -1
-        self._collate_watch = CollateWatch(collate_fn)
         self.search()
 
     def _rule(self, ref: GeneratorRef) -> Rule:
@@ -198,7 +228,7 @@ class IterableFetcher(Fetcher):
         self._report = report
         if request.skip:
             with self._live_swap, self._live_context:
-                self._skip(request.skip, collates=self.stateful or self._collate_watch.must_run(request))
+                self._skip(request.skip)
         elif not request.idle:
             with self._live_swap, self._live_context:
                 before = None
@@ -217,14 +247,13 @@ class IterableFetcher(Fetcher):
                     }
                 if self.stateful and not report.ended:
                     report.cursor = self._cursor(batch)
-        report.collating_matters = self._collate_watch.matters
         report.ignores_workers = bool(report.rows) and not torch_private.has_read_worker_count()
         return FetchResult(batch, self.search_context.take_warnings(), report, frozenset(drawn))
 
-    def _skip(self, count: int, *, collates: bool) -> None:
+    def _skip(self, count: int) -> None:
         report = self._report
         while report.skipped < count:
-            report.ended, batch = self._next(collates=collates)
+            report.ended, batch = self._next()
             if report.ended:
                 return
             report.skipped += 1
@@ -251,7 +280,6 @@ class IterableFetcher(Fetcher):
 
     def _bind_batches(self) -> None:
         self._live_by_batch = self._seeds([s for s in self.sets[0].refs if self._by_batch(s)])
-        self._live_running = [s for s in self.sets[0].listed if not self._by_batch(s)]
         # Nothing says that the dataset uses a module's generator, so its warning waits for a draw.
         self._live_guesses = Activity(ref for ref in self.sets[0].refs if ref.in_module and ref.guessed)
 
@@ -316,7 +344,7 @@ class IterableFetcher(Fetcher):
         check = " ".join(digest([sign, running]).hex() for sign in signs)
         return WorkerCursor(self._count, before, check, content)
 
-    def _next(self, drawn: set[str] | None = None, *, collates: bool = True) -> tuple[bool, Any]:
+    def _next(self, drawn: set[str] | None = None) -> tuple[bool, Any]:
         """Whether the pass has ended, and if not its next batch. `drawn` gets the paths that it drew from."""
         assert self._live_rows is not None
         self._live_by_batch.apply(self._count)
@@ -342,7 +370,7 @@ class IterableFetcher(Fetcher):
                 "yourself."
             )
             self.search_context.warnings.append(text)
-        self._report.size, batch = len(rows), self._collate(rows) if collates else None
+        self._report.size, batch = len(rows), self._collate(rows)
         self._live_context.restart_entropy()
         if drawn is not None:
             drawn.update(ref.path for ref in self._live_activity.drawn())
@@ -352,8 +380,7 @@ class IterableFetcher(Fetcher):
 
     def _collate(self, rows: list[Any]) -> Any:
         self._live_collating = True
-        given = list(rows) if self._batch_size else rows[0]
-        batch = self._collate_watch.call(self.collate_fn, given, self._count, self._live_running)
+        batch = self.collate_fn(list(rows) if self._batch_size else rows[0])
         if self._adopt():
             self._live_by_batch.apply(self._count)
             self._live_context.restart_entropy()

@@ -1,80 +1,36 @@
-"""Sees whether an iterable draws at the start of a pass, as a shuffle does, and not only row after row.
+"""Notices an iterable dataset that draws at the start of a pass, which is how a shuffle looks from outside.
 
-A count of draws cannot tell a shuffle of a few files from an augmentation. Where they happen can: a shuffle
-is on a line that draws before the first row and not again. So the first rows of one shard are traced.
+If each worker shuffles with a generator of its own and then takes its share, rows are lost. Comparing the
+shards shows that only where some field of a row is not augmented (see `shuffles.overlap`). So this module
+looks for a second sign, in one shard: a generator that gives many numbers before the first row, and none or
+far fewer for each of the next rows. A shuffle of a few files hides behind an augmentation that uses the same
+generator, and is left to the comparison of the shards.
 """
 
 import contextlib
-import inspect
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
 from typing import Any
 
 import torch
 
 from lightning_seeds.generators.activity import Activity
+from lightning_seeds.generators.origins import words_drawn
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.loading.sequences import take
 
-LATER_ROWS = 64  # a line that draws for none of these belongs to the start
-_MOST_LINES = 2000  # after which the states are read
-
-Line = tuple[str, int, str]  # its file, its number and its function
-_UNTRACED: Line = ("", 0, "")  # stands for what ran under a debugger, or beyond `_MOST_LINES`
+LATER_ROWS = 64  # The first row is compared with this many of the rows after it.
+_FEWEST_LATER_ROWS = 32  # Among fewer, the first row is too often the most augmented one by chance.
+_MARGIN = 16  # In 32-bit words. Rejection sampling makes the count for a row vary by a few.
 
 
 @contextlib.contextmanager
-def _tracing(on_line: Callable[[Line], None]) -> Iterator[None]:
-    """Report the lines of generators, and of what `iter` and `next` call. A helper's work counts for the
-    line that calls it, so that a rare branch deep in a transform is not taken for the start.
+def _recording_initial_seed(reads: list[int]) -> Iterator[None]:
+    """Append to `reads` each result of `torch.initial_seed()`.
+
+    `default_rng(torch.initial_seed())` is a common way to shuffle, and it moves no generator that we know.
+    Replacing the function while the first row is read is the only way to see it.
     """
-
-    def line_of(frame: FrameType) -> Line:
-        return frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
-
-    def is_ours(frame: FrameType | None) -> bool:
-        return frame is not None and str(frame.f_globals.get("__name__")).startswith(
-            "lightning_seeds.loading"
-        )
-
-    def is_followed(frame: FrameType) -> bool:
-        """A generator that only a helper runs is part of that helper."""
-        caller, code = frame.f_back, frame.f_code
-        if is_ours(frame) or caller is None or code.co_name in ("__enter__", "__exit__"):
-            return False
-        iterates = code.co_flags & inspect.CO_GENERATOR or code.co_name in ("__iter__", "__next__")
-        return is_ours(caller) or (caller.f_trace is local and bool(iterates))
-
-    def local(frame: FrameType, event: str, argument: Any) -> Any:
-        caller = frame.f_back
-        if event == "line":
-            on_line(line_of(frame))
-        elif event == "return" and caller and caller.f_trace is local:
-            on_line(line_of(caller))  # the caller's line goes on
-        return local
-
-    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
-        if not is_followed(frame):
-            frame.f_trace = None  # a generator keeps it from an earlier row
-            return None
-        on_line(line_of(frame))
-        return local
-
-    if sys.gettrace() is not None:  # a debugger or a coverage tool has the one slot
-        yield
-        return
-    sys.settrace(on_call)
-    try:
-        yield
-    finally:
-        sys.settrace(None)
-
-
-@contextlib.contextmanager
-def _noting_initial_seed(reads: list[int]) -> Iterator[None]:
-    """`torch.initial_seed()` moves no state, yet it may seed a local generator."""
     original = torch.initial_seed
 
     def initial_seed() -> int:
@@ -88,28 +44,16 @@ def _noting_initial_seed(reads: list[int]) -> Iterator[None]:
         torch.initial_seed = original
 
 
-class _DrawingLines:
-    """For each generator, the lines that have moved it. With `only`, all other lines count as one."""
-
-    def __init__(self, refs: Iterable[GeneratorRef], only: set[Line] | None = None) -> None:
-        self.lines: dict[GeneratorRef, set[Line]] = {ref: set() for ref in refs}
-        self._activity, self._only = Activity(self.lines), only
-        self._running, self._left = _UNTRACED, _MOST_LINES
-
-    def enter(self, line: Line) -> None:
-        line = line if self._only is None or line in self._only else _UNTRACED
-        if self._left > 0 and line != self._running:
-            self._left -= 1
-            self.settle()
-            self._running = line if self._left else _UNTRACED
-
-    def settle(self) -> None:
-        for ref in self._activity.moved():
-            self.lines[ref].add(self._running)
+def _words(activity: Activity, most: int) -> dict[GeneratorRef, int | None]:
+    """How many words each generator that moved has given. None means that it was reseeded."""
+    return {ref: words_drawn(ref, *states, most) for ref, states in activity.moved().items()}
 
 
 class WatchedRows(Iterator[Any]):
-    """The rows of `dataset`. `found` gets the path of each generator that is used at the start, and where."""
+    """Iterates `dataset`, and watches the generators in `refs` during its first rows.
+
+    `found` is called with the path of each generator that seems to shuffle, and with words for how it does.
+    """
 
     def __init__(
         self,
@@ -136,30 +80,32 @@ def _watch(
     found: Callable[[str, str], None],
     in_worker: bool,
 ) -> Iterator[Any]:
+    """Yield the first rows. The dataset's iterator is left in `started` for as long as it has more."""
     ours, reads = torch.initial_seed(), list[int]()
-    activity, drawing, began = Activity(refs), _DrawingLines(refs), time.perf_counter()
-    # In a worker, torch's seed is that worker's own without us too.
-    with contextlib.nullcontext() if in_worker else _noting_initial_seed(reads), _tracing(drawing.enter):
+    activity, began = Activity(refs), time.perf_counter()
+    # In a worker, torch's initial seed differs from the other workers' without the plugin too.
+    with contextlib.nullcontext() if in_worker else _recording_initial_seed(reads):
         started.append(rows := iter(dataset))
         row = list(take(rows, 1))
-    drawing.settle()
     if ours in reads and any(ref.path == "global.torch" for ref in refs):
         found("global.torch", "through torch.initial_seed()")
-    # No generator gives more words than this in that time. One that the dataset has reseeded drops out.
-    drawn = activity.drawn(most=min(2**22 + int((time.perf_counter() - began) * 2e8), 2**28))
-    at_start, later = {ref: drawing.lines[ref] for ref in drawn}, 0
-    while row and later < LATER_ROWS and any(at_start.values()):
+    # No generator can give more words than this in the time that has passed. One that seems to have done so
+    # was reseeded by the dataset, and its order is then the dataset's own affair.
+    most = min(2**22 + int((time.perf_counter() - began) * 2e8), 2**28)
+    at_start = {ref: words for ref, words in _words(activity, most).items() if words}
+    later, augmenting = 0, set[GeneratorRef]()
+    while row and later < LATER_ROWS and at_start:
         yield from row
-        drawing = _DrawingLines(at_start, only=set().union(*at_start.values()))
-        with _tracing(drawing.enter):
-            row = list(take(rows, 1))
-        drawing.settle()
+        activity = Activity(at_start)
+        row = list(take(rows, 1))
         later += len(row)
-        at_start = {s: rest for s, lines in at_start.items() if (rest := lines - drawing.lines[s])}
-    for ref, lines in at_start.items():
-        if lines and later:
-            file, number, _ = max(lines)
-            found(ref.path, f"at {file}:{number}" if file else "before its first row")
+        for ref, words in _words(activity, max(at_start.values())).items():
+            augmenting.add(ref)
+            if words is None or at_start[ref] <= 2 * words + _MARGIN:
+                del at_start[ref]
+    for ref in at_start:
+        if later >= (_FEWEST_LATER_ROWS if ref in augmenting else 1):
+            found(ref.path, "before its first row")
     if not row:
         started.clear()
     yield from row

@@ -2,19 +2,18 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import get_worker_info
+from torch.utils.data import default_collate, get_worker_info
 
 from lightning_seeds.generators.reseeding import Swap
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.fetcher import FetchResult
-from lightning_seeds.loading.iterable import cloning, collating
-from lightning_seeds.loading.iterable.fetcher import IterableFetcher
-from lightning_seeds.loading.iterable.messages import IterableRequest
+from lightning_seeds.loading.iterable import cloning
+from lightning_seeds.loading.iterable.fetcher import IterableFetcher, IterableRequest
 from lightning_seeds.loading.workers import Init, enter_worker
 
 _UNSET = object()
@@ -33,14 +32,10 @@ def _sparing_the_process() -> Iterator[None]:
             torch.set_num_threads(threads)
 
 
-def _in_private_memory(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """torch's would put each batch in shared memory, as it takes this process for a worker."""
-
-    def collate(rows: Any) -> Any:
-        with torch_private.as_worker(None):
-            return collate_fn(rows)
-
-    return collate
+def _collate_in_private_memory(rows: list[Any]) -> Any:
+    """`default_collate` would take the main process for a worker, and put each batch in shared memory."""
+    with torch_private.as_worker(None):
+        return default_collate(rows)
 
 
 class _LogicalWorker:
@@ -110,8 +105,8 @@ class WorkerGroup:
                 fetcher.deal()
             rank, ranks = (fetcher.loader_id.rank, loader_id.world_size) if self.is_sharded else (0, 1)
             info = torch_private.worker_info(rank * self.count + own, ranks * self.count, fetcher.dataset)
-            if real is None and collating.is_known_pure(fetcher.collate_fn):
-                fetcher.collate_fn = _in_private_memory(fetcher.collate_fn)
+            if real is None and fetcher.collate_fn is default_collate:
+                fetcher.collate_fn = _collate_in_private_memory
             workers[number] = _LogicalWorker(fetcher, info, is_alone=is_worker and len(numbers) == 1)
             workers[number].enter(own, own_init, first)
         self._workers = workers
@@ -129,3 +124,13 @@ class WorkerGroup:
         worker = self._workers.get(request.worker) or next(iter(self._workers.values()))
         with worker.running() as fetcher:
             return fetcher.fetch(request)
+
+    def close(self) -> None:
+        """Free the copies of the dataset now, as the end of a worker process would.
+
+        A fetcher is part of reference cycles, through its generator sets and its contexts. Left to the
+        garbage collector, the copies of many epochs would be alive at once.
+        """
+        for worker in self._workers.values():
+            vars(worker.fetcher).clear()
+        self._workers = {}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from lightning_seeds.loading.fetcher import FetchResult
-from lightning_seeds.loading.iterable.messages import IterableRequest
+from lightning_seeds.loading.iterable.fetcher import IterableRequest
 from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.state.format import WorkerCursor
 

@@ -7,25 +7,72 @@ import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.search import Search
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.loading.iterable import rebalancing
-from lightning_seeds.loading.iterable.devices import Alone
-from lightning_seeds.loading.iterable.fetcher import IterableFetcher
+from lightning_seeds.loading.fetcher import FetchResult
+from lightning_seeds.loading.iterable import first_row, rebalancing, shuffles
+from lightning_seeds.loading.iterable.fetcher import IterableFetcher, IterableRequest, Report
 from lightning_seeds.loading.iterable.logical_workers import WorkerGroup
-from lightning_seeds.loading.iterable.messages import IterableRequest
 from lightning_seeds.loading.iterable.prefetch_queue import PrefetchQueue, Slot
 from lightning_seeds.loading.iterable.rank_iterator import RankIterator
-from lightning_seeds.loading.iterable.reports import Reports
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.reader import WHOLE, Batches, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of, unchanged
-from lightning_seeds.loading.state.format import IterableCursor, LogicalWorkers, PassCursor, ShardedCursor
+from lightning_seeds.loading.state.fingerprints import OTHER_VALUES
+from lightning_seeds.loading.state.format import (
+    Cursor,
+    IterableCursor,
+    LoaderState,
+    LogicalWorkers,
+    PassCursor,
+    ShardedCursor,
+)
 from lightning_seeds.loading.state.own_state import has_own_state
 from lightning_seeds.loading.workers import Processes
 
 _STRIDE = 32  # batches that a worker passes over in one request
+
+
+class ShardCheck:
+    """Compares the first rows of a device's workers, and warns if their shards overlap.
+
+    One pass that is long enough settles that for the whole run.
+    """
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self.shards: list[shuffles.Shard] = []
+        self._warn, self._is_settled = warn, False
+
+    def start(self, workers: int) -> bool:
+        """Begin to collect the rows of a pass. Returns False if there is no need to."""
+        if not self._is_settled:
+            self.shards = [shuffles.Shard() for _ in range(workers)]
+        return not self._is_settled
+
+    def add(self, report: Report, *, is_last: bool) -> bool:
+        """Take the rows of `report`, and compare the shards if there are enough. Returns True until then."""
+        shard = self.shards[report.worker]
+        shard.add(report.rows, ignores_workers=report.ignores_workers)
+        # A pass that is cut off after a few rows, as the sanity check's is, shows too little.
+        self._is_settled |= is_last or shard.count > first_row.LATER_ROWS
+        if not is_last and any(shard.count < shuffles.NOTED_ROWS for shard in self.shards):
+            return True
+        if text := shuffles.overlap(self.shards):
+            self._warn(text)
+        return False
+
+
+@dataclasses.dataclass
+class _Reported:
+    """What the workers of one pass have reported so far."""
+
+    running: int  # The number of workers that have not ended.
+    checks_shards: bool = False  # Their rows still go to the `ShardCheck`.
+    is_stateful: bool = False
+    # For a generator's path and a state that the `worker_init_fn` gave it, the first worker that had it.
+    first_worker_with: dict[tuple[str, bytes | None], int] = dataclasses.field(default_factory=dict)
 
 
 class IterableReader(Reader):
@@ -49,6 +96,9 @@ class IterableReader(Reader):
         self._has_state = has_own_state(self._dataset)
         self._inherited: LogicalWorkers | None = None
         self._read_ahead: tuple[int, ...] = ()
+        self.shard_check = ShardCheck(warn)
+        self.remembers = False  # See `Cursor.remembers`.
+        self._even_for: int | None = None  # See `Cursor.even_for`.
         if is_opaque and loader_id.workers:
             warn("logical_workers cannot apply to it, as it starts its workers by itself. Use a DataLoader.")
 
@@ -155,6 +205,35 @@ class IterableReader(Reader):
         # An opaque loader's state may also hold its count of epochs, which we cannot set.
         return self._has_state and self.outlives_pass and (self.is_opaque or not has_run_out)
 
+    @property
+    def shards(self) -> list[shuffles.Shard]:
+        return self.shard_check.shards
+
+    def complete(self, cursor: Cursor) -> Cursor:
+        return dataclasses.replace(cursor, remembers=self.remembers, even_for=self._even_for)
+
+    def restore(self, saved: LoaderState) -> None:
+        self._even_for = saved.even_for()
+
+    def _on_answer(self, reported: _Reported, result: FetchResult) -> None:
+        """Act on what a worker says about one request."""
+        report: Report = result.report
+        self.receive(result)
+        reported.running -= report.ended
+        reported.is_stateful = report.is_stateful
+        if reported.checks_shards:
+            reported.checks_shards = self.shard_check.add(report, is_last=not reported.running)
+        for path, state in report.reseeded.items():
+            if reported.first_worker_with.setdefault((path, state), report.worker) != report.worker:
+                raise SeedError(
+                    f"The worker_init_fn of the {self.loader_id} gives {path} the same state in each "
+                    f"worker. If the dataset shuffles with it and then shards, declare "
+                    f"scopes={{{path!r}: 'shared'}}. If not, declare scopes={{{path!r}: 'worker'}}."
+                )
+        if report.has_strayed:
+            self.on_mismatch(OTHER_VALUES)
+        self.remembers |= report.changed_itself and self.outlives_pass
+
     @contextlib.contextmanager
     def _opened(self, inbox: PrefetchQueue, epoch: int, cycle: int, processes: Processes) -> Iterator[None]:
         def prepare(fetcher: IterableFetcher) -> None:
@@ -174,19 +253,19 @@ class IterableReader(Reader):
             for later in range(count)
             for turn, start in enumerate(starts)
         }
-        reports = Reports(self, len(slots), is_from_start=not skip)
+        reported = _Reported(len(slots), checks_shards=not skip and self.shard_check.start(len(slots)))
+        on_answer = functools.partial(self._on_answer, reported)
         request = IterableRequest(
             next(self._serials),
             epoch,
             cycle,
-            checks_order=reports.checks_order,
-            collates=plan.collates,
+            checks_order=reported.checks_shards,
             read_ahead=self._read_ahead if processes.host else (),
         )
         stride = 1 if self.torch_loader and self.loader.timeout else _STRIDE  # a timeout is for one batch
         inbox = PrefetchQueue(request, slots, processes.size, depth=processes.prefetch, stride=stride)
         lanes = {
-            rank: RankIterator(inbox, range(turn, len(slots), ranks_per_device), start, reports.hear)
+            rank: RankIterator(inbox, range(turn, len(slots), ranks_per_device), start, on_answer)
             for turn, (rank, start) in enumerate(zip(self._ranks, starts, strict=True))
         }
         device_steps = self._dealt if self.is_sharded else self._own
@@ -200,7 +279,7 @@ class IterableReader(Reader):
                     if is_first:
                         is_first = False
                         self.first_digests.note(epoch, cycle, batch)
-                    yield batch, self._cursor(lanes) if reports.is_stateful else None
+                    yield batch, self._cursor(lanes) if reported.is_stateful else None
         finally:
             self._read_ahead = tuple(slots[worker].count + processes.prefetch for worker in sorted(slots))
 
@@ -216,8 +295,8 @@ class IterableReader(Reader):
 
     def _note_gaps(self, lanes: dict[int, RankIterator], number: int) -> None:
         if any(lane.has_gap for lane in lanes.values()):
-            known = self.observed.even_for
-            self.observed.even_for = number if known is None else min(known, number)
+            known = self._even_for
+            self._even_for = number if known is None else min(known, number)
 
     def _own(self, lanes: dict[int, RankIterator], numbers: Iterator[int], plan: PassPlan) -> Iterator[Any]:
         (lane,) = lanes.values()
@@ -229,7 +308,7 @@ class IterableReader(Reader):
             yield lane.take().batch
 
     def _dealt(self, lanes: dict[int, RankIterator], numbers: Iterator[int], plan: PassPlan) -> Iterator[Any]:
-        rebalancer = rebalancing.Rebalancer(lanes, plan.devices or Alone())
+        rebalancer = rebalancing.Rebalancer(lanes, plan.devices or rebalancing.Alone())
         is_training, warn = self.loader_id.stage == "train", self.warn if plan.devices else unchanged
         length, batches = length_of(self) if is_training else None, []
         for number in numbers:
@@ -247,17 +326,16 @@ class IterableReader(Reader):
                 givers, batches, warn, needs_one=self.loader_id.stage != "predict"
             )
 
-    def read_worker(
-        self, epoch: int, cycle: int, worker: int, first: int, *, collates: bool
-    ) -> Generator[Any, None, None]:
+    def read_worker(self, epoch: int, cycle: int, worker: int, first: int) -> Generator[Any, None, None]:
         """One logical worker's batches, from its batch `first`. No other worker is started."""
         workers, stock = self.workers, self.processes
         host = (
             WorkerGroup(workers.count, self.is_sharded, range(worker, worker + 1)) if workers.count else None
         )
-        request = IterableRequest(next(self._serials), epoch, cycle, collates=collates)
+        request = IterableRequest(next(self._serials), epoch, cycle)
         inbox = PrefetchQueue(request, {worker: Slot(None)}, 0, depth=1, stride=_STRIDE)
-        lane = RankIterator(inbox, range(worker, worker + 1), IterableCursor([None]), Reports(self, 1).hear)
+        on_answer = functools.partial(self._on_answer, _Reported(1))
+        lane = RankIterator(inbox, range(worker, worker + 1), IterableCursor([None]), on_answer)
         lane.leave_unread(first)
         with self._opened(inbox, epoch, cycle, Processes(min(1, stock.size), False, 1, host)):
             for number in itertools.takewhile(lambda _: lane.peek(1), itertools.count()):

@@ -6,10 +6,9 @@ alone, so all devices work it out alike, and any number of devices gives the sam
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from lightning_seeds.errors import with_cause
-from lightning_seeds.loading.iterable.devices import Devices
 from lightning_seeds.loading.iterable.rank_iterator import RankIterator
 
 LONGER_THAN_SAID = (
@@ -21,6 +20,38 @@ _PADDED = (
     "waiting. So a batch counts twice. Give each device a batch at least, and exchange values at the "
     "epoch's end and not in each step."
 )
+
+
+class Devices(Protocol):
+    """The devices that take a pass together. All must make the same calls, but for `must_keep_step`."""
+
+    count: int
+
+    def share(self, numbers: Mapping[int, int], failure: Exception | None = None) -> Mapping[int, int]:
+        """The number of each logical rank, given those of our own. A failure on one device raises on all."""
+
+    def move(self, value: Any, source: int, destination: int) -> Any:
+        """Bring `value` from the device that plays `source` to the one that plays `destination`."""
+
+    def must_keep_step(self) -> bool:
+        """Whether a device that takes one step less than another would leave that one waiting."""
+
+
+class Alone:
+    """For a device that plays all ranks, and for a pass that a hook takes on one device."""
+
+    count = 1
+
+    def share(self, numbers: Mapping[int, int], failure: Exception | None = None) -> Mapping[int, int]:
+        if failure:
+            raise failure
+        return numbers
+
+    def move(self, value: Any, source: int, destination: int) -> Any:
+        return value
+
+    def must_keep_step(self) -> bool:
+        return False
 
 
 class Rebalancer:

@@ -1,10 +1,12 @@
 """The reader of a map-style dataset: it asks for one batch at a time, by its indices."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_seeds.generators.settings import Settings
+from lightning_seeds.loading.inspection.rows import Rows
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.mapped.fetcher import MapFetcher
 from lightning_seeds.loading.mapped.sample_seeds import MapRequest
@@ -13,7 +15,7 @@ from lightning_seeds.loading.order.sharding import Step
 from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.reader import WHOLE, Batches, PassPlan, Reader
 from lightning_seeds.loading.sequences import unchanged
-from lightning_seeds.loading.state.format import PassCursor
+from lightning_seeds.loading.state.format import Cursor, PassCursor
 
 
 class MapReader(Reader):
@@ -27,6 +29,10 @@ class MapReader(Reader):
         super().__init__(loader, settings, loader_id, warn)
         self.order = Order(loader, self.search_context, loader_id)
         self.first_digests = self.order.first_digests
+        self._rows: Rows | None = None
+        self._first_rows: Rows | None = None
+        self._last_step: Step | None = None
+        self._predicted_indices: list[list[Any]] = []
         self._known_relations: object = None  # those that `_idle` was made with
 
     def microbatches(self) -> int:
@@ -49,10 +55,35 @@ class MapReader(Reader):
         )
         return fetcher
 
+    def rows(self) -> Rows | None:
+        """They are looked up once in each pass."""
+        if self._rows is None:
+            self._rows = self.inspect(lambda dataset: Rows.of(dataset, self.order.sampler))
+            self._first_rows = self._first_rows or self._rows
+        return self._rows
+
+    @property
+    def first_rows(self) -> Rows | None:
+        return self._first_rows
+
+    @property
+    def last_step(self) -> Step | None:
+        return self._last_step
+
+    @property
+    def predicted_indices(self) -> list[list[Any]]:
+        return self._predicted_indices
+
+    def complete(self, cursor: Cursor) -> Cursor:
+        runner = self.order.runner
+        return (
+            cursor if runner.is_stock else dataclasses.replace(cursor, sampler_numbers=runner.first_numbers)
+        )
+
     def read(
         self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
     ) -> Batches:
-        self.observed.indices, self.observed.rows = [], None
+        self._predicted_indices, self._rows = [], None
         yield from self.read_steps(epoch, cycle, skip, self.order.steps(epoch, cycle, skip, self.warn))
 
     def read_steps(self, epoch: int, cycle: int, first: int, steps: Iterator[Step]) -> Batches:
@@ -68,9 +99,9 @@ class MapReader(Reader):
         with self._running(requests(), (epoch, cycle), unchanged, self.processes) as results:
             for result in results:
                 step, micro_batch = sent.popleft() if sent else (None, 0)  # or the sampler has raised
-                self.observed.step = step
+                self._last_step = step
                 if step and self.loader_id.stage == "predict":
-                    self.observed.indices.append(step.each()[micro_batch].indices)
+                    self._predicted_indices.append(step.each()[micro_batch].indices)
                 if type(result) is not Failed:
                     self.receive(result)
                 yield result if type(result) is Failed else result.batch, None

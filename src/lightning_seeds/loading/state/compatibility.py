@@ -27,7 +27,7 @@ def describe(reader: Reader, cursor: Cursor) -> LoaderState:
     if isinstance(dataset, Subset):
         split = digest(list(map(plain_index, itertools.islice(dataset.indices, 1024)))).hex()
     # Indices that have changed since the loader was built are resampled, and are no split.
-    now, first = reader.rows(), reader.observed.first_rows
+    now, first = reader.rows(), reader.first_rows
     return LoaderState(
         length=None if order is None else length_of(dataset),
         split=split,

@@ -67,14 +67,14 @@ def read_again(
     finally:
         reader.close()  # persistent workers must copy the dataset after the epoch's hooks
     if not is_same and fingerprint.rank == reader.loader_id.rank:
-        reader.observed.on_mismatch(OTHER_VALUES)
+        reader.on_mismatch(OTHER_VALUES)
 
 
 def start_twice(reader: Reader) -> None:
     """For a loader that we can only iterate: report it if a pass depends on the passes before it."""
     first, second = (_first(reader.read(0, 0)) for _ in range(2))
     if first and (second is None or first.summary() != second.summary()):
-        reader.observed.on_mismatch(
+        reader.on_mismatch(
             f"{type(reader.loader).__name__} goes on in each epoch from where the last one left it, and a "
             "resume starts it afresh. So its batches are not the uninterrupted run's. Give it a state_dict "
             "and a load_state_dict, or use a DataLoader."

@@ -72,6 +72,8 @@ class SubclassCursor:
 
     inner: IterableCursor | ShardedCursor | None
     own: OwnPosition | None = optional()
+    # Its `__iter__` is a generator, whose local variables only a fast-forward brings back.
+    needs_fast_forward: bool = optional(False)
 
 
 PassCursor = IterableCursor | ShardedCursor | SubclassCursor
@@ -81,7 +83,8 @@ def _joined(parts: list[PassCursor | None], ranks: int) -> PassCursor | None:
     """One cursor for all `ranks` from those of the devices. None if a rank's is missing."""
     if outer := [part for part in parts if isinstance(part, SubclassCursor)]:
         inner = _joined([part.inner for part in outer], ranks)
-        return SubclassCursor(inner) if isinstance(inner, ShardedCursor) else None
+        needs_fast_forward = any(part.needs_fast_forward for part in outer)
+        return SubclassCursor(inner, None, needs_fast_forward) if isinstance(inner, ShardedCursor) else None
     found = {
         rank: own for part in parts if isinstance(part, ShardedCursor) for rank, own in part.ranks.items()
     }
@@ -128,7 +131,6 @@ class Cursor:
     # Release 0.1.0 saved none of the following.
     fingerprint: BatchFingerprint | None = optional(key="witness")
     sampler_numbers: dict[str, int] | None = optional()  # see `SamplerRunner.first_numbers`
-    is_collated_purely: bool = optional(False)  # a fast-forward need not collate: see `CollateWatch`
     even_for: int | None = optional()  # no pass so far had a worker end before so many batches
     checksum: str | None = optional(
         key="seal"
@@ -185,7 +187,7 @@ class LoaderState:
         if not (self.sharded_on and everyone):
             return own or self.cursor
         # The devices may have changed, and must all take the same way.
-        first, is_whole = everyone[0], len(everyone) == self.sharded_on
+        first = everyone[0]
         tails = _joined(
             [cursor.previous_position.within for cursor in everyone if cursor.previous_position],
             self.world_size,
@@ -199,7 +201,6 @@ class LoaderState:
             any(cursor.remembers for cursor in everyone),
             first.keeps_iterator,
             own.fingerprint if own else None,
-            is_collated_purely=is_whole and all(cursor.is_collated_purely for cursor in everyone),
         )
 
     def even_for(self) -> int | None:

@@ -167,7 +167,7 @@ def check_shards(trainer: Trainer, reader: Reader) -> None:
     """Warn if the ranks' shards of an iterable overlap."""
     if reader.order is not None or reader.loader_id.world_size == 1:
         return
-    rank, shards = reader.loader_id.rank, list(reader.observed.shards.values())
+    rank, shards = reader.loader_id.rank, reader.shards
     everyone = dict(
         distributed.gather(trainer, (rank, shards[:_COMPARED_SHARDS] if rank < _COMPARED_SHARDS else []))
     )

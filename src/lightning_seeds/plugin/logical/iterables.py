@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from lightning.pytorch import Trainer
 
 from lightning_seeds.loading.driver import LoaderDriver
-from lightning_seeds.loading.iterable.devices import Alone, Devices
+from lightning_seeds.loading.iterable.rebalancing import Alone, Devices
 from lightning_seeds.loading.reader import Reader
 from lightning_seeds.loading.state.format import LogicalWorkers
 from lightning_seeds.plugin.lightning_private.trainer import is_in_hook

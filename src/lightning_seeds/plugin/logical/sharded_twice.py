@@ -33,7 +33,7 @@ _NO_CODE = re.compile(r"""\s*(#|def |class |"{3}|'{3})""")
 def _first_rows(reader: IterableReader, epoch: int) -> dict[str, bytes]:
     """A digest for each field. An error counts as one, and the real pass will raise it."""
     try:
-        with contextlib.closing(reader.read_worker(epoch, 0, 0, 0, collates=True)) as batches:
+        with contextlib.closing(reader.read_worker(epoch, 0, 0, 0)) as batches:
             first = list(itertools.islice(batches, _BATCHES))
     except Exception as error:
         return {"error": type(error).__name__.encode()}

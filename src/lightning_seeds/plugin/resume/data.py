@@ -130,7 +130,7 @@ class ResumedData:
         """What a dataset remembers may be in the checkpoint. Then all is well, once it is put back."""
         for driver in drivers:
             name = driver.loader_id.name
-            driver.reader.observed.on_mismatch = lambda text, name=name: self._mismatches.append((name, text))  # type: ignore[misc]
+            driver.reader.on_mismatch = lambda text, name=name: self._mismatches.append((name, text))  # type: ignore[misc]
         snapshot = Snapshot(
             self._trainer, lambda part: self._restored.has(part) and not part.startswith(WEIGHT)
         )
@@ -307,4 +307,4 @@ class ResumedData:
         for name, text in mismatches[:1]:
             (readers[name].warn if name in readers else self._warn)(text)
         for reader in () if mismatches else readers.values():
-            reader.observed.on_mismatch = reader.warn
+            reader.on_mismatch = reader.warn

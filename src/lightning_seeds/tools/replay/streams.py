@@ -20,7 +20,6 @@ class StreamReplay:
         self._reader = reader
         self.length = 0  # of the latest pass, in batches, if that ran out
         cursors = list(saved.own_cursors.values()) if saved else []
-        self._collates = not (cursors and all(cursor.is_collated_purely for cursor in cursors))
         self._goes_on = any(cursor.remembers or cursor.previous_position for cursor in cursors)
         if saved and (workers := saved.workers_then()):
             reader.inherit(workers, is_within_epoch=True)
@@ -35,7 +34,7 @@ class StreamReplay:
         return batches
 
     def _refuse_if_it_goes_on(self, epoch: int) -> None:
-        if epoch and (self._goes_on or self._reader.observed.remembers):
+        if epoch and (self._goes_on or self._reader.remembers):
             raise SeedError(
                 f"The {self._reader.loader_id} cannot be replayed after its first epoch: its dataset goes on "
                 "from where the epoch before has left it. Let it take the epoch from set_epoch."
@@ -45,7 +44,7 @@ class StreamReplay:
         count, found = max(1, self._reader.workers.count), dict[int, Any]()
         for start in numbers[:count]:
             first, worker = divmod(start, count)
-            own = self._reader.read_worker(epoch, 0, worker, first, collates=self._collates)
+            own = self._reader.read_worker(epoch, 0, worker, first)
             with contextlib.closing(own):
                 found.update(zip(range(start, numbers.stop, count), own, strict=False))
         return [found[number] for number in numbers if number in found]
@@ -54,9 +53,9 @@ class StreamReplay:
         own, batches = self._reader, []
         loader_id = dataclasses.replace(own.loader_id, rank=0, ranks_per_device=own.loader_id.world_size)
         reader = IterableReader(own.loader, own.settings, loader_id, own.warn)
-        reader.relations, reader.observed = own.relations, own.observed
+        reader.relations, reader.shard_check = own.relations, own.shard_check
         reader.inherit(own.workers, is_within_epoch=True)
-        rounds = reader.device_steps(epoch, 0, plan=PassPlan(unread=numbers.start, collates=self._collates))
+        rounds = reader.device_steps(epoch, 0, plan=PassPlan(unread=numbers.start))
         self.length = 0
         with contextlib.closing(reader), contextlib.closing(rounds):
             for of_ranks, _ in itertools.islice(rounds, numbers.stop):
@@ -64,4 +63,5 @@ class StreamReplay:
                     raise batch.error
                 batches += [batch] * (self.length in numbers)
                 self.length += 1
+        self._goes_on |= reader.remembers
         return batches

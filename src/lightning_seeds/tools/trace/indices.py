@@ -62,7 +62,7 @@ class Indices:
     def take(self, loader: Any, iterator: Any, turn: int) -> list[Any] | None:
         """Call it once for each batch that `iterator` gives. A hook may have a pass of its own open."""
         if driver := driver_of(loader):
-            step = driver.reader.observed.step
+            step = driver.reader.last_step
             return None if step is None else step.each()[turn].indices
         taken = next((queue for known, queue in self._taken.items() if known is iterator), None)
         return taken.popleft() if taken else None
