@@ -1,6 +1,6 @@
 """Whether the installed torch and Lightning are versions whose private names we have tested."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from operator import attrgetter
 
 from packaging.version import Version
@@ -14,11 +14,16 @@ def _tested(library: str) -> str:
     return "lightning-seeds is tested with {} {} to {}".format(library, *TESTED[library])
 
 
-def require(library: str, version: str, root: object, names: Iterable[str]) -> None:
-    """Raise unless `root` has each of the dotted `names`."""
-    for name in names:
+def require(library: str, version: str, root_name: str, root: object, table: Mapping[str, str]) -> None:
+    """Raise unless `root` has all that `table` lists for it.
+
+    A key of the table is a dotted path that begins with some root's name. Its value names attributes of the
+    object there, with spaces between them.
+    """
+    owners = (owner for owner in table if owner.partition(".")[0] == root_name)
+    for name in (f"{owner}.{attribute}" for owner in owners for attribute in table[owner].split()):
         try:
-            attrgetter(name)(root)
+            attrgetter(name.partition(".")[2])(root)
         except AttributeError:
             raise SeedError(
                 f"{library} {version} has no {name}, which we need. {_tested(library)}: install one of "

@@ -112,27 +112,10 @@ def test_a_checkpoint_before_zero_grad_holds_the_first_ranks_buffers():
     torch.testing.assert_close(*(torch.load(f"{size}.ckpt")["state_dict"] for size in (1, 4)))
 
 
-def test_a_hook_that_only_passes_the_batch_to_its_base_class_runs_once():
-    class Averaging(L.Callback):
-        def on_train_batch_end(self, host, module, outputs, batch, batch_idx):
-            super().on_train_batch_end(host, module, outputs, batch, batch_idx)
-            calls.append("average")
-
-    class Reading(L.Callback):
-        def on_train_batch_end(self, host, module, outputs, batch, batch_idx):
-            calls.append(len(batch))
-
-    class Derived(Reading):
-        def on_train_batch_end(self, *args, **kwargs):
-            super().on_train_batch_end(*args, **kwargs)
-
-    calls = []
-    state(Normed, {"logical_ranks": 4}, callbacks=[Averaging(), Derived()], max_steps=1)
-    assert calls == ["average", 3, 3, 3, 3]
-
-
 def test_a_hook_sees_what_the_step_of_its_own_batch_has_kept():
     class Keeping(Normed):
+        each_micro_batch = True
+
         def training_step(self, batch, batch_idx):
             self.last = batch[:, 0]
             return super().training_step(batch, batch_idx)

@@ -151,6 +151,23 @@ class Annealing(Model):
         return super().training_step(batch, batch_idx) * min(1, self.steps / 100)
 
 
+class Cooling(Model):
+    temperature = 5.0
+
+    def training_step(self, batch, batch_idx):
+        self.temperature *= 0.99
+        return super().training_step(batch, batch_idx) * self.temperature
+
+
+class InItsOwnGroup(Model):
+    def on_train_start(self):
+        self.group = torch.distributed.new_group()
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        torch.distributed.broadcast(batch.mean(), 0, self.group)
+        return super().on_after_batch_transfer(batch, dataloader_idx)
+
+
 class Reducing(Model):
     def training_step(self, batch, batch_idx):
         return super().training_step(batch, batch_idx) + self.trainer.strategy.reduce(batch.mean())
@@ -181,16 +198,9 @@ class ShadowAtStart(Shadow):
         self.update(module)
 
 
-class ShadowByBatchSize(Shadow):
-    def on_train_batch_end(self, host, module, outputs, batch, batch_idx):
-        self.rows = len(batch)
-        self.update(module)
-
-
-@pytest.mark.parametrize("callback", [ShadowAtStart, ShadowByBatchSize])
-def test_an_average_that_moves_in_each_turn_gets_a_warning(callback):
-    _, said = warned(1, plugin=FOUR, callbacks=[callback()], max_epochs=3)
-    assert len(said) == 1 and f"{callback.__name__}.shadow" in said[0]
+def test_an_average_that_moves_in_each_micro_batch_gets_a_warning():
+    _, said = warned(1, plugin=FOUR, callbacks=[ShadowAtStart()], max_epochs=3)
+    assert len(said) == 1 and "ShadowAtStart.shadow" in said[0]
 
 
 class Observing(Model):
@@ -215,6 +225,8 @@ def test_a_buffer_that_validation_changes_gets_a_warning():
         (1, Teacher, "the weight teacher.weight"),
         (1, Annealing, "self.steps"),
         (1, CountingInATensor, "self.steps"),
+        (2, Cooling, "self.temperature"),
+        (2, InItsOwnGroup, "exchanges tensors"),
         (1, Scheduling, "the learning rate"),
         (2, Reducing, "all_reduce"),
     ],
@@ -225,12 +237,13 @@ def test_a_step_that_cannot_follow_gets_one_warning(devices, model, cause):
 
 
 class Harmless(Teacher):
-    seen_rows = 0
+    seen_rows, losses = 0, 0.0
 
     def training_step(self, batch, batch_idx):
         self.seen_rows += len(batch)
         self.layer.bias.data.clamp_(-0.1, 0.1)
         self.log("loss", loss := Model.training_step(self, batch, batch_idx), sync_dist=True)
+        self.losses += loss.item()
         return loss
 
     def on_before_zero_grad(self, optimizer):
@@ -244,6 +257,6 @@ def test_statistics_logging_and_an_average_get_none():
     assert warned(2, model=Harmless, plugin=FOUR)[1] == []
 
 
-def test_a_validation_loader_that_cannot_be_dealt_is_read_by_each_device():
+def test_a_validation_loader_that_cannot_be_sharded_is_read_by_each_device():
     (run,), said = warned(1, loader(), lambda: [torch.ones(1, 8)] * 3, plugin=FOUR, max_epochs=1)
     assert len(run.steps("val")) == 3 and any("each device reads it as one rank" in text for text in said)

@@ -118,8 +118,8 @@ class RankAtStart(Rows):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize(("cls", "line"), [(ByRank, "get_rank() * workers"), (RankAtStart, "part = rank()")])
-def test_sharding_by_rank_too_is_refused_before_the_first_step(cls, line, workers):
+@pytest.mark.parametrize("cls", [ByRank, RankAtStart])
+def test_sharding_by_rank_too_is_refused_before_the_first_step(cls, workers):
     def job():
         with pytest.raises(SeedError, match="sharded twice") as error:
             trainer(FOUR).fit(model := Model(), data(train=stream(workers, cls=cls)))
@@ -127,7 +127,7 @@ def test_sharding_by_rank_too_is_refused_before_the_first_step(cls, line, worker
 
     L.seed_everything(1, verbose=False)
     for text, seen in on_ranks(2, job):
-        assert line in text and "test_ranks.py:" in text and not seen
+        assert f"world size in {cls.__name__}" in text and not seen
 
 
 def test_a_field_that_holds_the_time_is_no_sharding():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import worker as _worker
 
@@ -19,15 +19,32 @@ MAKES_ITERATOR = "_get_iterator"
 _SUPERSEDED = {("torchdata", "__iter__"), ("torchdata", "_get_iterator"), ("litdata", "_get_iterator")}
 
 
+# Every private name of torch's that the package uses, by its owner. A test compares this with the source.
+NAMES = {
+    "torch": "_foreach_copy_ Tensor._version cuda._is_in_bad_fork nn.modules.batchnorm._NormBase",
+    "torch.utils.data": (
+        "DataLoader._get_iterator DataLoader._index_sampler _utils.collate.default_collate_fn_map "
+        "_utils.worker._worker_info _utils.worker.WorkerInfo "
+        "dataloader._MultiProcessingDataLoaderIter._shutdown_workers"
+    ),
+    "loader": "_iterator",
+    "module": "_buffers _modules _non_persistent_buffers_set",
+    "distributed": (
+        "ProcessGroup._get_sequence_number_for_group distributed_c10d._get_default_store "
+        "distributed_c10d._world.pg_map"
+    ),
+}
+# Users set this on a module for DDP to read, so no object need have it.
+IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
+
+
 def check_names() -> None:
-    iterator = "dataloader._MultiProcessingDataLoaderIter._shutdown_workers"
-    names: tuple[str, ...] = ("DataLoader._get_iterator", "DataLoader._index_sampler", iterator)
-    names += (
-        "_utils.worker._worker_info",
-        "_utils.worker.WorkerInfo",
-        "_utils.collate.default_collate_fn_map",
-    )
-    versions.require("torch", torch.__version__, torch.utils.data, names)
+    """Raise a `SeedError` if the installed torch lacks one of `NAMES`."""
+    roots = {"torch": torch, "loader": DataLoader(TensorDataset()), "module": torch.nn.Module()}
+    if torch.distributed.is_available():
+        roots["distributed"] = torch.distributed
+    for name, root in roots.items():
+        versions.require("torch", torch.__version__, name, root, NAMES)
 
 
 def _home(loader: DataLoader[Any], name: str) -> type:
@@ -180,10 +197,10 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def collectives_so_far() -> int:
-    """Those of the default process group."""
-    group: Any = torch.distributed.distributed_c10d._get_default_group()
-    return int(group._get_sequence_number_for_group())
+def collectives_so_far(apart: object = None) -> int:
+    """How many operations this process has made in all of its process groups, but for the group `apart`."""
+    groups: Iterable[Any] = torch.distributed.distributed_c10d._world.pg_map
+    return sum(group._get_sequence_number_for_group() for group in groups if group is not apart)
 
 
 def writes_to(tensor: torch.Tensor) -> int:
@@ -200,7 +217,7 @@ def copy_all(targets: list[Any], sources: list[Any]) -> None:
 
 def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
     """The names of the parameters and buffers that the user has told DDP to leave alone."""
-    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    return set(getattr(module, IGNORED_BY_DDP, ()))
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:

@@ -10,11 +10,12 @@ import pytorch_lightning
 from lightning_seeds.errors import check_count, check_flag
 from lightning_seeds.generators.settings import check_scopes, check_streams
 from lightning_seeds.keys.tree import check_seed
+from lightning_seeds.plugin.lightning_private.entry import open_session
 from lightning_seeds.plugin.options import HasOptions, Options
 from lightning_seeds.plugin.predictions import PredictionCount
 from lightning_seeds.plugin.resume.state import STATE_KEY
 from lightning_seeds.plugin.seeding.marks import Start, before_launch
-from lightning_seeds.plugin.session import open_session, session_of
+from lightning_seeds.plugin.session import session_of
 
 _OF_A_RUN = ("log", "log_dict", "_start")  # the first two are Lightning's, and hold the whole module
 

@@ -15,11 +15,12 @@ from lightning_seeds.loading.loader import driver_of, process_layout, seeded_loa
 from lightning_seeds.loading.loader_id import STAGES, LoaderId
 from lightning_seeds.plugin.distributed import data_parallel_layout
 from lightning_seeds.plugin.lightning_private.combined import COMBINED, combine, recombine
+from lightning_seeds.plugin.lightning_private.entry import open_session
 from lightning_seeds.plugin.lightning_private.trainer import datamodule_of
 from lightning_seeds.plugin.loaders import DriverFactory
 from lightning_seeds.plugin.options import PINNED, options_of, resolve
 from lightning_seeds.plugin.seeding.data_hooks import reload_epoch, split_stream
-from lightning_seeds.plugin.session import open_session, session_of
+from lightning_seeds.plugin.session import session_of
 
 _HOOKS = {"setup": "", **{f"{stage}_dataloader": stage for stage in STAGES}}
 

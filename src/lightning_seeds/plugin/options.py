@@ -1,6 +1,7 @@
 """Gathers a run's settings from the callback, the DataModule and `seed_everything`."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -12,7 +13,8 @@ from lightning.pytorch import Trainer
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.settings import Settings, check_scopes
 from lightning_seeds.keys.tree import check_seed
-from lightning_seeds.plugin.lightning_private.trainer import callbacks_of
+from lightning_seeds.plugin import distributed
+from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, datamodule_of
 from lightning_seeds.plugin.predictions import PredictionCount
 from lightning_seeds.plugin.seeding.marks import Start
 
@@ -86,3 +88,21 @@ def resolve(options: Options | None, datamodule: Any) -> Settings:
     if options is None:
         return Settings(seed, {}, scopes)
     return Settings(seed, options.streams, {**scopes, **options.scopes}, options.vary_eval)
+
+
+def agreed_settings(trainer: Trainer) -> Settings:
+    """The settings of a call of the Trainer. All ranks raise an error unless all have the same."""
+    options = options_of(trainer)
+    count = options.predictions if options and trainer.state.fn == "predict" else None
+    earlier = count.get() if count else 0
+    everyone = distributed.on_all_ranks(trainer, lambda: resolve(options, datamodule_of(trainer)))
+    if any(settings.seed != everyone[0].seed for settings in everyone):
+        raise SeedError(
+            f"The ranks have different seeds: {[settings.seed for settings in everyone][:8]}. Give them all "
+            "one seed, with no `+ rank`: lightning-seeds derives each rank's streams from it."
+        )
+    if any(settings != everyone[0] for settings in everyone):
+        raise SeedError("The ranks have different streams or scopes. Give them all the same.")
+    if count:  # ranks may share the count, and by now all have read it
+        count.set(earlier + 1)
+    return dataclasses.replace(everyone[0], streams=dict(everyone[0].streams), predictions=earlier)

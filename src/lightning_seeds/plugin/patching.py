@@ -20,6 +20,12 @@ class Patch:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._around(functools.partial(self.original, *args, **kwargs), *args)
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
     def __reduce__(self) -> Any:
         return getattr, (self._owner, self._name)
 

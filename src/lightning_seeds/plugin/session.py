@@ -19,19 +19,18 @@ from lightning_seeds.generators.modules import MODULES
 from lightning_seeds.generators.search import global_generators
 from lightning_seeds.generators.settings import RUN, without_run
 from lightning_seeds.loading.driver import LoaderDriver
-from lightning_seeds.plugin import agreed, distributed
+from lightning_seeds.plugin import distributed
 from lightning_seeds.plugin.checks.ranks import check_first_batches
 from lightning_seeds.plugin.checks.runner import Checks
 from lightning_seeds.plugin.lightning_private import signal_connector
 from lightning_seeds.plugin.lightning_private.counters import Loops
-from lightning_seeds.plugin.lightning_private.loop_patches import LoopPatches
 from lightning_seeds.plugin.lightning_private.steps import heeding_sync_dist
 from lightning_seeds.plugin.lightning_private.trainer import datamodule_of, version_warning
 from lightning_seeds.plugin.loaders import Loaders
 from lightning_seeds.plugin.logical.evaluation import Evaluation
-from lightning_seeds.plugin.logical.layout import check_training
+from lightning_seeds.plugin.logical.layout import Layout, check_training
 from lightning_seeds.plugin.logical.micro_batches import MicroBatches
-from lightning_seeds.plugin.options import options_of
+from lightning_seeds.plugin.options import agreed_settings, options_of
 from lightning_seeds.plugin.patching import Patch
 from lightning_seeds.plugin.reporting.announce import SeedLog, announce
 from lightning_seeds.plugin.resume.resumer import Resumer
@@ -54,15 +53,6 @@ def session_of(trainer: Trainer | None) -> Session | None:
     return getattr(trainer, _ATTRIBUTE, None)
 
 
-def open_session(trainer: Trainer) -> Session:
-    earlier = session_of(trainer)
-    if earlier and earlier.is_open:
-        return earlier
-    session = Session(trainer, earlier)
-    setattr(trainer, _ATTRIBUTE, session)
-    return session
-
-
 class Session:
     """One call of `fit`, `validate`, `test` or `predict`.
 
@@ -70,11 +60,11 @@ class Session:
     """
 
     def __init__(self, trainer: Trainer, earlier: Session | None) -> None:
-        self.trainer, self.settings = trainer, agreed.settings(trainer)
+        self.trainer, self.settings = trainer, agreed_settings(trainer)
         self.options = options_of(trainer)
         MODULES.refresh()
         self.warn = Warner(trainer.global_rank)
-        self.layout = layout = agreed.layout(trainer, self.options)
+        self.layout = layout = Layout.agreed(trainer, self.options)
         self._loops = Loops(trainer, layout.ranks_per_device)
         self._by_rank: dict[str, int] = {}  # as in `Relations`, for the global generators and the model's
         self._loaders = Loaders(self._loops, self.settings, layout, self._by_rank, self.warn)
@@ -96,29 +86,28 @@ class Session:
         self._announced = self._has_opened = self._epoch_is_new = self._model_has_drawn = False
         self._evaluation = Evaluation(trainer, layout, self.warn)
         self.micro_batches: MicroBatches | None = None
-        update = None
+        self.update: Update | None = None
         if self._is_fit and self.options:
             check_training(trainer, layout, self.warn)
         if self._is_fit and self.options and layout.size > 1:
-            update = Update(trainer, self._model_stream, self.warn)
+            self.update = Update(trainer, self._model_stream, self.warn)
             if layout.ranks_per_device > 1 or layout.is_exact:
                 self.micro_batches = MicroBatches(trainer, layout, self._model_stream, self.warn)
         if earlier is None and (warning := version_warning(trainer)):
             self.warn(warning)
-        self._cleanup = contextlib.ExitStack()
-        self._cleanup.callback(lambda: self._run.end(has_run=self._announced))
-        self._cleanup.callback(self._loaders.end_run)
-        self._patches = LoopPatches(self, update)
-        self._cleanup.callback(self._patches.undo)
+        self.cleanup = contextlib.ExitStack()
+        self.cleanup.callback(lambda: self._run.end(has_run=self._announced))
+        self.cleanup.callback(self._loaders.end_run)
         if self._is_fit and self.options and signal_connector.lead_to_checkpoint(trainer):
             self._signals = Signals(trainer, f"{self._store_gather.name}/signals")
-            self._cleanup.callback(self._signals.close)
-        self._cleanup.enter_context(running_job())
+            self.cleanup.callback(self._signals.close)
+        self.cleanup.enter_context(running_job())
         if layout.is_exact and trainer.strategy.root_device.type == "cpu":
             # Launchers share the cores out among the ranks, and a kernel's bits depend on its threads.
-            self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+            self.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
         self.is_open = True
+        setattr(trainer, _ATTRIBUTE, self)
 
     def __reduce__(self) -> Any:
         return type(None), ()
@@ -139,7 +128,7 @@ class Session:
                 self._seed_log.add_run(self.settings.streams[RUN])
 
         patch = Patch(self.trainer.lightning_module, "on_fit_start", on_fit_start)
-        self._cleanup.callback(patch.undo)
+        self.cleanup.callback(patch.undo)
 
     def _new_resumer(self) -> Resumer:
         return Resumer(
@@ -155,11 +144,11 @@ class Session:
         if self.is_open and (model := vars(self).get("_model")):
             model.restore_modules()
         self.is_open = False
-        self._cleanup.close()
+        self.cleanup.close()
 
     def log_seed(self) -> None:
         self._seed_log = SeedLog(self.trainer, self.settings)
-        self._cleanup.callback(self._seed_log.finish)
+        self.cleanup.callback(self._seed_log.finish)
         if not self._is_fit and RUN in self.settings.streams:
             self._seed_log.add_run(self.settings.streams[RUN])
 
@@ -263,9 +252,13 @@ class Session:
             self._announce(stage)
         return seeded
 
+    @property
+    def is_next_fit_a_trial(self) -> bool:
+        """A finder runs the fit loop with other callbacks, and may do so from a hook of the real run."""
+        return self._fits > 0 or (self.options is not None and options_of(self.trainer) is None)
+
     def fit(self, run: Callable[[], None]) -> None:
-        # A finder runs with other callbacks, and may do so from a hook of the real run.
-        is_trial = self._fits > 0 or (self.options is not None and options_of(self.trainer) is None)
+        is_trial = self.is_next_fit_a_trial
         self._fits += 1
         try:
             with self.trial() if is_trial else contextlib.nullcontext():
@@ -279,7 +272,6 @@ class Session:
     def _fit(self, run: Callable[[], None]) -> None:
         check_training(self.trainer, self.layout, self.warn)  # configure_model may have added layers
         if self.options and not self._is_trial:
-            self._patches.order_hooks()
             earlier, self._earlier_fit = self._earlier_fit, None
             if earlier and not self.trainer.ckpt_path:
                 self.resumer.go_on_after(earlier, self._training_drivers)
@@ -292,13 +284,13 @@ class Session:
             self._announce("train", "val")
         self._heed_sync_dist()
         with self._model.saved() if self._model else contextlib.nullcontext():
-            run()
+            self.resumer.run(run)
         self._checks.note_training_rows(self._loaders.readers("train"))
 
     def _heed_sync_dist(self) -> None:
         """From the first loop on. Earlier, `BatchSizeFinder` would take the run for a distributed one."""
         if self.micro_batches:
-            self._cleanup.enter_context(heeding_sync_dist(self.trainer))
+            self.cleanup.enter_context(heeding_sync_dist(self.trainer))
 
     def _announce(self, *stages: str) -> None:
         if not self._announced:

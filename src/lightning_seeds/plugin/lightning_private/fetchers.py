@@ -1,14 +1,46 @@
-"""What Lightning's loops must be told of a stream whose rounds the devices make together."""
+"""Steers Lightning's data fetchers: when a pass starts, and when an iterable dataset counts as ended."""
 
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_seeds.plugin.lightning_private.combined import mode_of
+from lightning_seeds.plugin.lightning_private.trainer import imported
+from lightning_seeds.plugin.patching import SharedPatch
 
 _END = object()
+
+
+class _Unstarted:
+    """Stands in for the training loop's fetcher while Lightning sets the data up."""
+
+    def __init__(self, trainer: Trainer, fetcher: Any) -> None:
+        self._modes, self.fetcher = imported(trainer, "utilities.combined_loader")._SUPPORTED_MODES, fetcher
+
+    def setup(self, combined: CombinedLoader) -> None:
+        self.fetcher.setup(combined)
+        # A CombinedLoader has a length only once it has this iterator, which starts no loader by itself.
+        combined._iterator = self._modes[combined._mode]["iterator"](combined.flattened, combined.limits)
+        self.fetcher.reset()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+
+def set_up_unstarted(trainer: Trainer, setup_data: Callable[[], None]) -> None:
+    """Lightning starts a pass as it sets the training data up, before the epoch is known. Leave that out."""
+    loop: Any = trainer.fit_loop
+    home = imported(trainer, "loops.fit_loop")
+    patch = SharedPatch(home, "_select_data_fetcher", lambda run, *_: _Unstarted(trainer, run()))
+    try:
+        setup_data()
+    finally:
+        patch.undo()
+        if isinstance(loop._data_fetcher, _Unstarted):
+            loop._data_fetcher = loop._data_fetcher.fetcher
 
 
 def look_ahead(fetcher: Any) -> None:

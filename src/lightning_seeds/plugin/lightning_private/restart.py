@@ -23,17 +23,27 @@ class Restart:
     def __init__(self, trainer: Trainer) -> None:
         self._connector, self._fit = trainer._logger_connector, trainer.fit_loop
         self._epoch = self._fit.epoch_loop
-        self._was_restarting, self._fit_class = self._epoch._restarting, type(self._fit)
+        self._was_restarting = self._epoch._restarting
         self._patches: dict[str, Patch] = {}
         self._fit._loaded_from_state_dict = False  # type: ignore[attr-defined,unused-ignore]
 
     def run_although_done(self, *, with_epoch: bool) -> None:
-        """Have the loop call its start and end hooks, and open one epoch if `with_epoch`."""
-        members = {"skip": False, **({"done": False} if with_epoch else {})}
-        self._fit.__class__ = type(self._fit_class.__name__, (self._fit_class,), members)
+        """In place of the fit loop's `run`, which returns at once if the checkpoint is of the last step.
+
+        This calls the loop's start and end hooks, and opens one epoch between them if `with_epoch`.
+        """
+        fit = self._fit
+        fit.reset()
+        fit.on_run_start()
+        while with_epoch or not fit.done:
+            with_epoch = False
+            fit.on_advance_start()
+            fit.advance()
+            fit.on_advance_end()
+        fit._restarting = False
+        fit.on_run_end()
 
     def before_start_hooks(self) -> None:
-        self._fit.__class__ = self._fit_class
         _forget_stage(self._fit)
 
     def _once_before(self, method: str, action: Callable[[], None]) -> None:
@@ -60,7 +70,6 @@ class Restart:
         self._once_before("on_epoch_end", lambda: setattr(self._fit, "_restarting", False))
 
     def undo(self) -> None:
-        self._fit.__class__ = self._fit_class
         self._fit._restarting = self._epoch._restarting = self._epoch.val_loop._restarting = False
         while self._patches:
             self._patches.popitem()[1].undo()

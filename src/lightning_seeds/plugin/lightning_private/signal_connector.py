@@ -10,7 +10,6 @@ from lightning_seeds.plugin.lightning_private.trainer import imported
 from lightning_seeds.plugin.patching import Patch, unpatched
 
 _REQUEUE, _SIGTERM = "_slurm_sigusr_handler_fn", "_sigterm_notifier_fn"
-NEEDED = tuple(f"_signal_connector.{name}" for name in (_REQUEUE, _SIGTERM, "received_sigterm"))
 
 
 def lead_to_checkpoint(trainer: Trainer) -> bool:

@@ -43,7 +43,12 @@ def start_micro_batch(trainer: Trainer, batch: Any, number: int) -> Any:
     return batch
 
 
-def attend_to(trainer: Trainer, batch: Any) -> None:
+def training_results(trainer: Trainer) -> Any:
+    """The collection of Lightning's that `self.log` writes to during training."""
+    return trainer.fit_loop.epoch_loop._results
+
+
+def log_for(trainer: Trainer, batch: Any) -> None:
     """Let `self.log` take its batch size from `batch`."""
     trainer._logger_connector.on_batch_start(batch)
 
@@ -54,7 +59,7 @@ class StepLogs:
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        self._results: Any = trainer.fit_loop.epoch_loop._results
+        self._results = training_results(trainer)
         self._before = {key: result._forward_cache for key, result in self._results.items()}
         self._values: dict[str, list[Any]] = {}
 

@@ -11,6 +11,9 @@ from lightning_seeds.loading.torch_private import ignored_by_ddp
 from lightning_seeds.plugin.lightning_private.trainer import imported
 from lightning_seeds.plugin.patching import Patch
 
+# The strategy calls a step through this, so that DDP's or FSDP's own forward runs around it.
+FORWARD = "_forward_redirection"
+
 
 def ddp_of(trainer: Trainer) -> DistributedDataParallel | None:
     model = trainer.strategy.model
@@ -58,6 +61,4 @@ def without_ddp(trainer: Trainer) -> contextlib.AbstractContextManager[object]:
         method: Callable[..., Any] = getattr(module, name)
         return method(*args, **run.keywords)
 
-    stack = contextlib.ExitStack()
-    stack.callback(Patch(trainer.strategy, "_forward_redirection", direct).undo)
-    return stack
+    return Patch(trainer.strategy, FORWARD, direct)

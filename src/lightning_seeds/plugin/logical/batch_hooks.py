@@ -1,110 +1,129 @@
-"""Who gets a batch's hooks for each logical rank, and who once.
+"""The hooks at the start and the end of a training batch, where a device runs several logical ranks.
 
-On real ranks each process has a call. One that does not look at the batch does the same in all of them, as
-an average of the weights does, so a device must make it once.
+`on_train_batch_start` runs for each micro-batch, since it prepares that micro-batch's step.
+
+`on_train_batch_end` runs once a step, with the batch and the outputs of the device's first logical rank. That
+is where code updates a teacher or an average of the weights, which must happen once. A callback or a module
+that collects outputs sets `each_micro_batch = True`, and is then called for each.
 """
 
 import contextlib
-import dis
-import functools
-import inspect
+import weakref
 from collections.abc import Callable, Iterator
-from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from lightning.pytorch import Trainer
+from lightning_utilities import apply_to_collection
 
 from lightning_seeds.plugin import hook_owners
+from lightning_seeds.plugin.lightning_private import steps
 from lightning_seeds.plugin.lightning_private.trainer import package_of
-from lightning_seeds.plugin.options import ReportingCallback
 from lightning_seeds.plugin.patching import unpatched
 
 START, ZERO_GRAD, END = "on_train_batch_start", "on_before_zero_grad", "on_train_batch_end"
 
-
-def _is_lightnings(trainer: Trainer, method: Any) -> bool:
-    return str(getattr(method, "__module__", "")).startswith(f"{package_of(trainer)}.")
-
-
-@functools.lru_cache(maxsize=256)
-def _loaded_names(code: CodeType) -> set[str]:
-    """The variables that `code` reads, other than to pass them to the same hook of `super()`."""
-    names, follows_super, is_passing = set(code.co_cellvars), False, False
-    for step in dis.get_instructions(code):
-        if "LOAD_FAST" in step.opname and not is_passing:
-            names.update(step.argval if isinstance(step.argval, tuple) else (step.argval,))
-        elif step.opname.startswith("LOAD_") and step.argval == END:
-            is_passing, follows_super = follows_super, False
-        elif step.opname.startswith("CALL"):
-            is_passing = False
-        follows_super |= step.argval == "super"
-    return names
+_MISSES_BATCHES = (
+    "{name}.on_train_batch_end uses its batch or its outputs. Under logical_ranks it runs once a step, and "
+    "so sees one of this device's {count} micro-batches. To get each, set each_micro_batch = True on that "
+    "class or object. If once a step is right, as for an update of weights, set each_micro_batch = False."
+)
 
 
-def _reads_batch(method: Any, *, is_module: bool) -> bool:
-    """Whether this `on_train_batch_end` uses its outputs or its batch. If that cannot be told, it does."""
-    if (code := getattr(inspect.unwrap(getattr(method, "__func__", method)), "__code__", None)) is None:
-        return True
-    data = object()
-    given = inspect.signature(method).bind(*(() if is_module else (None, None)), data, data, None).arguments
-    holders = {name for name, value in given.items() if data in (value if type(value) is tuple else (value,))}
-    return bool(holders & _loaded_names(code))
+def _is_lightnings(trainer: Trainer, owner: object, hook: str) -> bool:
+    return str(getattr(unpatched(owner, hook), "__module__", "")).startswith(f"{package_of(trainer)}.")
 
 
-def _bodies(hook_owner: Any) -> Iterator[Any]:
-    """Its `END`, and those of its base classes that this may reach through `super()`."""
-    method = unpatched(hook_owner, END)
-    for base in (base for base in type(hook_owner).__mro__ if END in vars(base)):
-        yield method
-        if "super" not in getattr(getattr(inspect.unwrap(method), "__code__", None), "co_names", ()):
-            return
-        method = getattr(super(base, hook_owner), END, None)
+def _choice(owner: object) -> bool | None:
+    """Whether the user has asked for a call for each micro-batch. None if they have not said."""
+    return getattr(owner, "each_micro_batch", None)
 
 
-def batch_readers(trainer: Trainer) -> dict[str, Any]:
-    """The listeners, by name, that are to get `END` for each logical rank."""
+def end_hook_owners(trainer: Trainer) -> dict[str, Any]:
+    """By name, the callbacks and the module whose `on_train_batch_end` may look at a micro-batch."""
+    acting = hook_owners.acting(trainer, END)
     return {
-        name: hook_owner
-        for name, hook_owner in hook_owners.named(trainer).items()
-        if not isinstance(hook_owner, ReportingCallback)
-        if any(
-            not _is_lightnings(trainer, body) and _reads_batch(body, is_module=name == hook_owners.MODULE)
-            for body in _bodies(hook_owner)
-        )
+        name: owner
+        for name, owner in hook_owners.named(trainer).items()
+        if _choice(owner) or (name in acting and not _is_lightnings(trainer, owner, END))
     }
 
 
-def further_starts(trainer: Trainer) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Makes a context for `START` in a further turn. Lightning's own callbacks only log and count there."""
-    muted = [
-        (hook_owner, hook_owners.mute)
-        for hook_owner in hook_owners.named(trainer).values()
-        if hook_owners.has_code(trainer, hook_owner, START)
-        and _is_lightnings(trainer, unpatched(hook_owner, START))
+def wants_each(owner: object) -> bool:
+    return bool(_choice(owner))
+
+
+def lightnings_start_hooks(trainer: Trainer) -> list[Any]:
+    """Lightning's own callbacks only log and count at a batch's start, so they are called once a step."""
+    return [
+        owner
+        for owner in hook_owners.named(trainer).values()
+        if hook_owners.has_code(trainer, owner, START) and _is_lightnings(trainer, owner, START)
     ]
-    return lambda: hook_owners.wrapped(START, list(muted))
 
 
-def kept_by_step(module: Any, before: dict[str, Any]) -> dict[str, Any]:
-    """The attributes that a turn has set, as `self.last_logits = logits` does for a callback."""
-    return {name: value for name, value in vars(module).items() if value is not before.get(name)}
+class StepResult(NamedTuple):
+    """What one micro-batch leaves for `on_train_batch_end`."""
+
+    outputs: dict[str, Any]
+    batch: Any
+    attributes: dict[str, Any]  # The step has set these on the module, as by `self.last_logits = logits`.
 
 
 @contextlib.contextmanager
-def as_kept(module: Any, kept: dict[str, Any], last: dict[str, Any]) -> Iterator[None]:
-    """Show what one turn has kept in place of what the last one has, unless a hook has changed that."""
-    own = vars(module)
-    shown = [name for name in kept.keys() & last.keys() if own.get(name) is last[name]]
-    own.update({name: kept[name] for name in shown})
+def showing(trainer: Trainer, result: StepResult, last: StepResult) -> Iterator[None]:
+    """Make the module look as the step of `result` left it, although the step of `last` has run since."""
+    steps.log_for(trainer, result.batch)
+    own = vars(trainer.lightning_module)
+    shown = {
+        name: value
+        for name, value in result.attributes.items()
+        if name in last.attributes and own.get(name) is last.attributes[name]
+    }
+    own.update(shown)
     try:
         yield
-    finally:
-        own.update({name: last[name] for name in shown if own.get(name) is kept[name]})
+    finally:  # A value that the hook has replaced stays.
+        own.update({name: last.attributes[name] for name, value in shown.items() if own.get(name) is value})
 
 
-def runs_once(name: str) -> str:
-    return (
-        f"{name}.{END} takes the batch or the outputs, and changes what a checkpoint holds. So that it does "
-        "not do so several times, a device calls it for its first logical rank alone. If it must see every "
-        "batch, move that part into training_step."
-    )
+class _TensorUse(torch.overrides.TorchFunctionMode):
+    """Notes whether any function of torch's is given one of some tensors. It changes no result."""
+
+    def __init__(self, ids: set[int]) -> None:
+        super().__init__()
+        self._ids, self.is_used = ids, False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = (item for arg in args for item in (arg if type(arg) in (list, tuple) else (arg,)))
+        self.is_used |= any(id(operand) in self._ids for operand in operands)
+        return function(*args, **(kwargs or {}))
+
+
+def call_and_check(
+    name: str, owner: object, call: Callable[[Any, Any], None], result: StepResult, count: int
+) -> str | None:
+    """Make the one call of a step, and return a warning if the hook has read or kept a tensor of the batch.
+
+    This only decides whether to warn. The hook is called once either way.
+    """
+    if _choice(owner) is not None:
+        call(result.outputs, result.batch)
+        return None
+    aliases: list[weakref.ref[torch.Tensor]] = []
+
+    def alias(tensor: torch.Tensor) -> torch.Tensor:
+        """Another object for the same memory. If it outlives the call, then the hook has kept it."""
+        if tensor.requires_grad or type(tensor) is not torch.Tensor:
+            return tensor
+        aliases.append(weakref.ref(other := tensor.detach()))
+        return other
+
+    given = apply_to_collection([result.outputs, result.batch], torch.Tensor, alias, allow_frozen=True)
+    ids: set[int] = set()
+    apply_to_collection([given, result.attributes], torch.Tensor, lambda t: ids.add(id(t)), allow_frozen=True)
+    with _TensorUse(ids) as use:
+        call(*given)
+    del given
+    is_kept = any(reference() is not None for reference in aliases)
+    return _MISSES_BATCHES.format(name=name, count=count) if use.is_used or is_kept else None

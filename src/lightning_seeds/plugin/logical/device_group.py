@@ -1,7 +1,7 @@
 """Lets the devices make a stream's rounds together."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,16 +9,10 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import SeedError
-from lightning_seeds.loading import torch_private
 from lightning_seeds.plugin import distributed
 from lightning_seeds.plugin.lightning_private import strategies
+from lightning_seeds.plugin.logical.exchanges import Exchanges
 from lightning_seeds.plugin.logical.layout import Layout
-from lightning_seeds.plugin.patching import SharedPatch
-
-_COLLECTIVES = (
-    *("all_reduce", "reduce", "broadcast", "barrier", "gather", "all_to_all", "all_gather"),
-    *("all_gather_into_tensor", "all_gather_object", "gather_object", "broadcast_object_list"),
-)
 
 
 class DeviceGroup:
@@ -46,7 +40,7 @@ class DeviceGroup:
     def share(self, numbers: Mapping[int, int], failure: Exception | None = None) -> Mapping[int, int]:
         own = [numbers.get(rank, 0) for rank in range(self._size)]
         shared = torch.tensor([*own, failure is not None], device="cpu")
-        dist.distributed_c10d.all_reduce(shared, dist.ReduceOp.MAX, self._group)  # past `watching_step`
+        dist.all_reduce(shared, dist.ReduceOp.MAX, self._group)
         *everyone, has_failed = shared.tolist()
         if has_failed:
             causes: list[Any] = [None] * dist.get_world_size()
@@ -70,19 +64,17 @@ class DeviceGroup:
         return exchanges or not strategies.keeps_whole_replicas(self._trainer)
 
     @contextlib.contextmanager
-    def watching_step(self, *, is_first: bool) -> Iterator[None]:
-        calls, before = list[object](), torch_private.collectives_so_far()
-
-        def see(run: Callable[[], Any], *args: Any) -> Any:
-            calls.append(run)
-            return run()
-
-        with contextlib.ExitStack() as patches:
-            for name in _COLLECTIVES:
-                patches.callback(SharedPatch(dist, name, see).undo)
+    def watching_step(self, step: str, *, is_first: bool) -> Iterator[None]:
+        """Around an evaluation step, which is the module's method `step`, and its hooks."""
+        trainer, exchanges = self._trainer, Exchanges(apart=self._group)
+        with (
+            exchanges.counting(),
+            exchanges.in_method(trainer.strategy, strategies.FORWARD, is_on=False),  # DDP sends its buffers.
+            exchanges.in_method(trainer.lightning_module, step),
+        ):
             yield
-        if is_first:  # the count would include DDP's broadcast of the buffers
-            self._first_exchanges, self._has_later = bool(calls), self._later_exchanges
+        if is_first:
+            self._first_exchanges, self._has_later = bool(exchanges.count), self._later_exchanges
         else:
-            self._later_exchanges |= bool(calls) or torch_private.collectives_so_far() != before
+            self._later_exchanges |= bool(exchanges.count)
             self._has_later = True

@@ -56,7 +56,7 @@ class Iterables:
     def evaluating(self, stage: str, *, is_first: bool) -> contextlib.AbstractContextManager[None]:
         """Around each step."""
         return (
-            link.watching_step(is_first=is_first)
+            link.watching_step("validation_step" if stage == "val" else f"{stage}_step", is_first=is_first)
             if (link := self._links.get(stage))
             else contextlib.nullcontext()
         )

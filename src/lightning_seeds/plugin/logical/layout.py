@@ -1,5 +1,6 @@
 """Which logical ranks a device plays, and the runs in which it cannot."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,6 +26,19 @@ class Layout:
     is_exact: bool = False
     pads_eval: bool = True
     workers: int | None = None  # the logical ones of each rank, if the user has asked for a number
+
+    @classmethod
+    def agreed(cls, trainer: Trainer, options: Options | None) -> "Layout":
+        """This device's layout. All ranks raise an error unless all have asked for the same."""
+        layouts = distributed.on_all_ranks(
+            trainer, lambda: dataclasses.replace(cls.of(trainer, options), rank=0)
+        )
+        if len(set(layouts)) > 1:
+            raise SeedError(
+                "The ranks have different logical_ranks, logical_workers, exact_weights or pad_eval. Give "
+                "all the same."
+            )
+        return cls.of(trainer, options)
 
     @classmethod
     def of(cls, trainer: Trainer, options: Options | None) -> "Layout":

@@ -1,7 +1,13 @@
-"""Runs a training batch as a turn for each logical rank of this device.
+"""Runs one training step as a micro-batch for each logical rank of this device.
 
-Lightning sees one batch, that of the first turn, so all that it counts is as on a real rank. The further
-turns run inside that batch's closure, each with its transfer hooks, start hooks, forward and backward.
+Lightning sees only the first micro-batch, so all that it counts is as on a real rank. The others run inside
+the closure that Lightning hands to the optimizer:
+
+    device_step     takes all of the device's micro-batches from the loader
+      optimizer.step(closure)
+        closure     for each micro-batch: its seeds, transfer hooks, start hooks, forward and backward
+                    after the last: the gradients are averaged, and the first one's buffers are put back
+      on_train_batch_end, once (see `batch_hooks`)
 """
 
 import contextlib
@@ -18,34 +24,34 @@ from lightning.pytorch import Trainer
 from lightning_seeds.plugin import hook_owners
 from lightning_seeds.plugin.lightning_private import steps, strategies
 from lightning_seeds.plugin.logical import batch_hooks
+from lightning_seeds.plugin.logical.batch_hooks import END, START, ZERO_GRAD, StepResult
 from lightning_seeds.plugin.logical.buffers import Buffers
 from lightning_seeds.plugin.logical.gradient_mean import GradientMean
 from lightning_seeds.plugin.logical.gradient_sum import GradientSum
 from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.logical.watch import StepWatch
-from lightning_seeds.plugin.resume import snapshot
 from lightning_seeds.plugin.seeding.model import ModelStep, ModelStream
 
-_WATCHED = (1, 2, 3, 8, 64, 512)  # batches of this process. An average of the weights starts out still
-_FIRST_BATCHES = 8  # in these, and in each power of two, on_train_batch_end is watched
+# The steps of this process that `StepWatch` looks at. An average of the weights does not move in the first.
+_WATCHED = (1, 2, 3, 8, 64, 512)
 
 
 @dataclass
 class _DeviceStep:
-    """The batch under way. Its lists and dicts are by turn."""
+    """The step under way. Its lists and dicts have an entry for each micro-batch."""
 
     logs: steps.StepLogs
     watch: StepWatch | None
+    checks_end_hooks: bool
     loaded: list[Any] = field(default_factory=list)
-    moved: dict[int, Any] = field(default_factory=dict)  # on the device, for as long as they are needed
-    steps: dict[int, ModelStep] = field(default_factory=dict)
-    outputs: list[Any] = field(default_factory=list)
-    kept: list[dict[str, Any]] = field(default_factory=list)  # see `hooks.kept_by_step`
-    is_finished: bool = False
+    moved: dict[int, Any] = field(default_factory=dict)  # These are on the device, while they are needed.
+    seeds: dict[int, ModelStep] = field(default_factory=dict)
+    results: list[StepResult] = field(default_factory=list)
+    is_finished: bool = False  # The gradients of all micro-batches have been put together.
 
 
 class MicroBatches:
-    """For one `fit`. `LoopPatches` calls the public methods, and each `run` is Lightning's own part."""
+    """Serves one `fit`. `LoopPatches` calls the public methods, and each `run` is Lightning's own method."""
 
     def __init__(
         self,
@@ -54,13 +60,15 @@ class MicroBatches:
         model: Callable[[], ModelStream],
         warn: Callable[[str], None],
     ) -> None:
-        self._trainer, self._layout, self._model = trainer, layout, model
-        self._warn = warn
-        self._changing: set[str] = set()  # the listeners whose on_train_batch_end has changed saved state
-        self.micro_batch = self._batches = 0
-        self._repeats_closure: bool | None = None  # the optimizer calls it twice, as LBFGS and SAM do
+        self._trainer, self._layout, self._model, self._warn = trainer, layout, model, warn
+        self._count = layout.ranks_per_device  # It is 1 where only `exact_weights` needs this class.
+        self.micro_batch = 0  # This is the number of the one that is running.
+        self._steps = 0
+        # LBFGS and SAM call the closure more than once. This is None until the first optimizer step shows it.
+        self._repeats_closure: bool | None = None
+        # One of these two collects the gradients. With neither, the strategy does, as FSDP must.
         self._sum: GradientSum | None = None
-        self._mean: GradientMean | None = None  # with neither, the strategy holds the gradients
+        self._mean: GradientMean | None = None
 
     def _weights(self) -> Iterator[torch.Tensor]:
         return itertools.chain(self._trainer.lightning_module.parameters(), self._optimized())
@@ -69,96 +77,105 @@ class MicroBatches:
         return (w for o in self._trainer.optimizers for group in o.param_groups for w in group["params"])
 
     def open_epoch(self) -> None:
-        trainer = self._trainer
+        """Look at the model and the callbacks again, since an epoch's start hooks may have changed them."""
+        trainer, has_several = self._trainer, self._count > 1
         self._ddp, self._buffers = strategies.ddp_of(trainer), Buffers(trainer.lightning_module)
-        self._readers = batch_hooks.batch_readers(trainer) if self._layout.ranks_per_device > 1 else {}
-        self._further_start = batch_hooks.further_starts(trainer)
+        self._end_hook_owners = batch_hooks.end_hook_owners(trainer) if has_several else {}
+        self._started_once = batch_hooks.lightnings_start_hooks(trainer)
+        self._has_zero_grad_hooks = has_several and bool(hook_owners.acting(trainer, ZERO_GRAD))
+        self._is_first_of_epoch = True
         if self._layout.is_exact:
             self._sum = self._sum or GradientSum(self._layout.size, self._ddp and self._ddp.process_group)
             self._sum.note(self._weights())
         elif strategies.keeps_whole_replicas(trainer):
-            self._mean = GradientMean(self._layout.ranks_per_device, self._weights)
-        self._hears_zero_grad = self._layout.ranks_per_device > 1 and bool(
-            hook_owners.acting(trainer, batch_hooks.ZERO_GRAD)
-        )
+            self._mean = GradientMean(self._count, self._weights)
 
-    def batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
-        trainer, ranks_per_device = self._trainer, self._layout.ranks_per_device
-        self._batches += 1
-        watch = (
-            StepWatch(trainer, ranks_per_device, self._warn)
-            if ranks_per_device > 1 and self._batches in _WATCHED
-            else None
-        )
-        self._round = _DeviceStep(steps.StepLogs(trainer), watch)
-        if ranks_per_device > 1:
+    def device_step(self, advance: Callable[[Any], None], fetcher: Any) -> None:
+        """`advance` is Lightning's whole step, from taking a batch to `on_train_batch_end`."""
+        self._steps += 1
+        is_watched = self._count > 1 and self._steps in _WATCHED
+        watch = StepWatch(self._trainer, self._count, self._warn) if is_watched else None
+        self._step = _DeviceStep(steps.StepLogs(self._trainer), watch, is_watched or self._is_first_of_epoch)
+        self._is_first_of_epoch = False
+        if self._count > 1:
             self._buffers.before_hooks(0)
-            fetcher = steps.DeviceStepFetcher(fetcher, ranks_per_device, self._round.loaded)
-        readers = [(it, functools.partial(self._end_each, name)) for name, it in self._readers.items()]
+            fetcher = steps.DeviceStepFetcher(fetcher, self._count, self._step.loaded)
+        owners = self._end_hook_owners.items()
         try:
-            with hook_owners.wrapped(batch_hooks.END, list(readers)):
+            with hook_owners.wrapped(END, [(it, functools.partial(self._end, name)) for name, it in owners]):
                 advance(fetcher)
         finally:
             self.micro_batch = 0
             self._buffers.end()
-            del self._round
+            del self._step
 
     @property
     def _is_last(self) -> bool:
-        return self.micro_batch == self._layout.ranks_per_device - 1
+        return self.micro_batch == self._count - 1
 
-    def play(self, first: Any, step: Callable[[Any], Any]) -> Any:
-        """The batch's closure. `step` runs Lightning's for one batch, and `first` is the one that it has."""
-        now, results = self._round, []
-        if now.is_finished:
-            self._repeats_closure, now.is_finished, now.watch = True, False, None
-        now.moved[0], now.kept, module = first, [], self._trainer.lightning_module
+    def closure(self, first: Any, run_one: Callable[[Any], Any]) -> Any:
+        """`run_one` is Lightning's closure for one batch, and `first` is the batch that Lightning has."""
+        step, module = self._step, self._trainer.lightning_module
+        if step.is_finished:
+            self._repeats_closure, step.is_finished, step.watch = True, False, None
+        step.moved[0], step.results, results = first, [], []
         self._broadcast_buffers()
-        for micro_batch in range(self._layout.ranks_per_device):
-            self.micro_batch = micro_batch
-            with contextlib.ExitStack() as stack:
-                if now.watch and self._is_last:
-                    stack.enter_context(now.watch.last_micro_batch())
-                before = dict(vars(module))
-                batch = self._begin_micro_batch(stack)
-                if self._layout.ranks_per_device > 1:
-                    self._buffers.before_step(micro_batch)
-                if self._mean and micro_batch:
-                    self._mean.set_aside()
-                if self._sum:
-                    stack.enter_context(strategies.without_ddp(self._trainer))
-                elif not self._is_last:
-                    stack.enter_context(strategies.without_sync(self._trainer))
-                results.append(step(batch))
-                del batch
-            now.logs.note()
-            now.kept.append(batch_hooks.kept_by_step(module, before) if self._readers else {})
+        for number in range(self._count):
+            self.micro_batch, before = number, dict(vars(module))
+            results.append(result := self._run_micro_batch(run_one))
+            step.logs.note()
+            if self._end_hook_owners:
+                changed = {
+                    name: value for name, value in vars(module).items() if value is not before.get(name)
+                }
+                outputs = {} if result.loss is None else result.asdict()
+                step.results.append(StepResult(outputs, step.moved.get(number), changed))
         self._finish()
-        now.logs.merge()
-        now.outputs = [{} if result.loss is None else result.asdict() for result in results]
-        return _together(results)
+        step.logs.merge()
+        return _with_mean_loss(results)
 
-    def _begin_micro_batch(self, stack: contextlib.ExitStack) -> Any:
-        """Enter the turn's seeds, and return its batch."""
-        now, micro_batch, model, trainer = self._round, self.micro_batch, self._model(), self._trainer
-        if micro_batch:
-            self._buffers.before_hooks(micro_batch)
-        if micro_batch in now.steps:
-            stack.enter_context(model.go_on(now.steps[micro_batch]))
-        elif micro_batch:
-            stack.enter_context(model.again_as(self._layout.rank_of(micro_batch)))
-        now.steps[micro_batch] = model.step
-        if micro_batch in now.moved:
-            if now.outputs:
-                steps.attend_to(trainer, now.moved[micro_batch])
-            return now.moved[micro_batch]
-        with self._further_start():
+    def _run_micro_batch(self, run_one: Callable[[Any], Any]) -> Any:
+        step, number, model = self._step, self.micro_batch, self._model()
+        with contextlib.ExitStack() as stack:
+            if step.watch and self._is_last:
+                stack.enter_context(step.watch.last_micro_batch())
+            if number:
+                self._buffers.before_hooks(number)
+            if number in step.seeds:  # The closure is running a second time.
+                stack.enter_context(model.go_on(step.seeds[number]))
+            elif number:
+                stack.enter_context(model.again_as(self._layout.rank_of(number)))
+            step.seeds[number] = model.step
+            batch = self._batch_on_device()
+            if self._count > 1:
+                self._buffers.before_step(number)
+            if self._mean and number:
+                self._mean.set_aside()
+            if self._sum:
+                stack.enter_context(strategies.without_ddp(self._trainer))
+            elif not self._is_last:
+                stack.enter_context(strategies.without_sync(self._trainer))
+            return run_one(batch)
+
+    def _batch_on_device(self) -> Any:
+        """Lightning runs the transfer and start hooks of the first micro-batch, and we run the others'."""
+        step, number, trainer = self._step, self.micro_batch, self._trainer
+        if number in step.moved:
+            if self._repeats_closure:
+                steps.log_for(trainer, step.moved[number])
+            return step.moved[number]
+        with (
+            hook_owners.wrapped(START, [(owner, hook_owners.mute) for owner in self._started_once]),
+            step.watch.exchanges.counting() if step.watch and self._is_last else contextlib.nullcontext(),
+        ):
             batch = steps.start_micro_batch(
-                trainer, now.loaded[micro_batch], trainer.fit_loop.epoch_loop.batch_idx
+                trainer, step.loaded[number], trainer.fit_loop.epoch_loop.batch_idx
             )
-        model.draw_alike(even_by_rank=True)  # as `Update` does at this point of the first turn
-        if self._readers or self._repeats_closure is not False:
-            now.moved[micro_batch] = batch
+        self._model().draw_alike(even_by_rank=True)  # `Update` does so at this point of the first one.
+        if self._repeats_closure is not False or any(
+            map(batch_hooks.wants_each, self._end_hook_owners.values())
+        ):
+            step.moved[number] = batch
         return batch
 
     def optimizer_step(self, run: Callable[[], None]) -> None:
@@ -166,23 +183,22 @@ class MicroBatches:
         self._repeats_closure = bool(self._repeats_closure)
 
     def zero_grad(self, run: Callable[[], None]) -> None:
-        """Where earlier turns' gradients are out of its way, it drops what this turn's step has left."""
-        if self._sum or self._mean or not self.micro_batch:
+        """Lightning clears the gradients in each closure. That must spare those of earlier micro-batches."""
+        if self._sum or self._mean or not self.micro_batch:  # These two have put them out of its reach.
             run()
 
     def before_zero_grad(self, run: Callable[[], None]) -> None:
-        """On real ranks it comes after all forward passes, which matters if it moves a teacher's weights."""
-        if self._is_last:
-            if watch := self._round.watch:
-                watch.check_weights(
-                    then_only=(weight for weight in self._optimized() if weight.requires_grad)
-                )
-            with self._buffers.of_first_micro_batch() if self._hears_zero_grad else contextlib.nullcontext():
-                run()
+        """On real ranks this hook follows all forward passes, which matters if it moves a teacher."""
+        if not self._is_last:
+            return
+        if watch := self._step.watch:
+            watch.check_weights(then_only=(weight for weight in self._optimized() if weight.requires_grad))
+        with self._buffers.of_first_micro_batch() if self._has_zero_grad_hooks else contextlib.nullcontext():
+            run()
 
     def backward(self, backward: Callable[..., None], loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-        if self._round.watch:
-            self._round.watch.check_weights()
+        if self._step.watch:
+            self._step.watch.check_weights()
         if self._sum:
             if not self._sum.is_open:
                 self._sum.begin(self._weights())
@@ -192,18 +208,19 @@ class MicroBatches:
             self._mean.before_backward()
             backward(loss, *args, **kwargs)
         else:
-            backward(loss / self._layout.ranks_per_device, *args, **kwargs)
+            backward(loss / self._count, *args, **kwargs)
         if self._is_last:
             self._finish()
 
     def after_backward(self, run: Callable[[], Any], loss: torch.Tensor) -> Any:
-        """`on_after_backward` sees the gradients of all ranks, as it does under DDP."""
+        """`on_after_backward` runs once, and sees the gradients of all ranks as it does under DDP."""
         return run() if self._is_last else loss.detach()
 
     def _finish(self) -> None:
-        if self._round.is_finished:
+        """This follows the last backward, or the closure's end if the last step returned no loss."""
+        if self._step.is_finished:
             return
-        self._round.is_finished = True
+        self._step.is_finished = True
         self._buffers.end()
         if gradients := self._sum or self._mean:
             gradients.finish()
@@ -213,37 +230,33 @@ class MicroBatches:
         if self._ddp and (self._sum or self._ddp.broadcast_buffers):
             self._buffers.broadcast(self._ddp.process_group, caches_too=self._ddp.broadcast_buffers)
 
-    def _end_each(self, name: str, run: Any, *args: Any) -> None:
-        """Around one listener's on_train_batch_end."""
-        now, head, number = self._round, args[:-3], args[-1]
-        if not now.outputs:
-            return run()  # type: ignore[no-any-return]
-        now.logs = steps.StepLogs(self._trainer)
-        is_watched = self._batches <= _FIRST_BATCHES or self._batches.bit_count() == 1
-        before = snapshot.fingerprints(self._trainer) if is_watched and name not in self._changing else None
-        for micro_batch, outputs in enumerate(now.outputs):
-            if micro_batch == 1 and before is not None and before != snapshot.fingerprints(self._trainer):
-                self._changing.add(name)
-            if micro_batch and name in self._changing:
-                self._warn(batch_hooks.runs_once(name))
-                break
-            steps.attend_to(self._trainer, now.moved[micro_batch])
-            with contextlib.ExitStack() as stack:
-                stack.enter_context(
-                    batch_hooks.as_kept(self._trainer.lightning_module, now.kept[micro_batch], now.kept[-1])
-                )
-                if micro_batch:
-                    stack.enter_context(self._model().saved())
-                if micro_batch == 1 and now.watch:
-                    stack.enter_context(now.watch.repeating())
-                run.func(*head, outputs, now.moved[micro_batch], number)
-            now.logs.note()
-        now.logs.merge()
-        return None
+    def _end(self, name: str, run: "functools.partial[None]", *args: Any) -> None:
+        """Takes the place of the `on_train_batch_end` of one callback, or of the module."""
+        trainer, step, owner = self._trainer, self._step, self._end_hook_owners[name]
+        if not step.results:  # The optimizer has not called its closure.
+            return run()
+
+        def call(outputs: Any, batch: Any) -> None:
+            run.func(*args[:-3], outputs, batch, args[-1])
+
+        first, last = step.results[0], step.results[-1]
+        logs = steps.StepLogs(trainer)
+        with batch_hooks.showing(trainer, first, last):
+            if not step.checks_end_hooks:
+                call(first.outputs, first.batch)
+            elif warning := batch_hooks.call_and_check(name, owner, call, first, self._count):
+                self._warn(warning)
+        for result in step.results[1:] if batch_hooks.wants_each(owner) else ():
+            logs.note()
+            # Each real rank's call would start from the same state of the generators.
+            with batch_hooks.showing(trainer, result, last), self._model().saved():
+                call(result.outputs, result.batch)
+        logs.note()
+        return logs.merge()
 
 
-def _together(results: list[Any]) -> Any:
-    """The first turn's result, with the loss that the gradients are of. A line search needs that."""
+def _with_mean_loss(results: list[Any]) -> Any:
+    """The first micro-batch's result, with the loss that the gradients belong to, as a line search needs."""
     results = [result for result in results if result.loss is not None] or results[:1]
     if len(results) == 1:
         return results[0]

@@ -5,17 +5,13 @@ Each device reads the start of the same logical worker, under the same seeds. Th
 
 import contextlib
 import dataclasses
-import inspect
 import itertools
-import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 from lightning.pytorch import Trainer
 from torch.utils.data import ChainDataset, DataLoader
 
 from lightning_seeds.errors import SeedError, printable
-from lightning_seeds.generators.registry import adapter_for, package_of
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.inspection.contents import leaves, spaced
 from lightning_seeds.loading.iterable.reader import IterableReader
@@ -24,10 +20,7 @@ from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.plugin import distributed
 
 _BATCHES = 2
-_MOST_LINES = 4
 _MOST_MEMBERS = 8
-_OF_RANKS = re.compile(r"(?<![a-z])(rank|world_size|num_replicas)(?![a-z])", re.IGNORECASE)
-_NO_CODE = re.compile(r"""\s*(#|def |class |"{3}|'{3})""")
 
 
 def _first_rows(reader: IterableReader, epoch: int) -> dict[str, bytes]:
@@ -40,30 +33,15 @@ def _first_rows(reader: IterableReader, epoch: int) -> dict[str, bytes]:
     return {path: digest(leaf) for path, leaf in leaves(first, depth=6)}
 
 
-def _lines(code: Any) -> Iterator[str]:
-    with contextlib.suppress(OSError, TypeError):
-        lines, first = inspect.getsourcelines(code)
-        for number, line in enumerate(lines, first):
-            if _OF_RANKS.search(line.partition("#")[0]) and not _NO_CODE.match(line):
-                yield f"{inspect.getsourcefile(code)}:{number}: {line.strip()}"
-
-
-def _rank_code(reader: IterableReader) -> list[str]:
+def _sharding_by_rank(reader: IterableReader) -> str:
+    """Where the user should look for it. A library's adapter may know the very call."""
     search = reader.search
-    named = [
+    calls = [
         text for obj, adapter in search.adapted if adapter.rank_code and (text := adapter.rank_code(obj))
     ]
-    classes = [
-        cls
-        for _, dataset in search.iterables
-        for cls in type(dataset).__mro__
-        if not adapter_for(cls) and package_of(cls) not in ("torch", "typing", "builtins", "collections")
-    ]
-    init = getattr(reader.loader, "worker_init_fn", None)
-    init = getattr(init, "func", init)
-    own = [] if getattr(init, "__name__", "") == "pl_worker_init_function" else [init]
-    lines = [line for code in (*classes, *own) for line in _lines(code)]
-    return list(dict.fromkeys(named or lines))[:_MOST_LINES]
+    classes = dict.fromkeys(type(dataset).__name__ for _, dataset in search.iterables)
+    anywhere = f"any use of the rank or the world size in {', '.join(classes)} or a worker_init_fn."
+    return "; ".join(dict.fromkeys(calls)) or anywhere
 
 
 def check(trainer: Trainer, reader: Reader) -> None:
@@ -95,15 +73,13 @@ def _compare(trainer: Trainer, probe: IterableReader, warn: Callable[[str], None
         if all(a.get(path) == b.get(path) for a, b in zip(once, again, strict=True))
     ]
     if any(theirs.get(path) != once[0].get(path) for path in steady for theirs in once):
-        where = (
-            "".join(f"\n  {line}" for line in _rank_code(probe)) or " any use of the rank or the world size."
-        )
         raise SeedError(
             printable(
                 f"The dataset of the {loader_id} reads other rows on each device, so it shards by rank. With "
                 f"logical_ranks={loader_id.world_size}, get_worker_info() counts the workers of all ranks, "
                 "so it would be sharded twice and lose rows. Let it shard by get_worker_info() alone, from "
-                f"the same list of files on each device. Delete the sharding by rank:{where}"
+                f"the same list of files on each device. Delete the sharding by rank: "
+                f"{_sharding_by_rank(probe)}"
             )
         )
     if len(steady) < len(set().union(*once)):

@@ -1,85 +1,81 @@
-"""Warns of a step that does otherwise when one device takes the turns of several ranks."""
+"""Warns of a training step that gives another result when one device runs several logical ranks.
+
+On real ranks each process runs a step once. Here it runs once for each micro-batch, so a step that advances a
+schedule or moves a teacher does that too often, and a gather reaches the devices and not the logical ranks.
+"""
 
 import contextlib
-import dis
-import functools
-import inspect
-import re
-import traceback
-from collections import Counter
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from torchmetrics import Metric
 
 from lightning_seeds.errors import with_cause
 from lightning_seeds.plugin.checks.replicas import checksum, is_plain
-from lightning_seeds.plugin.lightning_private import strategies
-from lightning_seeds.plugin.patching import Patch, SharedPatch
+from lightning_seeds.plugin.lightning_private import steps, strategies
+from lightning_seeds.plugin.logical.exchanges import Exchanges
+from lightning_seeds.plugin.patching import Patch
 from lightning_seeds.plugin.resume import attributes
 
-_COLLECTIVES = ("all_gather", "all_gather_into_tensor", "all_gather_single", "all_reduce", "all_to_all")
-# Their own collectives are for logging, or for a model that is sharded.
-_HOSTS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics")
-_PASSES_ON = re.compile(r"lightning_seeds\.|.*lightning.*\.(strategies\.|utilities\.distributed)")
-_GATHERS = (
-    "training_step exchanges tensors with the other ranks ({}). That reaches the devices and not the logical "
-    "ranks, so whatever is computed from them, such as a contrastive loss, depends on the number of devices. "
-    "For the same run, compute the loss from one rank's batch."
+_EXCHANGES = (
+    "training_step exchanges tensors with the other ranks, by self.all_gather, all_reduce or the like. That "
+    "reaches the devices and not the logical ranks, so whatever is computed from them, such as a contrastive "
+    "loss, depends on the number of devices. For the same run, compute the loss from one rank's batch."
 )
 _CHANGES = (
-    "A training step changes {}, and a device now takes {} turns at each step. So the run depends on the "
-    "number of devices. {}"
+    "A training step changes {}, and a device now runs {} micro-batches for each step. So the run depends on "
+    "the number of devices. {}"
 )
 _FROM_GLOBAL_STEP = (
     "Derive a count or a schedule from self.global_step, or let Lightning step the scheduler. If the value "
     "is only logged, all is well."
 )
-_ONCE = "If that is an update for each step, make it in an on_train_batch_end that does not use the batch."
+_ONCE = "If that is an update for each step, make it in on_train_batch_end."
 
 
-@functools.lru_cache(maxsize=256)
-def _consulted(cls: type) -> set[str]:
-    """The attributes that a step's methods may read for more than to add to them."""
-    names: set[str] = set()
-    for base in cls.__mro__:
-        for name, member in vars(base).items():
-            function = member.fget if isinstance(member, property) else member
-            is_summary = name.startswith("on_") and name != "on_train_batch_start"
-            if (
-                inspect.isfunction(function)
-                and not is_summary
-                and base.__module__.split(".")[0] not in _HOSTS
-            ):
-                steps = list(dis.get_instructions(inspect.unwrap(function)))
-                loads, stores = (
-                    Counter(step.argval for step in steps if step.opname == kind)
-                    for kind in ("LOAD_ATTR", "STORE_ATTR")
-                )
-                names.update(loads - stores)
-    return names
+def _is_number(value: object) -> bool:
+    if type(value) is torch.Tensor:
+        return value.numel() == 1 and not (value.requires_grad or value.is_complex() or value.is_meta)
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
 
 
-def _counters(trainer: Trainer) -> dict[str, float]:
-    """The numbers that a step may advance, and that bear on the run."""
-    held = {
-        f"{path}.{name}": value
+def _numbers(trainer: Trainer) -> dict[str, float]:
+    """The plain numbers that the module and its parts hold. Those of a metric are meant to add up."""
+    return {
+        f"{path}.{name}": float(value)
         for path, part in trainer.lightning_module.named_modules(prefix="self")
+        if not isinstance(part, Metric)
         for name, value in vars(part).items()
-        if name in _consulted(type(part))  # type: ignore[arg-type]
+        if _is_number(value)
     }
+
+
+def _schedule(trainer: Trainer) -> dict[str, float]:
+    held = {}
     for optimizer in trainer.optimizers[:1]:
         held["the learning rate"] = optimizer.param_groups[0].get("lr")
     for config in trainer.lr_scheduler_configs[:1]:
         held["the scheduler's count"] = getattr(config.scheduler, "last_epoch", None)
-    return {path: float(value) for path, value in held.items() if _is_number(value)}
+    return {name: float(value) for name, value in held.items() if value is not None and _is_number(value)}
 
 
-def _is_number(value: Any) -> bool:
-    if type(value) is torch.Tensor:
-        return value.numel() == 1 and not (value.requires_grad or value.is_complex() or value.is_meta)
-    return isinstance(value, (int, float)) and not isinstance(value, bool)
+def _counts_steps(first: float, before_last: float, last: float, count: int) -> bool:
+    """Whether a number has moved alike in `count` micro-batches, by one factor or by one amount of at most 1.
+
+    That is how a step counter or an annealed weight moves. A sum of losses moves unevenly and a count of
+    samples moves by more, and both are right to move in each micro-batch.
+    """
+    amount = last - before_last
+    if 0 < abs(amount) <= 1 and math.isclose(before_last - first, amount * (count - 1), rel_tol=1e-4):
+        return True
+    if not (amount and min(first, before_last, last) > 0):
+        return False
+    return math.isclose(
+        math.log(before_last / first), math.log(last / before_last) * (count - 1), rel_tol=1e-6
+    )
 
 
 def _copies_of_weights(trainer: Trainer) -> dict[str, tuple[torch.Size, bytes]]:
@@ -101,60 +97,69 @@ def _copies_of_weights(trainer: Trainer) -> dict[str, tuple[torch.Size, bytes]]:
 
 
 class StepWatch:
-    """For one batch. It looks at the last turn, by when a change that needs no repeating has been made."""
+    """Watches the last micro-batch of one step. A change that is made only once a step is over by then."""
 
     def __init__(self, trainer: Trainer, ranks_per_device: int, warn: Callable[[str], None]) -> None:
         self._trainer, self._ranks_per_device, self._warn = trainer, ranks_per_device, warn
+        self._first_numbers, self._first_schedule = _numbers(trainer), _schedule(trainer)
         self._weights: dict[str, tuple[torch.Tensor, bytes]] = {}
-        self._at_start = _counters(trainer)
-        self._hooks_and_step = contextlib.ExitStack()
-
-    def _see_collective(self, name: str, run: Callable[[], Any], *args: Any) -> Any:
-        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-        caller = next(module for module in modules if not _PASSES_ON.match(module))
-        if caller.split(".")[0] not in _HOSTS or caller.startswith("torch.distributed.nn") or "self" in name:
-            self._warn(with_cause(_GATHERS.format(name), "a collective in a step"))
-        return run()
+        self._copies: dict[str, tuple[torch.Size, bytes]] = {}
+        self.exchanges = Exchanges()
 
     @contextlib.contextmanager
     def last_micro_batch(self) -> Iterator[None]:
         trainer, module = self._trainer, self._trainer.lightning_module
-        between = _counters(trainer)
+        numbers, schedule = _numbers(trainer), _schedule(trainer)
         named = module.named_parameters() if strategies.keeps_whole_replicas(trainer) else ()
         self._weights = {name: (w, checksum(w.data)) for name, w in named if is_plain(w) and w.numel()}
-        with contextlib.ExitStack() as patches:
-            see = functools.partial(self._see_collective, "self.all_gather")
-            patches.callback(Patch(trainer.strategy, "all_gather", see).undo)
-            patches.enter_context(self._hooks_and_step).enter_context(self.repeating())
-            for name in filter(functools.partial(hasattr, torch.distributed), _COLLECTIVES):
-                see = functools.partial(self._see_collective, name)
-                patches.callback(SharedPatch(torch.distributed, name, see).undo)
+        self._copies = _copies_of_weights(trainer)
+        with self._watching_exchanges():
             yield
-        for path, now in _counters(trainer).items():
-            was, first = between.get(path, now), self._at_start.get(path, now)
-            if first < was < now or first > was > now:
-                self._changes(path, _FROM_GLOBAL_STEP)
+        for path, last in _numbers(trainer).items():
+            first, before_last = self._first_numbers.get(path, last), numbers.get(path, last)
+            if _counts_steps(first, before_last, last, self._ranks_per_device):
+                self._warn_of_change(path, _FROM_GLOBAL_STEP)
+        for name, last in _schedule(trainer).items():
+            if self._first_schedule[name] != schedule[name] != last:
+                self._warn_of_change(name, _FROM_GLOBAL_STEP)
 
     @contextlib.contextmanager
-    def repeating(self) -> Iterator[None]:
-        """Around code that has already run in this batch. Warns if it moves an average of the weights."""
-        before = _copies_of_weights(self._trainer)
-        yield
-        now = _copies_of_weights(self._trainer)
-        moved = {now[path][0]: path for path in now if before.get(path, now[path]) != now[path]}
-        if len(moved) > 1:  # one shape alone may be that of an output too
-            self._changes(min(moved.values()), _ONCE)
+    def _watching_exchanges(self) -> Iterator[None]:
+        trainer, exchanges = self._trainer, self.exchanges
 
-    def _changes(self, what: str, fix: str) -> None:
+        def all_gather(run: Callable[[], Any], *args: Any) -> Any:
+            exchanges.count += 1  # One device has no process group that would count it.
+            return run()
+
+        with (
+            Patch(trainer.strategy, "all_gather", all_gather),
+            # A sharded model gathers its own weights in each step.
+            exchanges.in_method(
+                trainer.lightning_module, "training_step", is_on=strategies.keeps_whole_replicas(trainer)
+            ),
+            exchanges.in_method(steps.training_results(trainer), "log", is_on=False),
+        ):
+            yield
+        if exchanges.count:
+            self._warn(_EXCHANGES)
+
+    def _warn_of_change(self, what: str, fix: str) -> None:
         self._warn(
             with_cause(_CHANGES.format(what, self._ranks_per_device, fix), "a step changes the module")
         )
 
     def check_weights(self, then_only: Iterable[torch.Tensor] = ()) -> None:
-        """Warn of one that has changed within the turn. Only `then_only` are watched from here on."""
-        self._hooks_and_step.close()
+        """Warn if the start hooks or the step have changed a weight, or an average of the weights.
+
+        Call it before any hook that may rightly do so. Only the weights `then_only` are watched afterwards.
+        """
+        before, self._copies = self._copies, {}
+        now = _copies_of_weights(self._trainer) if before else {}
+        moved = {now[path][0]: path for path in now if before.get(path, now[path]) != now[path]}
+        if len(moved) > 1:  # A single shape may be that of an output too.
+            self._warn_of_change(min(moved.values()), _ONCE)
         for name, (weight, was) in self._weights.items():
             if checksum(weight.data) != was:
-                self._changes(f"the weight {name}", _ONCE)
+                self._warn_of_change(f"the weight {name}", _ONCE)
         kept = set(map(id, then_only))
         self._weights = {name: entry for name, entry in self._weights.items() if id(entry[0]) in kept}

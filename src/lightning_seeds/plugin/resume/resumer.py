@@ -1,6 +1,7 @@
 """Leads one `fit` through its epochs, the first of them from where a checkpoint left off."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -55,6 +56,7 @@ class Resumer:
         self._unreported: ResumedData | None = None  # and then until the first step
         self._restart: Restart | None = None  # these two, until that epoch has ended
         self._catch_up: CatchUp | None = None
+        self._finish: Callable[[], None] | None = None  # It runs in place of a loop that counts as done.
         self._held: Held | None = None
         self._inner_counts: list[dict[str, Any]] = []
         self._reads: list[int] = []  # `Loops.fetched`, at the resume and after each of the first three steps
@@ -139,6 +141,10 @@ class Resumer:
         if position.has_started and self._trainer.current_epoch == position.epoch:
             loops.count_epoch_as_started()
 
+    def run(self, run: Callable[[], None]) -> None:
+        """Around the whole fit loop, after `enter`."""
+        (self._finish or run)()
+
     def _put_back(self, state: RunState) -> None:
         """What Lightning has not restored."""
         trainer, position, records, recorder = self._trainer, state.position, state.records, self.recorder
@@ -220,7 +226,7 @@ class Resumer:
             else pending_owners
         )
         if has_epoch or (acting and position.ended in ("nothing", "epoch")):
-            restart.run_although_done(with_epoch=has_epoch)
+            self._finish = functools.partial(restart.run_although_done, with_epoch=has_epoch)
         if position.ended in ("epoch", "run") and position.has_started:  # Lightning counts it as ended
             self._loops.start_epoch_afresh(position.epoch + 1, position.total_batches, position.logged_steps)
         if not has_epoch:

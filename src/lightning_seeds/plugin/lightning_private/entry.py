@@ -1,28 +1,29 @@
-"""Where the plugin enters Lightning's loops."""
+"""Where the plugin enters Lightning: it opens a `Session`, and leads the Trainer's loops into it.
 
-from __future__ import annotations
+The public hooks come too late. Lightning starts a loader before it knows the epoch, and transfers a batch
+before `on_train_batch_start`. So some methods of the running loops are wrapped, on that Trainer's own
+objects, until the call of the Trainer ends. docs/architecture.md lists them.
+"""
 
 import functools
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
-from lightning_seeds import versions
-from lightning_seeds.plugin.lightning_private import fetchers, signal_connector, steps
+from lightning_seeds.plugin.lightning_private import fetchers, names, steps
 from lightning_seeds.plugin.lightning_private.calls import CALLERS
 from lightning_seeds.plugin.lightning_private.restart import Restart
-from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, datamodule_of, imported, package_of
+from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, datamodule_of, imported
+from lightning_seeds.plugin.logical.micro_batches import MicroBatches
 from lightning_seeds.plugin.patching import Around, Patch, SharedPatch
-
-if TYPE_CHECKING:
-    from lightning_seeds.plugin.logical.micro_batches import MicroBatches
-    from lightning_seeds.plugin.seeding.update import Update
-    from lightning_seeds.plugin.session import Session
+from lightning_seeds.plugin.seeding.update import Update
+from lightning_seeds.plugin.session import Session, session_of
 
 _FIT, _EPOCH = "fit_loop", "fit_loop.epoch_loop"
+_DATA_CONNECTOR = "trainer.connectors.data_connector"
 # For each of the Trainer's functions, its evaluation stage and the loop that runs it.
 _EVALUATION = {
     "fit": ("val", f"{_EPOCH}.val_loop"),
@@ -30,93 +31,49 @@ _EVALUATION = {
     "test": ("test", "test_loop"),
     "predict": ("predict", "predict_loop"),
 }
-# What we read or set, besides the methods that we wrap.
-_NEEDED = (
-    *signal_connector.NEEDED,
-    "_accelerator_connector.use_distributed_sampler",
-    "_accelerator_connector.is_distributed",
-    "_checkpoint_connector._loaded_checkpoint",
-    "_logger_connector._callback_metrics",
-    "_logger_connector._first_loop_iter",
-    *(f"{_FIT}.{name}" for name in ("_combined_loader", "_data_fetcher", "_restarting", "_can_stop_early")),
-    *(f"{_EPOCH}.{name}" for name in ("_should_check_val_fx", "automatic_optimization._skip_backward")),
-    *(f"{_EPOCH}.{name}" for name in ("_batches_that_stepped", "_results", "_num_ready_batches_reached")),
-    *(f"{_EPOCH}.{name}" for name in ("_should_check_val_epoch", "_on_before_fetch", "_on_after_fetch")),
-)
-_NEEDED_FOR_MICRO_BATCHES = ("strategy._forward_redirection", "_accelerator_connector._layer_sync")
-_NEEDED_OF_COMBINED = ("_SUPPORTED_MODES", "CombinedLoader._state_dicts", "CombinedLoader._load_state_dicts")
 
 
-@functools.lru_cache(maxsize=64)
-def _unstarted(cls: type[CombinedLoader], modes_home: Any) -> type[CombinedLoader]:
-    """`cls`, but `iter` starts no leaf. It only makes the iterator through which `len` works."""
-
-    def start_nothing(combined: CombinedLoader) -> Iterator[Any]:
-        mode = modes_home._SUPPORTED_MODES[combined._mode]["iterator"]
-        combined._iterator = mode(combined.flattened, combined.limits)
-        return iter(())
-
-    return type(cls.__name__, (cls,), {"__iter__": start_nothing})
+def open_session(trainer: Trainer) -> Session:
+    """The session of the Trainer's running call. The callback or the mixin opens it, whichever is first."""
+    earlier = session_of(trainer)
+    if earlier and earlier.is_open:
+        return earlier
+    names.check(trainer)
+    session = Session(trainer, earlier)
+    session.cleanup.callback(LoopPatches(session).undo)
+    return session
 
 
 class LoopPatches:
-    """Leads the loops of the Trainer's running function into a `Session`, until `undo`.
+    """The wrappers of one call of a Trainer. Each gets Lightning's own call, ready to run, as `run`."""
 
-    The public hooks come too late: Lightning starts a loader before it knows the epoch, and transfers a
-    batch before `on_train_batch_start`. docs/architecture.md lists the patches.
-    """
-
-    def __init__(self, session: Session, update: Update | None) -> None:
-        self._session, self._trainer = session, session.trainer
-        self._package = package_of(self._trainer)
-        self._held_back: list[CombinedLoader] = []
+    def __init__(self, session: Session) -> None:
+        trainer = session.trainer
+        self._session, self._trainer = session, trainer
         self._patches: list[Patch | SharedPatch] = []
-        self._on_borrowed: dict[str, list[Patch]] = {}  # on the user's own CombinedLoaders, by stage
-        stage, loop = _EVALUATION[self._trainer.state.fn or ""]
-        is_fit = self._trainer.state.fn == "fit"
-        methods = {**self._common(), **self._evaluation(stage, loop)}
-        methods.update(self._training(update) if is_fit else self._evaluation_alone(stage))
-        # These modules each import the function by which Lightning tells a sampler the epoch.
-        tellers = (
-            ("loops.fit_loop", "loops.evaluation_loop") if is_fit else ("trainer.connectors.data_connector",)
-        )
-        beneath = self._micro_batches(session.micro_batches) if session.micro_batches else {}
-        if session.layout.ranks_per_device > 1:
-            beneath[f"{loop}.setup_data"] = functools.partial(self._set_up_evaluation, stage, loop)
-        if session.layout.is_logical and is_fit:
-            beneath[f"{_EPOCH}._should_check_val_fx"] = functools.partial(
-                fetchers.validates_at_last_batch, self._trainer
-            )
-        if session.layout.is_logical:
-            beneath[f"{loop}.reset"] = functools.partial(self._start_evaluation_data, stage, loop)
-        self._require(
-            self._trainer, *_NEEDED, *beneath, *methods, *(_NEEDED_FOR_MICRO_BATCHES if beneath else ())
-        )
-        self._require(self._lightning, *(f"{module}._set_sampler_epoch" for module in tellers))
-        self._require(self._lightning, *(f"trainer.call.{name}" for name in CALLERS))
-        self._require(self._combined_home, *_NEEDED_OF_COMBINED)
-        for path, around in (*beneath.items(), *methods.items()):
-            owner, _, name = path.rpartition(".")
+        self._on_borrowed: dict[str, list[Patch]] = {}  # These are on the user's own CombinedLoaders.
+        self._are_hooks_ordered = False
+        stage, loop = _EVALUATION[trainer.state.fn or ""]
+        is_fit = trainer.state.fn == "fit"
+        # Where two of these wrap one method, the later one is on the outside.
+        for methods in (
+            self._micro_batches(session.micro_batches) if session.micro_batches else {},
+            self._logical_ranks(stage, loop, is_fit=is_fit),
+            self._common(),
+            self._evaluation(stage, loop),
+            self._training(session.update) if is_fit else self._evaluation_alone(stage),
+        ):
+            for path, around in methods.items():
+                owner, _, name = path.rpartition(".")
+                self._patches.append(Patch(attrgetter(owner)(trainer) if owner else trainer, name, around))
+        # Each of these modules has imported the function by which Lightning tells a sampler the epoch.
+        for module in ("loops.fit_loop", "loops.evaluation_loop") if is_fit else (_DATA_CONNECTOR,):
             self._patches.append(
-                Patch(attrgetter(owner)(self._trainer) if owner else self._trainer, name, around)
+                SharedPatch(imported(trainer, module), "_set_sampler_epoch", session.tell_sampler)
             )
-        for module in tellers:
-            owner = attrgetter(module)(self._lightning)
-            self._patches.append(SharedPatch(owner, "_set_sampler_epoch", session.tell_sampler))
         self._close_at_an_exception()
         if is_fit:
-            self._trainer.fit_loop._combined_loader = None  # an earlier callback may have built unseeded ones
-
-    @property
-    def _lightning(self) -> Any:
-        return sys.modules[self._package]
-
-    @property
-    def _combined_home(self) -> Any:
-        return imported(self._trainer, "utilities.combined_loader")
-
-    def _require(self, root: object, *names: str) -> None:
-        versions.require("Lightning", self._lightning.__version__, root, names)
+            trainer.fit_loop._combined_loader = None  # An earlier callback may have built unseeded loaders.
 
     def undo(self) -> None:
         while self._patches:
@@ -124,8 +81,15 @@ class LoopPatches:
         for stage in list(self._on_borrowed):
             self._give_back(stage)
 
-    def order_hooks(self) -> None:
-        """From the start of the fit loop on, have the session's `HookCalls` see the calls of each hook."""
+    def _fit(self, run: Callable[[], None]) -> None:
+        session = self._session
+        if session.options and not (session.is_next_fit_a_trial or self._are_hooks_ordered):
+            self._order_hooks()
+        session.fit(run)
+
+    def _order_hooks(self) -> None:
+        """From the start of the fit loop on, the session's `HookCalls` makes the calls of some hooks."""
+        self._are_hooks_ordered = True
         session, calls = self._session, imported(self._trainer, "trainer.call")
         of_callbacks, of_module = CALLERS
         self._patches += (
@@ -196,11 +160,9 @@ class LoopPatches:
     def _training(self, update: Update | None) -> dict[str, Around]:
         session = self._session
         methods: dict[str, Around] = {
-            f"{_FIT}._data_source.dataloader": lambda run: self._hold_back(
-                self._own("train", session.request("train", run))
-            ),
-            f"{_FIT}.setup_data": self._set_up_data,
-            f"{_FIT}.run": session.fit,
+            f"{_FIT}._data_source.dataloader": lambda run: self._own("train", session.request("train", run)),
+            f"{_FIT}.setup_data": functools.partial(fetchers.set_up_unstarted, self._trainer),
+            f"{_FIT}.run": self._fit,
             f"{_FIT}.on_advance_start": session.start_epoch,
             f"{_FIT}.on_advance_end": session.end_epoch,
             f"{_EPOCH}.on_run_start": lambda run, _: session.open_epoch(),
@@ -227,26 +189,40 @@ class LoopPatches:
     def _advance(self, run: Any, fetcher: Any) -> None:
         session = self._session
         session.train_step(
-            functools.partial(session.micro_batches.batch, run.func, fetcher)
+            functools.partial(session.micro_batches.device_step, run.func, fetcher)
             if session.micro_batches
             else run
         )
 
-    def _micro_batches(self, player: MicroBatches) -> dict[str, Around]:
+    def _micro_batches(self, micro_batches: MicroBatches) -> dict[str, Around]:
         """These lie beneath those of `Update`, which switches streams in each turn."""
         loop = f"{_EPOCH}.automatic_optimization"
         return {
             f"{loop}._make_closure": lambda run, kwargs, *others: steps.closure_of_micro_batches(
-                run.func, kwargs, others, player.play
+                run.func, kwargs, others, micro_batches.closure
             ),
-            f"{loop}._optimizer_step": lambda run, *_: player.optimizer_step(run),
-            f"{loop}._on_before_zero_grad": lambda run, *_: player.before_zero_grad(run),
-            f"{loop}._optimizer_zero_grad": lambda run, *_: player.zero_grad(run),
-            "strategy.precision_plugin.backward": lambda run, *args: player.backward(
+            f"{loop}._optimizer_step": lambda run, *_: micro_batches.optimizer_step(run),
+            f"{loop}._on_before_zero_grad": lambda run, *_: micro_batches.before_zero_grad(run),
+            f"{loop}._optimizer_zero_grad": lambda run, *_: micro_batches.zero_grad(run),
+            "strategy.precision_plugin.backward": lambda run, *args: micro_batches.backward(
                 run.func, *args, **run.keywords
             ),
-            "strategy.precision_plugin.post_backward": lambda run, loss, *_: player.after_backward(run, loss),
+            "strategy.precision_plugin.post_backward": lambda run, loss, *_: micro_batches.after_backward(
+                run, loss
+            ),
         }
+
+    def _logical_ranks(self, stage: str, loop: str, *, is_fit: bool) -> dict[str, Around]:
+        layout, methods = self._session.layout, dict[str, Around]()
+        if layout.ranks_per_device > 1:
+            methods[f"{loop}.setup_data"] = functools.partial(self._set_up_evaluation, stage, loop)
+        if layout.is_logical:
+            methods[f"{loop}.reset"] = functools.partial(self._start_evaluation_data, stage, loop)
+        if layout.is_logical and is_fit:
+            methods[f"{_EPOCH}._should_check_val_fx"] = functools.partial(
+                fetchers.validates_at_last_batch, self._trainer
+            )
+        return methods
 
     def _set_up_evaluation(self, stage: str, loop: str, run: Callable[[], None]) -> None:
         run()
@@ -254,8 +230,8 @@ class LoopPatches:
 
     def _start_evaluation_data(self, stage: str, loop: str, run: Callable[[], None]) -> None:
         run()
-        if dealt := self._session.sharded_iterables(stage):
-            fetchers.read_to_the_end(self._trainer, attrgetter(loop)(self._trainer), stage, dealt)
+        if sharded := self._session.sharded_iterables(stage):
+            fetchers.read_to_the_end(self._trainer, attrgetter(loop)(self._trainer), stage, sharded)
 
     def _restore_after_trial(self, run: Callable[[], None], *args: Any) -> None:
         """A finder goes back to a checkpoint of its own. That drops the one that the run resumes from."""
@@ -272,7 +248,7 @@ class LoopPatches:
 
         A copy of ours stays that way, for a checkpoint that is saved after the run.
         """
-        own: type[CombinedLoader] = self._combined_home.CombinedLoader
+        own: type[CombinedLoader] = imported(self._trainer, "utilities.combined_loader").CombinedLoader
         if not issubclass(type(combined), own):
             combined = own(combined.iterables, combined._mode)
         self._give_back(stage)
@@ -283,17 +259,3 @@ class LoopPatches:
         if type(combined) is not own:
             self._on_borrowed[stage] = patches
         return combined
-
-    def _hold_back(self, combined: CombinedLoader) -> CombinedLoader:
-        """Lightning starts a pass as it sets the data up, before the epoch is known. Leave that out."""
-        combined.__class__ = _unstarted(type(combined), self._combined_home)
-        self._held_back.append(combined)
-        return combined
-
-    def _set_up_data(self, run: Callable[[], None]) -> None:
-        try:
-            run()
-        finally:
-            while self._held_back:
-                combined = self._held_back.pop()
-                combined.__class__ = type(combined).__mro__[1]

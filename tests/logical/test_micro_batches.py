@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampl
 from lightning_seeds import TraceCallback, current_seeds, diff, replay
 from tests.data import Draws
 from tests.kit import (
-    Counting,
     Model,
     Recording,
     Run,
@@ -74,7 +73,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("name", LOADERS)
-def test_each_turn_gets_what_a_real_rank_gets(name):
+def test_each_micro_batch_gets_what_a_real_rank_gets(name):
     make, scopes = LOADERS[name]
     val = loader(11, 2, shuffle=False) if "cycles" in name else make
     saver = functools.partial(
@@ -184,8 +183,10 @@ def test_a_prediction_writer_gets_each_batch_under_its_own_number():
     assert sorted(index for indices in files.values() for index in indices) == list(range(21))
 
 
-def test_hooks_that_look_at_a_batch_get_each_and_others_run_once():
+def test_which_hooks_run_for_each_micro_batch():
     class Listening(L.Callback):
+        each_micro_batch = True
+
         def on_train_batch_start(self, host, module, batch, batch_idx):
             starts.append(batch[:, 0].tolist())
 
@@ -207,13 +208,6 @@ def test_hooks_that_look_at_a_batch_get_each_and_others_run_once():
     assert starts == [rows for rows, _ in ends] == [[row[0] for row in step.rows] for step in run.steps()]
     assert len({loss for _, loss in ends}) == 8
     assert once == ["zero", "backward", "end"] * 2
-
-
-def test_a_hook_that_takes_the_batch_and_changes_saved_state_runs_once_and_says_so():
-    with seed_warnings() as said:
-        fit(loader(16, 2), plugin=FOUR, callbacks=[counting := Counting()], max_epochs=1)
-    assert counting.counts["batch_end"] == 2
-    assert len(said) == 1 and "first logical rank alone" in said[0]
 
 
 class Logging(Model):
