@@ -21,7 +21,7 @@ from tests.benchmarks.pipelines import Cifar
 PARTS = {
     "Reseeding": [(Reseeder, "apply_spread")],
     "Saving and restoring": [(Saved, "__init__"), (Saved, "restore")],
-    "Watching for new generators": [(GeneratorSet, "tripped")],
+    "Watching for new generators": [(GeneratorSet, "changes")],
     "Copying a little of the batch": [(Excerpt, "__init__")],
     "Shuffling": [(Shuffle, "at")],
 }

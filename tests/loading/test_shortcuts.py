@@ -1,9 +1,8 @@
-"""Whatever seeding is put off or left out, each draw is the one that full seeding gives."""
+"""Wherever seeding or searching is left out, each draw is the one that seeding everything gives."""
 
 import collections
 import dataclasses
 import functools
-import inspect
 import random
 import types
 
@@ -16,12 +15,12 @@ from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, Dataset, S
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from lightning_seeds import audit, seed_loader
-from lightning_seeds.generators import tripwires
-from lightning_seeds.generators.search import GLOBALS, Search
+from lightning_seeds.generators import records
+from lightning_seeds.generators.search import Search
 from lightning_seeds.keys.counter import narrow_spreads, spread, wide_spreads
-from lightning_seeds.loading.mapped import deferred, plain_data
+from lightning_seeds.loading.mapped import members, plain_data
 from tests.data import Noise, all_distinct
-from tests.kit import Model, fit
+from tests.kit import Model, fit, seed_warnings
 
 
 def ids(options):
@@ -36,47 +35,37 @@ def plain(value):
     return (value.dtype, value.stride(), value.tolist()) if torch.is_tensor(value) else value
 
 
-def read(make, **options):
+def read(make, scopes=None, **options):
     """Two epochs, with what the main process draws between the batches."""
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
-    batches = seed_loader(DataLoader(make(), **{"batch_size": 32, "shuffle": True, **options}), 1)
+    loader = DataLoader(make(), **{"batch_size": 32, "shuffle": True, **options})
+    batches = seed_loader(loader, 1, scopes=scopes)
     return [(plain(batch), random.gauss(0, 1), np.random.normal()) for _ in range(2) for batch in batches]
-
-
-@pytest.fixture(autouse=True)
-def _no_way_round_the_wire(monkeypatch):
-    """botocore and Numba, which other tests load, hold `random.random`, and that turns the shortcut off.
-
-    Each lookup on the generator makes a new method object, which nobody holds.
-    """
-    for name in tripwires._DRAWN_IN_C:
-        monkeypatch.setattr(random, name, getattr(GLOBALS["python"], name))
 
 
 @pytest.fixture
 def in_full(monkeypatch):
     def run(make, **options):
-        with monkeypatch.context() as patches, deferred._WIRES:
+        with monkeypatch.context() as patches:
             patches.setattr(plain_data, "is_plain", lambda dataset: False)
+            patches.setattr(members, "_reads_like_concat", lambda dataset: False)
             return read(make, **options)
 
     return run
 
 
 class Seldom(Dataset):
-    """Calls `draw` for two late samples, and caches what it gets."""
+    """Calls `draw` for the samples in `drawing`, and counts its reads."""
 
-    def __init__(self, draw):
-        self.draw, self.cache, self.reads = draw, {}, 0
+    def __init__(self, draw, drawing=(33, 35)):
+        self.draw, self.drawing, self.reads = draw, drawing, 0
 
     def __len__(self):
-        return 400
+        return 40
 
     def __getitem__(self, index):
         self.reads += 1
-        if index in (333, 335) and index not in self.cache:
-            self.cache[index] = float(self.draw())
-        return torch.tensor([self.reads, self.cache.get(index, 0), torch.rand(())], dtype=torch.float64)
+        return torch.tensor([self.reads, self.draw() if index in self.drawing else 0], dtype=torch.float64)
 
 
 def restoring(get, put, draw):
@@ -125,79 +114,40 @@ DRAWS = {
 }
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"collate_fn": torch.stack}], ids=ids)
 @pytest.mark.parametrize("name", DRAWS)
-def test_a_late_first_use_of_a_global_generator(name, options, in_full):
-    def make():
-        return Seldom(DRAWS[name])
+def test_a_sample_s_draw_from_a_global_generator_does_not_depend_on_other_samples(name):
+    def rows(dataset, *options):
+        return torch.cat(list(seed_loader(DataLoader(dataset, *options), 1)))
 
-    assert read(make, shuffle=False, **options) == in_full(make, shuffle=False, **options)
-
-
-def test_the_wires_are_in_use_and_are_taken_off():
-    def is_armed():
-        return (
-            type(random) is not types.ModuleType
-            and type(np.random.get_bit_generator()) is not np.random.MT19937
-        )
-
-    assert next(iter(seed_loader(DataLoader(Seldom(is_armed), 400), 1)))[333, 1] == 1
-    with pytest.raises(ZeroDivisionError):
-        read(lambda: Seldom(lambda: 1 / 0))
-    assert type(random) is types.ModuleType and type(GLOBALS["python"]) is random.Random
-    assert type(np.random.get_bit_generator()) is np.random.MT19937
+    seldom, always = rows(Seldom(DRAWS[name]), 32), rows(Seldom(DRAWS[name], range(40)), 3)
+    assert seldom[[33, 35]].equal(always[[33, 35]]) and seldom[:, 0].tolist() == list(range(1, 41))
 
 
-@pytest.mark.parametrize("held", [lambda: random.random, lambda: np.random.get_bit_generator().random_raw])
-def test_a_way_round_the_wire_is_known_beforehand(held, in_full):
-    draw = held()  # as `from random import random` holds it
-    hidden = iter(draw, None)  # from the search too
-    assert read(lambda: Seldom(hidden.__next__)) == in_full(lambda: Seldom(hidden.__next__))
+@pytest.mark.parametrize("workers", [0, 1])
+def test_global_generators_that_are_declared_off_are_left_alone(workers):
+    class Looking(Dataset):
+        def __len__(self):
+            return 8
 
-
-def test_one_that_is_not_known_has_its_batch_fetched_again(in_full):
-    def values(batches):
-        return [row[1:] for (*_, rows), *_ in batches for row in rows]
-
-    hidden = iter(GLOBALS["python"].random, None)
-
-    class Uncached(Seldom):
         def __getitem__(self, index):
-            self.cache.clear()
-            return super().__getitem__(index)
+            return hash(random.getstate()), hash(np.random.get_state()[1].tobytes()), torch.initial_seed()
 
-    assert values(read(lambda: Uncached(hidden.__next__))) == values(
-        in_full(lambda: Uncached(hidden.__next__))
-    )
+    def distinct_states(scopes):
+        batches = seed_loader(DataLoader(Looking(), 4, num_workers=workers), 1, scopes=scopes)
+        return [len(set(torch.cat(column).tolist())) for column in zip(*batches, strict=True)]
+
+    assert distinct_states(None) == [8, 8, 8]
+    assert distinct_states({"global.python": "off", "global.numpy": "off"}) == [1, 1, 8]
 
 
-def test_each_of_numpy_s_methods_trips_the_wire():
-    special = {
-        **dict.fromkeys(("shuffle", "permutation", "dirichlet"), ([1.0, 2.0, 3.0],)),
-        **dict.fromkeys(("geometric", "logseries"), (0.5,)),
-        **dict.fromkeys(("binomial", "negative_binomial"), (5, 0.5)),
-        "multinomial": (5, [0.5, 0.5]),
-        "multivariate_normal": ([0], [[1]]),
-        "hypergeometric": (4, 4, 2),
-        "triangular": (0, 1, 2),
-        "set_state": (np.random.get_state(),),
-    }
-    rng, wire = GLOBALS["numpy"], tripwires.wire_on(GLOBALS["numpy"])
-    names = [name for name, method in inspect.getmembers(rng, callable) if not name.startswith("_")]
-    assert len(names) > 40
-    for name in names:
-        trips = []
-        wire.arm(trips.append)
-        try:
-            for arguments in [special[name]] if name in special else ([], [3], [3, 4], [3, 4, 5]):
-                try:
-                    getattr(rng, name)(*arguments)
-                    break
-                except TypeError:
-                    continue
-        finally:
-            assert wire.disarm()
-        assert trips == [True], name
+def test_and_their_draws_go_on_as_in_stock():
+    def draws(wrap):
+        random.seed(0), np.random.seed(0)
+        dataset = Seldom(lambda: random.random() + np.random.rand(), range(40))
+        return torch.cat(list(wrap(DataLoader(dataset, 8)))).tolist(), random.random(), np.random.rand()
+
+    off = {"global.python": "off", "global.numpy": "off"}
+    assert draws(lambda loader: seed_loader(loader, 1, scopes=off)) == draws(lambda loader: loader)
 
 
 class Member(Dataset):
@@ -234,25 +184,130 @@ class Joined(ConcatDataset):
     pass
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"batch_size": 1}], ids=ids)
-@pytest.mark.parametrize("make", [Mixture, lambda: Joined([Member() for _ in range(30)])])
-def test_a_wrapper_s_members_are_seeded_when_they_are_reached(make, options, in_full):
-    assert read(make, **options) == in_full(make, **options)
-    assert "__getattribute__" not in vars(Member)
+class Backwards(ConcatDataset):
+    def __getitem__(self, index):
+        return super().__getitem__(len(self) - 1 - index)
 
 
-def test_and_the_others_are_not():
-    class Looking(Joined):
-        def __getitem__(self, index):
-            return object.__getattribute__(self.datasets[-1], "own").initial_seed()
+class Borrowing(Member):
+    """Also draws from another member, which it finds through the whole dataset."""
 
-    dataset = Looking([Member() for _ in range(30)])
+    def __getitem__(self, index):
+        return super().__getitem__(index) + self.whole.datasets[0].rng.random()
+
+
+class Opening(Member):
+    """Loads its data on first use. If it is given `shared`, it then makes a generator in that too."""
+
+    def __init__(self, shared=None):
+        super().__init__()
+        self.data, self.shared = None, shared
+
+    def __getitem__(self, index):
+        if self.data is None:
+            self.data = np.arange(3.0)
+        if self.shared is not None and self.shared["rng"] is None:
+            self.shared["rng"] = random.Random(0)
+        return super().__getitem__(index) + (self.shared["rng"].random() if self.shared else 0)
+
+
+def sharing():
+    """The shortest path to the shared transform is the subclass's own, and that keys its draws."""
+    shared = Noise()
+    joined = Joined([Member(shared.python if n % 7 == 3 else None) for n in range(30)])
+    joined.transform = shared
+    return joined
+
+
+def borrowing():
+    joined = Joined([*(Member() for _ in range(29)), Borrowing()])
+    joined.datasets[-1].whole = joined
+    return joined
+
+
+def making_one_for_all():
+    shared = {"rng": None}
+    return Joined([Opening(shared) for _ in range(30)])
+
+
+JOINED = {
+    "alone": lambda: Joined([Member() for _ in range(30)]),
+    "within others": lambda: Subset(ConcatDataset([Member(), JOINED["alone"]()]), range(2, 80)),
+    "sharing a transform": sharing,
+    "reaching another member": borrowing,
+    "making one for all": making_one_for_all,
+    "making one each": lambda: Joined([Opening({"rng": None}) for _ in range(30)]),
+    "reading backwards": lambda: Backwards([Member() for _ in range(30)]),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "batch_size": 5}], ids=ids)
+@pytest.mark.parametrize("name", JOINED)
+def test_a_subclass_of_concat_dataset_draws_as_if_all_its_members_were_seeded(name, options, in_full):
+    assert read(JOINED[name], **options) == in_full(JOINED[name], **options)
+
+
+def by_index(dataset, **options):
+    return torch.cat(list(seed_loader(DataLoader(dataset, **options), 1))).tolist()
+
+
+@pytest.mark.parametrize("make", [Mixture, JOINED["reading backwards"]])
+def test_a_wrapper_of_the_user_s_may_draw_from_any_member(make):
+    rows = by_index(make(), batch_size=32)
+    assert rows == by_index(make(), batch_size=5, num_workers=2) and all_distinct(row[0] for row in rows)
+
+
+@pytest.mark.parametrize("kind", [ConcatDataset, Joined])
+def test_only_the_sample_s_own_member_is_seeded_and_it_is_put_back(kind):
+    dataset, seeds = kind([Member() for _ in range(30)]), []
     states = [member.rng.bit_generator.state for member in dataset.datasets]
-    assert set(next(iter(seed_loader(DataLoader(dataset, 8), 1))).tolist()) == {
-        torch.Generator().initial_seed()
-    }
-    list(seed_loader(DataLoader(joined := Joined(dataset.datasets), 8), 1))
-    assert states == [member.rng.bit_generator.state for member in joined.datasets]
+    look = iter(lambda: [member.own.initial_seed() for member in dataset.datasets], None)  # not searched
+    list(seed_loader(DataLoader(dataset, 3, collate_fn=lambda rows: seeds.append(next(look))), 1))
+    seeded = [
+        [n for n, seed in enumerate(each) if seed != torch.Generator().initial_seed()] for each in seeds
+    ]
+    assert seeded == [[n] for n in range(30)]
+    assert states == [member.rng.bit_generator.state for member in dataset.datasets]
+
+
+@pytest.mark.parametrize("change", ["a generator", "the order"])
+def test_members_that_are_changed_within_an_epoch(change, monkeypatch):
+    def run():
+        dataset, rows = JOINED["alone"](), []
+        for batch in seed_loader(DataLoader(dataset, 4), 1):
+            rows += batch.tolist()
+            if len(rows) == 8 and change == "the order":
+                dataset.datasets.reverse()
+            elif len(rows) == 8:
+                dataset.datasets[2].rng, dataset.datasets[20].rng = (np.random.default_rng() for _ in "ab")
+        return rows
+
+    routed = run()
+    monkeypatch.setattr(members, "_reads_like_concat", lambda dataset: False)
+    assert routed == run()
+
+
+@pytest.mark.parametrize("kind", [ConcatDataset, Joined])
+def test_a_member_that_draws_from_another_by_a_hidden_way_is_warned_about(kind):
+    dataset = kind([Member() for _ in range(30)])
+    hidden = iter(dataset.datasets[0].rng.random, None)
+    dataset.datasets[2].transform = types.SimpleNamespace(random=lambda: next(hidden))
+    with seed_warnings() as said:
+        by_index(dataset, batch_size=3)
+    assert len(said) == 1 and "It draws from dataset.datasets[0].rng" in said[0]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_wrapper_with_hundreds_of_generators_gets_one_warning(workers):
+    def run(kind, **options):
+        loader = DataLoader(kind([Member() for _ in range(100)]), 2, sampler=range(8), num_workers=workers)
+        batches = seed_loader(loader, 1, **options)
+        return [batch.tolist() for _ in range(2) for batch in batches]
+
+    with seed_warnings() as said:
+        rows = run(Backwards)
+    assert len(said) == 1 and "201 generators" in said[0] and "ConcatDataset" in said[0]
+    assert rows == run(Backwards, scopes={"*": "sample"}) and run(Joined) == run(ConcatDataset)
 
 
 class Lazy(collections.abc.Mapping):
@@ -298,7 +353,7 @@ def test_plain_data_needs_no_seeds(name, options, in_full):
     assert read(lambda: PLAIN[name], **options) == in_full(lambda: PLAIN[name], **options)
 
 
-def test_the_audit_does_not_take_a_late_seed_for_a_draw():
+def test_the_audit_does_not_take_a_seed_for_a_draw():
     report = audit(lambda: DataLoader(Joined([Member()] * 8), 4), with_plugin=True, progress=False)
     assert report.streams["train loader"] and "global.numpy" not in report.streams["train loader"]
 
@@ -352,26 +407,55 @@ def test_a_generator_that_is_added_between_epochs_is_found(name, monkeypatch):
     assert second_epoch() == second_epoch() and all_distinct(second_epoch())
 
 
-def test_what_has_not_changed_is_not_searched_again(monkeypatch):
+@pytest.fixture
+def visited(monkeypatch):
+    """The path of each object that any search looks at."""
+    paths, visit = [], Search._visit
+
+    def counting(self, node, queue):
+        paths.append(node.path)
+        visit(self, node, queue)
+
+    monkeypatch.setattr(Search, "_visit", counting)
+    return paths
+
+
+def test_a_dataset_is_searched_once_for_each_pass(visited):
     class Still(Model):
         def step(self, stage, batch, number):
             return self.layer(batch[:, :4].float()).sum()
 
-        on_before_batch_transfer = on_after_batch_transfer = lambda self, batch, _: batch
-        on_train_epoch_start = on_train_epoch_end = lambda self: None
-
     def rows():
         return DataLoader(Joined([Member(), Member()]), 2)
 
-    searched, run = [], Search.run
-    monkeypatch.setattr(Search, "run", lambda self, roots: searched.extend(roots) or run(self, roots))
-
     def count(epochs):
-        searched.clear()
+        visited.clear()
         fit(rows, rows, model=Still, max_epochs=epochs)
-        return searched.count("dataset"), searched.count("model")
+        return visited.count("dataset")
 
-    assert count(2) == count(6)
+    assert count(5) - count(2) == 3 * 2  # one for training and one for validation in each further epoch
+
+
+@pytest.mark.parametrize("kind", [ConcatDataset, Joined])
+def test_members_that_load_lazily_cost_a_batch_the_same_however_many_there_are(kind, visited):
+    def count(size):
+        dataset = kind([Opening() for _ in range(size)])
+        batches = iter(seed_loader(DataLoader(dataset, 4, sampler=range(0, 60, 3)), 1))
+        next(batches)
+        visited.clear()
+        assert len(list(batches)) == 4
+        return len(visited)
+
+    assert 0 < count(20) == count(200)
+
+
+def test_records_that_members_share_are_read_once(monkeypatch):
+    shared, scans, scan = [{"label": n} for n in range(100)], [], records.is_plain_data
+    monkeypatch.setattr(records, "is_plain_data", lambda items: scans.append(len(items)) or scan(items))
+    dataset = JOINED["alone"]()
+    for member in dataset.datasets:
+        member.records = shared
+    assert len(by_index(dataset, batch_size=8)) == 90 and scans == [100]
 
 
 class OnDevice(Dataset):
@@ -419,8 +503,9 @@ class Lending(Dataset):
 
 @pytest.mark.parametrize("way", ["cache", "filled cache", "table"])
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}], ids=ids)
-def test_a_transform_that_is_used_past_its_member(way, options, in_full):
-    assert read(lambda: Lending(way), **options) == in_full(lambda: Lending(way), **options)
+def test_a_transform_that_is_used_past_its_member(way, options):
+    rows = by_index(Lending(way), batch_size=32, **options)
+    assert rows == by_index(Lending(way), batch_size=7) and all_distinct(row[0] for row in rows)
 
 
 def test_a_subset_that_is_asked_for_whole_batches(in_full):
@@ -456,12 +541,3 @@ class BesideRecords(Nested):
 def test_a_generator_that_a_worker_makes_is_found(make, init):
     batches = seed_loader(DataLoader(make(), num_workers=2, worker_init_fn=init), 1)
     assert all_distinct(batch.item() for _ in range(2) for batch in batches)
-
-
-def test_a_member_with_a_transform_of_its_own_is_put_off_too():
-    class Looking(Joined):
-        def __getitem__(self, index):
-            return object.__getattribute__(self.datasets[-1], "transform").torch.initial_seed()
-
-    batches = seed_loader(DataLoader(Looking([Member(Noise(0)) for _ in range(30)]), 8, num_workers=1), 1)
-    assert len(set(next(iter(batches)).tolist())) == 1

@@ -204,15 +204,6 @@ def attribute_edges(obj: Any) -> Iterator[Edge]:
             yield Edge(f".{name}", member, space, name, is_shared=True)
 
 
-def unfollowed(obj: Any) -> Iterator[Edge]:
-    """Places that `attribute_edges` reads, and gives no holder for: methods, and variables not yet set."""
-    if type(obj) is types.FunctionType and not is_framework(obj.__module__):
-        namespace = obj.__globals__
-        yield from (Edge("", None, namespace, name) for name in _names(obj.__code__) if name not in namespace)
-    cls: type = type(obj)
-    yield from (Edge("", space.get(name), space, name) for name, space in _class_members(cls))
-
-
 def layer_settings(obj: Any) -> list[Any] | None:
     """The attributes of one of torch's own layers that has no submodule. None for anything else."""
     if not (issubclass(type(obj), torch.nn.Module) and type(obj).__module__.startswith("torch.nn.")):

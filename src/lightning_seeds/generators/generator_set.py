@@ -1,9 +1,12 @@
-"""The generators below some roots, kept current while user code creates or replaces them."""
+"""A `GeneratorSet` is the generators that some objects hold, each with a name and a scope.
 
-import operator
+The user's code may make or replace a generator at any time. A set watches the places where that is likely,
+so that its owner can ask cheaply after each batch or step whether it must search again.
+"""
+
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,38 +19,35 @@ from lightning_seeds.generators.naming import Names
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import adapter_version_warning
 from lightning_seeds.generators.relations import Relations, rank_key
-from lightning_seeds.generators.search import Search, Watch, device_generators, global_generators
+from lightning_seeds.generators.search import Search, Watch, changed, device_generators, global_generators
 from lightning_seeds.generators.settings import SCOPES, Settings
 
-_FUTILE_SEARCHES = 3  # after these, an attribute that keeps changing is taken for a cache and not watched
+# A place that has changed so often without bringing a generator is taken for a cache, and no longer watched.
+_MOST_FUTILE_SEARCHES = 3
 
 
 class Rule(NamedTuple):
-    """How one kind of code scopes a generator that the user has not declared, and what it may be given."""
+    """The stream and the scope that a generator gets unless the user declares otherwise."""
 
     stream: str
     scope: str
-    allowed: tuple[str, ...] = SCOPES
-    guessed: bool = False
-    may_part: bool = True  # whether it stays apart if the user seeded it by rank
+    allowed: tuple[str, ...] = SCOPES  # the scopes that the user may declare for it
+    guessed: bool = False  # see `GeneratorRef.guessed`
+    may_part: bool = True  # whether "shared" becomes "rank" if the user seeded it differently on each rank
 
 
 @dataclass
 class SearchContext:
-    """What the generator sets of one loader or model share. It travels to the workers."""
+    """What the generator sets of one loader or model share. It is sent to the workers."""
 
     settings: Settings
-    barren: set[tuple[str, int]] = field(default_factory=set)
+    known_data: set[tuple[str, int]] = field(default_factory=set)  # see `Search`
     names: Names = field(default_factory=Names)
-    warnings: list[str] = field(default_factory=list)
-    prepare: bool = True
+    warnings: list[str] = field(default_factory=list)  # that have not been issued yet
+    prepare: bool = True  # whether adapters may change the objects that a search meets
     relations: Relations = field(default_factory=Relations)
-    ranks: int = 1
+    ranks: int = 1  # the data-parallel ranks of the run
     spared: set[int] = field(default_factory=set)  # the ids of modules' generators that are to be left out
-    searches: dict[tuple[str, ...], tuple[list[Any], Search]] = field(default_factory=dict)  # by their roots
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "searches": {}}
 
     def take_warnings(self) -> list[str]:
         warnings, self.warnings = self.warnings, []
@@ -59,9 +59,22 @@ def _process_state() -> tuple[int, bool, int]:
     return len(sys.modules), torch.cuda.is_initialized(), MODULES.version
 
 
+def _places(search: Search) -> dict[int, list[str]]:
+    return {key: ref.paths for key, ref in search.found.items()}
+
+
 class GeneratorSet:
-    """The generators below `roots`. It also has the global generators if `globals_as` gives their path, and
-    those of the user's modules if `modules_as` does.
+    """The generators below `roots`. `listed` has all of them, and `refs` those whose scope is not "off".
+
+    Args:
+        roots: The objects to search, by their paths.
+        rule: Gives a generator's default stream and scope.
+        globals_as: If given, the set also has the global generators, under this path.
+        modules_as: Likewise for the generators that the user's modules hold.
+        extra: Further generators that the caller knows of.
+        skip_data: Stay out of datasets, samplers and loaders, other than the roots.
+        skipped: The ids of containers whose items are known to hold no generator.
+        most_watches: How many places to watch for a generator that is not there yet.
     """
 
     def __init__(
@@ -74,77 +87,76 @@ class GeneratorSet:
         modules_as: str | None = None,
         extra: tuple[GeneratorRef, ...] = (),
         skip_data: bool = False,
+        skipped: Container[int] = (),
         most_watches: int = 4096,
     ) -> None:
         self._search_context, self._roots, self._rule = search_context, roots, rule
         self._globals_as, self._modules_as, self._extra = globals_as, modules_as, extra
-        self._skip_data, self._most_watches = skip_data, most_watches
-        self._strikes: Counter[str] = Counter()
-        self._replaced: set[str] = set()
+        self._skip_data, self._skipped, self._most_watches = skip_data, skipped, most_watches
+        self._futile_searches: Counter[str] = Counter()  # by the path of the change that caused them
+        self._replaced: set[str] = set()  # the paths whose objects the latest `refresh` found replaced
         self.rescan()
 
-    def _holds(self, search: Search) -> bool:
-        """Whether another search would find the same."""
-        watches = [*search.trail.values(), *search.watches[: self._most_watches]]
-        return not any(watch.has_tripped() for watch in watches) and search.footprint.is_unchanged()
-
     def _search(self) -> Search:
-        context, key, roots = self._search_context, tuple(self._roots), list(self._roots.values())
-        earlier, search = context.searches.get(key, ([], None))
-        if search is None or any(map(operator.is_not, earlier, roots)) or not self._holds(search):
-            search = Search(
-                context.settings,
-                context.barren,
-                self._skip_data,
-                context.prepare,
-                context.ranks,
-                self._most_watches,
-            )
-            context.searches[key] = roots, search.run(self._roots)
-        return search
+        context = self._search_context
+        return Search(
+            context.settings,
+            context.known_data,
+            self._skip_data,
+            context.prepare,
+            context.ranks,
+            self._most_watches,
+            self._skipped,
+        ).run(self._roots)
 
     def _process_wide(self) -> list[GeneratorRef]:
-        """A model has the generator of its own device among `extra`, and a sampler draws on the CPU."""
+        """The global generators. Only a dataset gets those of all GPUs.
+
+        A model has the generator of its own device among `extra`, and a sampler draws on the CPU.
+        """
         if not (prefix := self._globals_as):
             return []
         return global_generators(prefix) + (device_generators(prefix) if prefix == "global" else [])
 
     def _of_modules(self) -> tuple[list[GeneratorRef], list[Watch]]:
-        """One that the search has found below the roots keeps that path, as its draws depend on it."""
+        """The modules' generators, but for those below the roots, whose seeds depend on their path there."""
         refs, watches = MODULES.look_up(self._modules_as) if self._modules_as else ([], [])
         left_out = self.search.found.keys() | self._search_context.spared
         return [ref for ref in refs if id(ref.obj) not in left_out], watches
 
-    def renew(self) -> bool:
-        """Make it as good as a new one, unless that needs a search."""
-        is_whole = not (self._strikes or self.tripped()) and self.search.footprint.is_unchanged()
-        self._replaced = set()
-        return is_whole
-
     def rescan(self) -> None:
-        search_context, self.search = self._search_context, self._search()
-        search_context.warnings += self.search.warnings
+        """Search again, whether or not a watched place has changed."""
+        self._adopt(self._search())
+
+    def _adopt(self, search: Search) -> None:
+        context, self.search = self._search_context, search
+        context.warnings += search.warnings
         process_wide, (of_modules, in_modules) = self._process_wide(), self._of_modules()
-        search_context.warnings += filter(
-            None, (adapter_version_warning(g.path.split(".")[-1]) for g in process_wide)
+        for ref in process_wide:
+            context.warnings += filter(None, [adapter_version_warning(ref.path.rpartition(".")[2])])
+        self._process, self._outside = _process_state(), [id(ref.obj) for ref in process_wide + of_modules]
+
+        watches, futile = (
+            [*search.trail.values(), *search.watches[: self._most_watches]],
+            self._futile_searches,
         )
-        generators = [*self.search.found.values(), *self._extra, *process_wide, *of_modules]
-        watches = [*self.search.trail.values(), *self.search.watches[: self._most_watches], *in_modules]
+        self._watches = [w for w in watches + in_modules if futile.get(w.path, 0) < _MOST_FUTILE_SEARCHES]
         self._unset = [watch.path for watch in in_modules if watch.expected is None]
-        self._process, self._outside = _process_state(), [id(ref.obj) for ref in (*process_wide, *of_modules)]
-        live = [watch for watch in watches if self._strikes[watch.path] < _FUTILE_SEARCHES]
-        self._lengths = [watch for watch in live if watch.key is None]
-        self._values = [watch for watch in live if watch.key is not None]
+
+        generators = [*search.found.values(), *self._extra, *process_wide, *of_modules]
         self._scoped = [(ref, *self._scope(ref)) for ref in generators if not is_lost_in_fork(ref.obj)]
-        names, groups = search_context.names, self._groups()
-        names.assign(next(iter(self._roots.values()), None), [g for g in groups if not g[0].in_module])
-        names.assign(MODULES, [group for group in groups if group[0].in_module])
+        owner, groups = next(iter(self._roots.values()), None), self._groups()
+        context.names.assign(owner, [group for group in groups if not group[0].in_module])
+        if self._modules_as:
+            context.names.assign(MODULES, [group for group in groups if group[0].in_module])
         self._list()
 
     def _groups(self) -> list[tuple[GeneratorRef, object]]:
+        """Each generator with its declaration. Two can be linked only if theirs are equal."""
         return [(ref, (pattern, rule)) for ref, pattern, rule in self._scoped]
 
     def _list(self) -> None:
+        """Fill in what each generator's key is made of."""
         names, relations = self._search_context.names, self._search_context.relations
         self.listed: list[GeneratorRef] = []
         for ref, pattern, rule in self._scoped:
@@ -160,12 +172,16 @@ class GeneratorSet:
 
     @staticmethod
     def regroup(sets: Iterable["GeneratorSet"], before: Mapping[str, bytes | None]) -> None:
-        """Let twins follow what a `worker_init_fn` did to the states in `before`."""
+        """Decide again which generators are linked, as a `worker_init_fn` may have reseeded some."""
         for generators in sets:
             generators._search_context.names.regroup(generators._groups(), before)
             generators._list()
 
     def _scope(self, ref: GeneratorRef) -> tuple[str | None, Rule]:
+        """The user's pattern that applies to `ref`, if any, and the rule that results.
+
+        A pattern of the user's comes first, then what an adapter declares, and then the default rule.
+        """
         settings, rule = self._search_context.settings, self._rule(ref)
         pattern = settings.declaration(ref.paths)
         if ref.declared == "off" and not (pattern and pattern in ref.paths):
@@ -183,39 +199,57 @@ class GeneratorSet:
             pattern = scope = None
         if scope is None:
             return pattern, rule
-        # What differs between workers cannot be deciding an order that they share.
+        # A generator that differs between workers cannot decide the order that they share, so it augments.
         stream = "augment" if rule.stream == "order" and scope == "worker" else rule.stream
         return pattern, Rule(stream, scope, rule.allowed, may_part=rule.may_part)
 
     def paths(self) -> list[str]:
         """Every path that a pattern may name."""
-        return [*(path for ref in self.listed for path in ref.paths), *self.search.vacant, *self._unset]
+        return [*(path for ref in self.listed for path in ref.paths), *self.search.unset, *self._unset]
 
-    def tripped(self) -> list[Watch]:
-        changed = [watch for watch in self._values if watch.holder.get(watch.key) is not watch.expected]
-        changed += [watch for watch in self._lengths if len(watch.holder) != watch.expected]
+    def changes(self) -> list[Watch]:
+        """The watched places that have changed. The generators of the whole process count as one place."""
+        changes = changed(self._watches)
         if (self._globals_as or self._modules_as) and _process_state() != self._process:
             if [id(ref.obj) for ref in (*self._process_wide(), *self._of_modules()[0])] == self._outside:
                 self._process = _process_state()
             else:
-                changed.append(Watch("", None, None, None))
-        return changed
+                changes.append(Watch("", None, None, None))
+        return changes
+
+    def is_outdated(self) -> bool:
+        """Whether the set needs a `refresh`, because its generators may no longer be the same ones.
+
+        Most changes bring no generator, as when a dataset loads its data on first use. This deals with those
+        by itself, so that the owner of many sets need not go through them all.
+        """
+        if not (changes := self.changes()):
+            return False
+        if self._globals_as or self._modules_as:
+            return True
+        search = self._search()
+        if _places(search) != _places(self.search):
+            return True
+        self._futile_searches.update(watch.path for watch in changes)
+        self._adopt(search)
+        return False
 
     def refresh(self) -> list[GeneratorRef]:
-        """Search again if anything has changed, and return the generators that are new.
+        """Search again if a watched place has changed, and return the generators that are new.
 
-        A generator that is replaced twice in a row is one that the user's code seeds for each call.
+        A generator that is replaced twice in a row is one that the user's code builds for each call, with a
+        seed of its own. It does not count as new, and its place is no longer watched.
         """
-        tripped = self.tripped()
-        replaced = {watch.path for watch in tripped if watch.key is not None and watch.expected is not None}
-        volatile, self._replaced = replaced & self._replaced, replaced
-        if not tripped:
+        changes = self.changes()
+        replaced = {watch.path for watch in changes if watch.key is not None and watch.expected is not None}
+        replaced_twice, self._replaced = replaced & self._replaced, replaced
+        if not changes:
             return []
-        for path in volatile:
-            self._strikes[path] = _FUTILE_SEARCHES
-        before = {id(ref.obj): ref for ref in self.refs}
+        for path in replaced_twice:
+            self._futile_searches[path] = _MOST_FUTILE_SEARCHES
+        before = {id(ref.obj): ref for ref in self.refs}  # it holds them, so that no id is used again
         self.rescan()
         new = [ref for ref in self.refs if id(ref.obj) not in before]
         if not new:
-            self._strikes.update(watch.path for watch in tripped)
-        return [ref for ref in new if self._strikes[ref.path] < _FUTILE_SEARCHES]
+            self._futile_searches.update(watch.path for watch in changes)
+        return [ref for ref in new if self._futile_searches[ref.path] < _MOST_FUTILE_SEARCHES]

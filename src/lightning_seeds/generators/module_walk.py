@@ -9,7 +9,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from lightning_seeds.generators import edges, own_code, records
 from lightning_seeds.generators.edges import Edge
 from lightning_seeds.generators.registry import adapter_for, package_of
-from lightning_seeds.generators.search import GLOBALS, Watch
+from lightning_seeds.generators.search import GLOBALS, Watch, changed
 
 _MOST_OBJECTS = 20_000  # in one walk
 _CACHE = type(functools.cache(print))
@@ -117,9 +117,10 @@ def _walk(first: Iterable[Node], follow: Callable[[Any], Iterable[Edge]]) -> Ite
             queue.extend(_below(node, follow(node.value)))
 
 
-def generators_below(roots: Iterable[Node]) -> Iterator[Node]:
-    """Wherever they are, also where none can be seeded."""
-    return (node for node in _walk(roots, _anything) if is_generator(node.value))
+def generators_below(roots: Iterable[Node], data: Container[int]) -> list[Node]:
+    """All generators below `roots`, even in caches. `data` has the ids of containers that hold none."""
+    reached = _walk(roots, lambda obj: () if id(obj) in data else _anything(obj))
+    return [node for node in reached if is_generator(node.value)]
 
 
 def _is_imported(value: Any, key: str) -> bool:
@@ -171,4 +172,4 @@ class ModuleWalk:
         return [*(watch for node in self.generators for watch in node.way), *self.unset]
 
     def still_holds(self, module: Any) -> bool:
-        return self._shape == self._shape_of(module) and not any(w.has_tripped() for w in self.watches())
+        return self._shape == self._shape_of(module) and not changed(self.watches())

@@ -6,7 +6,7 @@ like the global ones, and are seeded whether or not the code at hand uses them.
 """
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from lightning_seeds.generators import edges, own_code
@@ -14,7 +14,7 @@ from lightning_seeds.generators.adapters.torch import is_lost_in_fork
 from lightning_seeds.generators.module_walk import ModuleWalk, Node, generators_below
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import adapted_packages, adapter_for, package_of
-from lightning_seeds.generators.search import Watch
+from lightning_seeds.generators.search import Watch, changed
 
 _MOST_UNSET = 256  # variables that are None, and are looked at after each batch
 
@@ -57,12 +57,12 @@ class ModuleGenerators:
 
     def look_up(self, prefix: str) -> tuple[list[GeneratorRef], list[Watch]]:
         """The generators, and the places where one may appear or be replaced. Paths begin with `prefix`."""
-        if self._imported != len(sys.modules) or any(watch.has_tripped() for watch in self._watches):
+        if self._imported != len(sys.modules) or changed(self._watches):
             self.refresh()
         refs = _refs([node for walk in self._own for node in walk.generators], f"{prefix}.")
         return refs, [Watch(f"{prefix}.{path}", *rest) for path, *rest in self._watches]
 
-    def hidden(self, roots: Mapping[str, Any]) -> list[GeneratorRef]:
+    def hidden(self, roots: Mapping[str, Any], data: Container[int]) -> list[GeneratorRef]:
         """Generators that cannot be seeded, among others: those below `roots`, and in the modules' caches.
 
         So are those of the installed packages that define `roots`, as a project may be installed with pip.
@@ -72,7 +72,7 @@ class ModuleGenerators:
         installed = {key: m for key, m in sys.modules.copy().items() if f"{key}.".startswith(prefixes)}
         walks = [*self._own, *self._current({k: m for k, m in installed.items() if not own_code.is_own(k)})]
         places = [node for walk in walks for node in (*walk.generators, *walk.caches)]
-        return _refs(list(generators_below([*(Node(*root) for root in roots.items()), *places])), "")
+        return _refs(generators_below([*(Node(*root) for root in roots.items()), *places], data), "")
 
 
 MODULES = ModuleGenerators()

@@ -33,7 +33,9 @@ def size_of(obj: Any) -> int | None:
     """The length of `edges.contents(obj)`, without touching an item. That would copy a forked page."""
     if type(obj) is np.ndarray:
         return obj.size if obj.dtype == object else None
-    return next((base.__len__(obj) for base in _CONTAINERS if issubclass(type(obj), base)), None)
+    if not issubclass(type(obj), _CONTAINERS):
+        return None
+    return next(base.__len__(obj) for base in _CONTAINERS if issubclass(type(obj), base))
 
 
 @functools.lru_cache(maxsize=4096)

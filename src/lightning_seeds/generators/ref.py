@@ -22,8 +22,6 @@ class GeneratorRef:
     is_steady: bool = False  # it gets one seed for all epochs
     may_be_cut: bool = False  # it orders a library's stream, of which other code may read only a part
     library: str = ""  # the path of the outermost object of an adapted library that holds it
-    member: Any = None  # the dataset within the root through whose attributes alone it can be reached
-    way: tuple[Any, ...] = ()  # the objects between that member and it
 
     name: str = ""  # its path, or that of its first twin
     scope: str = "off"

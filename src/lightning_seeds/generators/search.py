@@ -1,4 +1,10 @@
-"""The breadth-first search for generators. Each is found once, under its shortest path."""
+"""Searches an object, such as a dataset or a model, for the generators that it holds.
+
+The search is breadth-first, so each generator is found under its shortest path, such as
+`dataset.transform.rng`. That path is part of the generator's seeds: a change to what the search follows, or
+in which order, changes users' draws. `edges.py` says what one object refers to, and `records.py` which
+large containers need not be entered.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +14,7 @@ import re
 import sys
 import types
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,7 +26,6 @@ from lightning_seeds.errors import any_member, with_cause
 from lightning_seeds.generators import edges, records
 from lightning_seeds.generators.adapters.torch import ALL_GPUS
 from lightning_seeds.generators.edges import Edge
-from lightning_seeds.generators.footprint import Footprint
 from lightning_seeds.generators.records import SMALL
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import (
@@ -35,12 +40,13 @@ from lightning_seeds.generators.settings import Settings, matches
 
 MOST_DEPTH = 200
 MOST_OBJECTS = 500_000
-WALKED_UP_TO = 20_000
-SCANNED_UP_TO = 200_000
+WALKED_UP_TO = 20_000  # items of one container that are visited one by one
+SCANNED_UP_TO = 200_000  # items of one container that `records.is_plain_data` reads
 
+# The functions of `random` and of `np.random` are methods of one generator each.
 GLOBALS: dict[str, Any] = {
-    "python": vars(random)["_inst"],
-    "numpy": vars(np.random.mtrand)["_rand"],
+    "python": edges.bound_to(random.getstate),
+    "numpy": edges.bound_to(np.random.get_state),
     "torch": torch.default_generator,
 }
 _TRANSFORM_NAME = re.compile("transform|augment|mask|collate", re.IGNORECASE)
@@ -48,27 +54,39 @@ _ORDER_NAME = re.compile("shuffl|sampler|shard", re.IGNORECASE)
 
 
 class Watch(NamedTuple):
-    """A place where a generator may appear or be replaced. With no key, the holder's length is watched."""
+    """A place where a generator may appear or be replaced.
+
+    `holder.get(key)` was `expected` during the search. If `key` is None, `len(holder)` was.
+    """
 
     path: str
     holder: Any
     key: Any
     expected: Any
 
-    def has_tripped(self) -> bool:
-        if self.key is None:
-            return bool(len(self.holder) != self.expected)
-        return self.holder.get(self.key) is not self.expected
+
+def changed(watches: Iterable[Watch]) -> list[Watch]:
+    """The watches whose places are no longer as the search found them."""
+    return [
+        watch
+        for watch in watches
+        if (
+            len(watch.holder) != watch.expected
+            if watch.key is None
+            else watch.holder.get(watch.key) is not watch.expected
+        )
+    ]
 
 
 class _Holder(NamedTuple):
-    """An object with an adapter, on the way to a generator."""
+    """An object with an adapter, on the way to a generator. Its adapter may declare scopes below it."""
 
     path: str
     scopes: Mapping[str, str]
     structure: Structure
 
     def covers(self, inside: str, path: str) -> bool:
+        """Whether the pattern `inside`, which is relative to this object, names `path`."""
         return matches(f"{self.path}.{inside}", path) if inside else self.path == path
 
 
@@ -79,12 +97,10 @@ class _Node(NamedTuple):
     edge: Edge
     parent: _Node | None = None
     depth: int = 0
-    in_transform: bool = False
-    pipeline: str = ""
-    holders: tuple[_Holder, ...] = ()
-    in_records: bool = False
-    member: Any = None  # see `GeneratorRef`
-    way: tuple[Any, ...] = ()
+    in_transform: bool = False  # see `GeneratorRef`
+    pipeline: str = ""  # likewise
+    holders: tuple[_Holder, ...] = ()  # the outermost first
+    in_records: bool = False  # it lies in a large container of data, where nothing is watched
 
     @property
     def scope(self) -> str | None:
@@ -112,32 +128,19 @@ def global_generators(prefix: str) -> list[GeneratorRef]:
 
 
 def device_generators(prefix: str) -> list[GeneratorRef]:
-    """Those of all GPUs, as one, once this process has started CUDA. A fork has not, and cannot."""
+    """The generators of all GPUs, as one, if this process has started CUDA. A forked worker never has."""
     if not torch.cuda.is_initialized():
         return []
     return [GeneratorRef([f"{prefix}.device"], torch.cuda, ALL_GPUS, is_global=True)]
 
 
-def _is_member(obj: Any) -> bool:
-    """Whether it is a map-style dataset whose use can be watched."""
-    cls = type(obj)
-    is_dataset = hasattr(cls, "__getitem__") and hasattr(cls, "__len__") and records.size_of(obj) is None
-    return is_dataset and not (issubclass(cls, torch.nn.Module) or edges.instance_dict(obj) is None)
-
-
-def _holders(edge: Edge) -> int:
-    return sys.getrefcount(edge.value)
-
-
-_ONE_HOLDER = _holders(Edge("", (_HOLDER := [object()])[0]))
-
-
 def _is_bare_layer(obj: Any) -> bool:
-    """Whether a visit would find nothing, and only add a watch. A model may have thousands."""
+    """Whether it is one of torch's layers and holds only numbers. A model may have thousands of those."""
     return (settings := edges.layer_settings(obj)) is not None and records.are_values(settings)
 
 
 def _is_concatenation(obj: Any) -> bool:
+    """Whether each row of it comes from one of its `datasets`, so that those are not read in step."""
     if issubclass(type(obj), (ConcatDataset, ChainDataset)):
         return True
     members = (edges.instance_dict(obj) or {}).get("datasets")
@@ -148,6 +151,10 @@ def _is_concatenation(obj: Any) -> bool:
 
 
 def _in_transform(parent: _Node, edge: Edge) -> bool:
+    """Whether the object at `edge` seems to transform rows, and not to decide their order.
+
+    This matters for an iterable dataset, whose workers must agree on the order and differ in the rest.
+    """
     cls = type(edge.value)
     if issubclass(cls, IterableDataset):
         return False
@@ -166,30 +173,32 @@ def _in_transform(parent: _Node, edge: Edge) -> bool:
 
 @dataclass
 class Search:
-    """One search. Call `run`, then read the results from `found` and the fields below it."""
+    """One search. Call `run`, and then read the results."""
 
     settings: Settings
-    barren: set[tuple[str, int]]  # large containers known to hold no generator, by path and length
+    # Large containers in which an earlier search found no generator, by path and length. `run` adds to it.
+    known_data: set[tuple[str, int]]
     skip_data: bool = False  # stay out of datasets, samplers and loaders, other than the roots
-    prepare: bool = True  # let adapters change what they meet
-    ranks: int = 1  # data-parallel ranks of the run
-    most_watches: int = MOST_OBJECTS  # no more of `watches` will be used
-    found: dict[int, GeneratorRef] = field(default_factory=dict)
-    watches: list[Watch] = field(default_factory=list)  # on what may become a generator
-    trail: dict[str, Watch] = field(default_factory=dict)  # on the way to each generator
-    vacant: list[str] = field(default_factory=list)  # paths that a pattern may name in advance
+    prepare: bool = True  # let adapters change the objects that they are for
+    ranks: int = 1  # the data-parallel ranks of the run
+    most_watches: int = MOST_OBJECTS  # the caller will use no more of `watches` than this
+    skipped: Container[int] = ()  # the ids of containers whose items are known to hold no generator
+
+    # The results.
+    found: dict[int, GeneratorRef] = field(default_factory=dict)  # by the generator's id
+    watches: list[Watch] = field(default_factory=list)  # on the places where a generator may appear
+    trail: dict[str, Watch] = field(default_factory=dict)  # on the way to each generator that was found
+    unset: list[str] = field(default_factory=list)  # paths with no generator that a pattern may still name
+    data: dict[int, object] = field(default_factory=dict)  # large containers with no generator, by id
     warnings: list[str] = field(default_factory=list)
-    iterables: list[tuple[str, Any]] = field(default_factory=list)
-    adapted: list[tuple[Any, Adapter]] = field(default_factory=list)  # other than generators
+    iterables: list[tuple[str, Any]] = field(default_factory=list)  # the iterable datasets, with their paths
+    adapted: list[tuple[Any, Adapter]] = field(default_factory=list)  # objects with adapters but no state
     keep_epoch: list[Any] = field(default_factory=list)  # objects whose `set_epoch` must not be called
-    needs_fast_forward: bool = False  # a dataset's state is not exact
-    loader_needs_fast_forward: bool = False  # and nor is that of its loader
-    footprint: Footprint = field(default_factory=Footprint)
-    _member_of: dict[int, Any] = field(default_factory=dict)  # for each object below one
-    _open_members: set[int] = field(default_factory=set)  # something below them can be reached otherwise too
-    _held_twice: set[int] = field(default_factory=set)  # perhaps by a cache or a table that we do not enter
-    _seen: dict[int, Any] = field(default_factory=dict)
-    _large: list[tuple[str, int]] = field(default_factory=list)
+    needs_fast_forward: bool = False  # some dataset's `state_dict` is not exact
+    loader_needs_fast_forward: bool = False  # and the `state_dict` of its library's loader is not either
+
+    _seen: dict[int, object] = field(default_factory=dict)  # it holds them, so that no id is used again
+    _large: list[tuple[str, int]] = field(default_factory=list)  # the large containers that were entered
 
     def run(self, roots: Mapping[str, Any]) -> Search:
         self._seen.update({id(obj): obj for obj in GLOBALS.values()})
@@ -204,25 +213,19 @@ class Search:
                         f"{MOST_DEPTH} levels. Generators beyond that are not seeded; hold them nearer."
                     )
                     self._large.clear()
-                    self.footprint.is_complete = False
                     break
                 self._visit(node, queue)
-        held = [path for found in self.found.values() for path in found.paths]
-        self.barren.update(e for e in self._large if not any(path.startswith(e[0] + "[") for path in held))
-        for found in self.found.values():
-            if id(found.member) in self._open_members or self._held_twice.intersection(map(id, found.way)):
-                found.member = None
-        self.footprint.close()
+        paths = [path for found in self.found.values() for path in found.paths]
+        for container, size in self._large:
+            if not any(path.startswith(container + "[") for path in paths):
+                self.known_data.add((container, size))
         return self
 
     def _visit(self, node: _Node, queue: deque[_Node]) -> None:
-        if node.member is not None and _holders(node.edge) > _ONE_HOLDER:
-            self._held_twice.add(id(node.edge.value))
+        """Look at one object, and add what it refers to to `queue`."""
         obj = node.edge.value
         cls = type(obj)
-        if (member := self._member_of.get(id(obj))) is not None and member is not node.member:
-            self._open_members.add(id(member))
-        if known := self.found.get(id(obj)):
+        if known := self.found.get(id(obj)):  # a further path to a generator
             if len(known.paths) < SMALL:
                 known.paths.append(node.path)
             known.in_transform &= node.in_transform or node.path.startswith("collate_fn")
@@ -233,33 +236,23 @@ class Search:
         if self.skip_data and node.depth and issubclass(cls, (Dataset, DataLoader, Sampler)):
             return
         self._seen[id(obj)] = obj
-        self._note_limits(node)
-        if node.depth and _is_member(obj):
-            node = node._replace(member=obj, way=())
-        elif node.member is not None:
-            self._member_of[id(obj)] = node.member
-            node = node._replace(way=(*node.way, obj))
+        self._warn_of_limits(node)
         if adapter := adapter_for(cls):
             node = self._adapt(node, adapter)
             if adapter.get_state or adapter.scopes.get("") == "off":
                 return
         if (owner := edges.bound_to(obj)) is not None and not edges.is_inert(type(owner)):
+            # The object of a bound method takes the method's own path.
             queue.appendleft(node._replace(edge=Edge("", owner), parent=node))
         if issubclass(cls, IterableDataset):
             self.iterables.append((node.path, obj))
         if (size := records.size_of(obj)) is not None:
             self._visit_items(node, size, queue)
-        else:
-            self.footprint.holders.append(obj)
-        if (attributes := edges.instance_dict(obj)) is not None:
-            self.footprint.holders += [attributes, attributes.get("_modules")]
-            if not node.in_records:
-                self.watches.append(Watch(node.path + ".", attributes, None, len(attributes)))
+        if (attributes := edges.instance_dict(obj)) is not None and not node.in_records:
+            self.watches.append(Watch(node.path + ".", attributes, None, len(attributes)))
         self._follow(node, edges.attribute_edges(obj), queue)
-        for edge in edges.unfollowed(obj):
-            self.footprint.add(edge)
 
-    def _note_limits(self, node: _Node) -> None:
+    def _warn_of_limits(self, node: _Node) -> None:
         obj = node.edge.value
         if warning := adapter_version_warning(package_of(type(obj))):
             self.warnings.append(warning)
@@ -270,9 +263,9 @@ class Search:
             )
 
     def _adapt(self, node: _Node, adapter: Adapter) -> _Node:
+        """Do what an object's adapter asks. Returns `node` with that object among its `holders`."""
         obj = node.edge.value
         self.needs_fast_forward |= adapter.replay
-        self.footprint.is_complete &= not (adapter.prepare or adapter.structure)  # these read any value
         self.adapted += [] if adapter.get_state else [(obj, adapter)]
         structure = adapter.structure(obj, self.ranks) if adapter.structure else Structure()
         self.loader_needs_fast_forward |= adapter.replay and not structure.loader_resumes
@@ -288,66 +281,67 @@ class Search:
         ):
             self.warnings.append(with_cause(f"{library or node.path}: {text}", text))
         if adapter.seed:
-            found = GeneratorRef([node.path], obj, adapter, node.in_transform, node.pipeline, node.scope)
-            found.member = None if node.member is obj else node.member
-            found.way = node.way[:-1]
-            found.is_steady = not adapter.get_state and any(h.structure.steady for h in node.holders)
-            # A user's transform keeps a line of its own in the summary, wherever a library holds it.
-            is_own = found.declared or (node.parent and adapter_for(type(node.parent.edge.value)))
-            found.library = library if is_own else ""
-            is_wrapped = "." in node.holders[0].path
-            found.may_be_cut = is_wrapped or any(holder.structure.is_cut for holder in node.holders)
-            self.found[id(obj)] = found
-            step: _Node | None = node if found.declared != "off" else None
-            while step:
-                if step.edge.holder is not None:
-                    self.trail[step.path] = Watch(step.path, step.edge.holder, step.edge.key, step.edge.value)
-                step = step.parent
+            self._add_generator(node, adapter, library)
         return node
 
+    def _add_generator(self, node: _Node, adapter: Adapter, library: str) -> None:
+        obj = node.edge.value
+        found = GeneratorRef([node.path], obj, adapter, node.in_transform, node.pipeline, node.scope)
+        found.is_steady = not adapter.get_state and any(holder.structure.steady for holder in node.holders)
+        # A user's transform keeps a line of its own in the summary, wherever a library holds it.
+        belongs_to_library = found.declared or (node.parent and adapter_for(type(node.parent.edge.value)))
+        found.library = library if belongs_to_library else ""
+        is_wrapped = "." in node.holders[0].path
+        found.may_be_cut = is_wrapped or any(holder.structure.is_cut for holder in node.holders)
+        self.found[id(obj)] = found
+        step: _Node | None = node if found.declared != "off" else None
+        while step:  # to replace any object on the way is to replace the generator
+            if step.edge.holder is not None:
+                self.trail[step.path] = Watch(step.path, step.edge.holder, step.edge.key, step.edge.value)
+            step = step.parent
+
     def _is_off(self, path: str) -> bool:
+        """Whether the user has declared `path` "off". If so, that pattern counts as one that matches."""
         if self.settings.scopes.get(self.settings.declaration([path]) or "") != "off":
             return False
-        self.vacant.append(path)
+        self.unset.append(path)
         return True
 
     def _is_named_within(self, path: str) -> bool:
+        """Whether a pattern of the user's names an item of the container at `path`, which is then read."""
         named = (*self.settings.scopes, *self.settings.streams)
         return any(name.startswith((path + "[", any_member(path) + "[")) for name in named)
 
     def _visit_items(self, node: _Node, size: int, queue: deque[_Node]) -> None:
-        obj, footprint = node.edge.value, self.footprint
-        if size > SMALL and (node.path, size) in self.barren and not self._is_named_within(node.path):
+        """Add a container's items to `queue`, unless it is a large one that holds only data."""
+        obj = node.edge.value
+        if id(obj) in self.skipped:
+            return
+        if size > SMALL and (node.path, size) in self.known_data and not self._is_named_within(node.path):
             self._is_off(node.path)
-            footprint.sizes.append((obj, size))
+            self.data[id(obj)] = obj
             return
         items = edges.contents(obj)
         first = next(iter(items.values() if isinstance(items, dict) else items), None)
         is_data = not (callable(first) or issubclass(type(first), Dataset))
         if size > SMALL and is_data:
             if not self._worth_walking(node.path, items):
-                footprint.sizes.append((obj, size))
+                self.data[id(obj)] = obj
                 return
             self._large.append((node.path, size))
             node = node._replace(in_records=True)
         elif type(obj) in (list, dict) and not node.in_records:
             self.watches.append(Watch(node.path + "[", items, None, size))
-        footprint.holders.append(obj)
-        footprint.is_complete &= type(obj) is not np.ndarray  # the collector does not know its items
-        if (
-            size <= SMALL
-            and is_data
-            and items is obj
-            and records.are_many_nested(obj)
-            and not self._is_named_within(node.path)
-        ):
-            footprint.records.append(obj)
+        is_small_data = size <= SMALL and is_data and items is obj
+        if is_small_data and records.are_many_nested(obj) and not self._is_named_within(node.path):
+            self.data[id(obj)] = obj
             return
         members = node.edge.label == ".datasets" and node.parent and _is_concatenation(node.parent.edge.value)
         members = members or any(node.path == f"{h.path}.{h.structure.members}" for h in node.holders)
         self._follow(node, edges.item_edges(items), queue, separate=bool(members))
 
     def _worth_walking(self, path: str, items: Any) -> bool:
+        """Whether a large container may hold a generator. A huge one is only sampled, with a warning."""
         size, pattern = len(items), any_member(path)
         if self._is_named_within(path):
             return True
@@ -367,19 +361,20 @@ class Search:
                 f"To search all of it, declare scopes={{{pattern + '[*]'!r}: 'sample'}}."
             )
             self.warnings.append(with_cause(text, f"cut short in {path}"))
-        self.barren.add((path, size))
+        self.known_data.add((path, size))
         return False
 
-    def _follow(self, node: _Node, found: Any, queue: deque[_Node], separate: bool = False) -> None:
+    def _follow(
+        self, node: _Node, found: Iterable[Edge], queue: deque[_Node], separate: bool = False
+    ) -> None:
+        """Add the objects at the edges `found` to `queue`. If `separate`, each starts its own pipeline."""
         for edge in found:
             value = edge.value
-            if edge.holder is not None and (edge.is_shared or not isinstance(edge.holder, dict)):
-                self.footprint.add(edge)
             if value is None and edge.holder is not None and not node.in_records:
-                self.vacant.append(node.path + edge.label)
+                self.unset.append(node.path + edge.label)
                 self.watches.append(Watch(node.path + edge.label, edge.holder, edge.key, None))
             elif len(self.watches) + len(queue) > 2 * self.most_watches and _is_bare_layer(value):
-                self.footprint.holders += [vars(value), vars(value)["_modules"]]
+                continue  # a visit would only add a watch, and there are more than the caller will use
             elif not edges.is_inert(type(value)):
                 path = node.path + edge.label
                 queue.append(
@@ -392,7 +387,5 @@ class Search:
                         path if separate else node.pipeline,
                         node.holders,
                         node.in_records,
-                        None if edge.is_shared else node.member,
-                        node.way,
                     )
                 )

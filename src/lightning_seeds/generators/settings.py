@@ -27,11 +27,18 @@ def matches(pattern: str, path: str) -> bool:
     return _compile(pattern).match(path) is not None
 
 
-def _best(patterns: Iterable[str], paths: Iterable[str]) -> str | None:
-    """The matching pattern with the most literal characters."""
+def _best(patterns: list[str], paths: Iterable[str]) -> str | None:
+    """Of the patterns that match one of `paths`, the one with the most literal characters."""
+    if not patterns:
+        return None
     paths = list(paths)
     hits = [pattern for pattern in patterns if any(matches(pattern, path) for path in paths)]
     return max(hits, key=lambda pattern: (len(pattern.replace("*", "")), pattern), default=None)
+
+
+@functools.lru_cache(maxsize=256)  # each generator of each search asks for one
+def _stream_tree(seed: int, stream: str) -> SeedTree:
+    return SeedTree(seed).child(stream)
 
 
 def _is_path(key: object) -> bool:
@@ -108,12 +115,12 @@ class Settings:
 
     def root(self, stream: str, paths: Iterable[str] = ()) -> SeedTree:
         """The tree of `stream`, for the generator at `paths`."""
-        pattern = _best((key for key in self.streams if key not in STREAMS), paths)
-        return SeedTree(self.streams.get(pattern or stream, self.seed)).child(stream)
+        pattern = _best([key for key in self.streams if key not in STREAMS], paths)
+        return _stream_tree(self.streams.get(pattern or stream, self.seed), stream)
 
     def declaration(self, paths: Iterable[str]) -> str | None:
         """The `scopes` pattern that names one of `paths`. A bare `*` names nothing."""
-        return _best((key for key in self.scopes if key != "*"), paths)
+        return _best([key for key in self.scopes if key != "*"], paths)
 
     def unmatched(self, paths: Iterable[str]) -> set[str]:
         """The patterns that match none of `paths`."""

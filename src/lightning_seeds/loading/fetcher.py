@@ -1,8 +1,11 @@
-"""What the two fetchers share. A fetcher turns a request into a batch, in a worker or the main process."""
+"""What the fetchers of map-style and of iterable datasets have in common.
+
+A fetcher turns a request into a batch. It runs in a worker, or in the main process if there are none.
+"""
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
@@ -11,9 +14,10 @@ from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.generator_set import GeneratorSet, SearchContext
 from lightning_seeds.generators.modules import MODULES
 from lightning_seeds.generators.naming import state_digest
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.loading.loader_id import LoaderId
 
-_CHECKED_BATCHES = 3  # after the first
+_CHECKED_BATCHES = 3  # so many batches after the first are checked for draws that were not seeded
 
 
 def _out_of_reach(path: str) -> str:
@@ -29,7 +33,7 @@ class FetchResult(NamedTuple):
 
     batch: Any
     warnings: list[str]
-    report: Any = None  # an iterable's `Report`
+    report: Any = None  # an iterable dataset's `Report`
     drawn: frozenset[str] = frozenset()  # the paths that a watched batch drew from. "" is `current_seeds`
 
 
@@ -45,27 +49,28 @@ class Fetcher(ABC):
         search_context: SearchContext,
         loader_id: LoaderId,
     ) -> None:
-        self.dataset, self.collate_fn, self.search_context, self.loader_id = (
-            dataset,
-            collate_fn,
-            search_context,
-            loader_id,
-        )
-        self.worker: int | None = None  # among those of its rank
+        self.dataset, self.collate_fn = dataset, collate_fn
+        self.search_context, self.loader_id = search_context, loader_id
+        self.worker: int | None = None  # its number among the workers of its rank; None in the main process
         self.is_sharded = False  # its worker info counts the workers of all ranks
         self.batches_to_watch = 0  # for so many more batches, `FetchResult.drawn` is filled in
-        self._batches = 0
+        self._batches = 0  # read so far
+        self._hidden: list[GeneratorRef] = []  # see `reading`
 
     @abstractmethod
     def search(self) -> None:
-        """Set `sets`."""
+        """Search the dataset and the collate function for generators, and put the result in `sets`."""
 
     @abstractmethod
     def fetch(self, request: Any) -> FetchResult: ...
 
     def enter_process(self) -> None:
-        """A spawned worker has no sets yet. A forked one has its parent's, whose GPUs it must not touch."""
-        if not self.sets or any(generators.tripped() for generators in self.sets):
+        """Search again at the start of a worker process, if the parent's search does not hold there.
+
+        A spawned worker has no sets yet. A forked one has its parent's, which may include the generators of
+        GPUs, and a fork must not touch those.
+        """
+        if not self.sets or any(generators.changes() for generators in self.sets):
             self.search()
 
     def enter_worker(self, worker: int, init: Callable[[int], None] | None) -> None:
@@ -73,36 +78,43 @@ class Fetcher(ABC):
         self.worker = worker
         if init:
             info = get_worker_info()
-            before = {s.path: state_digest(s) for generators in self.sets for s in generators.listed}
+            before = {ref.path: state_digest(ref) for generators in self.sets for ref in generators.listed}
             init(info.id if info else worker)
             self.after_init(before)
 
     def after_init(self, before: dict[str, bytes | None]) -> None:
-        """`before` has each generator's state from before the `worker_init_fn`."""
-        self.search_context.searches.clear()
+        """Search again. `before` has a digest of each generator's state from before the `worker_init_fn`."""
         MODULES.refresh()
         self.search()
         GeneratorSet.regroup(self.sets, before)
 
     @contextlib.contextmanager
-    def reading(self, roots: Mapping[str, Any]) -> Iterator[None]:
-        """Around the user's code for one batch. The first few show what the search could not know.
+    def reading(
+        self, roots: Mapping[str, Any], seeded: Iterable[GeneratorRef] | None = None
+    ) -> Iterator[None]:
+        """Goes around the user's code for one batch, and warns if that draws from a generator that we missed.
 
-        The first batch may make generators, so look again after it. One that the next batches then draw from
-        is in a place where it cannot be seeded.
+        After the first batch, which may fill caches, this lists all generators below `roots`, also in places
+        that the search does not enter. The next few batches must draw from none but those that were `seeded`
+        for them, by default all in `sets`, and those that the user has declared "off".
         """
         number, self._batches = self._batches, self._batches + 1
         if number > _CHECKED_BATCHES:
             yield
             return
-        seeded = {id(ref.obj) for generators in self.sets for ref in generators.listed}
-        activity = Activity(ref for ref in getattr(self, "_live_hidden", ()) if id(ref.obj) not in seeded)
+        listed = [ref for generators in self.sets for ref in generators.listed]
+        allowed = listed if seeded is None else [*seeded, *(ref for ref in listed if ref.scope == "off")]
+        known = {id(ref.obj) for ref in allowed}
+        activity = Activity(ref for ref in self._hidden if id(ref.obj) not in known)
         yield
         self.search_context.warnings += (_out_of_reach(ref.path) for ref in activity.drawn())
         if number == 0:
             MODULES.refresh()
-            self._live_hidden = [] if self.worker else MODULES.hidden(roots)
+            if not self.worker:  # the first worker is enough to warn
+                data = {key for generators in self.sets for key in generators.search.data}
+                self._hidden = MODULES.hidden(roots, data)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The sets refer to this process's globals and classes, so a spawned worker builds its own."""
-        return {**{k: v for k, v in vars(self).items() if not k.startswith("_live")}, "sets": []}
+        """Leave out what refers to this process's modules and classes. A spawned worker finds its own."""
+        state = {name: value for name, value in vars(self).items() if not name.startswith("_live")}
+        return {**state, "sets": [], "_hidden": []}

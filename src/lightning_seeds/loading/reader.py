@@ -92,9 +92,7 @@ class Reader(ABC):
         self.draws = DrawLog(settings, warn, watches_first=loader_id.stage == "predict")
         self.torch_loader = isinstance(loader, DataLoader)  # and we do its work, from its settings
         self.first_digests = FirstBatchDigests()
-        self._barren: set[tuple[str, int]] = set()
-        self._searches: dict[tuple[str, ...], Any] = {}
-        self._idle: Fetcher | None = None  # one that no pass is using
+        self._known_data: set[tuple[str, int]] = set()
         self._persistent: Workers | None = None
 
     @abstractmethod
@@ -255,10 +253,9 @@ class Reader(ABC):
     def search_context(self) -> SearchContext:
         return SearchContext(
             self.settings,
-            self._barren,
+            self._known_data,
             relations=self.relations,
             ranks=self.loader_id.world_size,
-            searches=self._searches,
         )
 
     def _say(self, warnings: list[str]) -> None:
@@ -283,7 +280,6 @@ class Reader(ABC):
         workers = kept if kept and not kept.busy else None
         fetcher = workers.fetcher if workers else self.fetcher()
         prepare(fetcher)
-        self._idle = None
         fetcher.batches_to_watch = self.draws.batches_to_watch()
         self._say(fetcher.search_context.take_warnings())
         workers = workers or Workers(self.loader if self.torch_loader else None, fetcher, first, processes)
@@ -296,10 +292,8 @@ class Reader(ABC):
             workers.busy = False
             if workers is not self._persistent:
                 workers.close()
-                self._idle = fetcher
 
     def close(self) -> None:
         if self._persistent:
             self._persistent.close()
-        self._persistent = self._idle = None
-        self._searches.clear()  # they hold each object that they have seen
+        self._persistent = None

@@ -95,7 +95,6 @@ def _memory_is_readable() -> bool:
 
 def _get_legacy(rng: Any) -> Any:
     """`get_state` takes about as long as ten samples' seeding, so copy the words through `ctypes`."""
-    _ = rng._bit_generator.lock  # a tripwire's stand-in gives way to the real one at this
     bits = rng._bit_generator
     if type(bits) is not MT19937 or not _memory_is_readable():
         return rng.get_state(legacy=False)

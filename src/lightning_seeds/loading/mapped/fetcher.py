@@ -1,6 +1,5 @@
-"""Fetches batches of a map-style dataset, reseeding before each sample."""
+"""Fetches the batches of a map-style dataset, and reseeds its generators before each sample."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,18 +11,20 @@ from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.context import SeedContext
 from lightning_seeds.generators.generator_set import SearchContext
 from lightning_seeds.generators.naming import state_digest
+from lightning_seeds.generators.reseeding import Saved
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
 from lightning_seeds.loading.inspection.contents import content_digest
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.mapped import plain_data
-from lightning_seeds.loading.mapped.deferred import DeferredBatch
-from lightning_seeds.loading.mapped.members import fetches_batches
+from lightning_seeds.loading.mapped.dataset_generators import DatasetGenerators
+from lightning_seeds.loading.mapped.members import Route, fetches_batches
 from lightning_seeds.loading.mapped.sample_seeds import MapRequest, Plan, SampleSeeds
+from lightning_seeds.loading.sequences import length_of
 
 _SCOPES = ("sample", "worker", "rank", "shared")
-_MOST_ATTEMPTS = 8
+_MOST_ATTEMPTS = 8  # at one batch, if each attempt makes a further generator
 _SPLIT = (
     "dataset.__getitems__ draws random numbers, so it gets one index at a time. If it must see the whole "
     "batch, to pad or to mix, declare scopes={'*': 'worker'}."
@@ -31,22 +32,24 @@ _SPLIT = (
 
 
 @dataclass
-class _Load:
+class _Attempt:
     """One attempt at a batch, and how far it has got. `current_seeds` answers from this."""
 
     request: MapRequest
-    is_watched: bool
-    index: Any = None
-    repeat: int = 0
-    use: str = "fetch"
+    is_watched: bool  # whether to record in `drawn` which generators the user's code draws from
+    index: Any = None  # of the sample that is being read
+    repeat: int = 0  # how often the pass has had that index before
+    use: str = "fetch"  # or "collate"
     asked_for_sample: bool = False  # `current_seeds` has given a sample's tree
-    entropy_variant: tuple[int, ...] = ()  # changes only what unseeded generators get
+    entropy_variant: tuple[int, ...] = ()  # changes only the seeds of generators that are made without one
     drawn: set[str] = field(default_factory=set)
-    deferred: DeferredBatch | None = None
 
 
 class MapFetcher(Fetcher):
-    """Loads and collates the samples of a request."""
+    """Reads and collates the samples of a request.
+
+    Attributes whose names begin with `_live` are not pickled. `search` makes them again in a spawned worker.
+    """
 
     def __init__(
         self,
@@ -61,21 +64,15 @@ class MapFetcher(Fetcher):
         super().__init__(dataset, collate_fn, search_context, loader_id)
         self._batched, self._per_rank = batched, per_rank
         self._getitems = batched and fetches_batches(dataset)
-        self._draws_in_getitems = self._wastes_entropy = False
+        self._draws_in_getitems = False  # if so, `__getitems__` gets one index at a time
+        self._ignores_entropy = False  # `__getitems__` asks for entropy, but its rows do not depend on it
         self.search()
 
     def search(self) -> None:
-        self.sets = []  # a search counts who holds an object, so let go of the last one's
-        vars(self).pop("_live_seeds", None)
-        parts = self.dataset, self.collate_fn, self.search_context, self.loader_id
-        self._live_seeds = SampleSeeds(*parts, per_rank=self._per_rank)
-        self.sets, self._live_is_plain = self._live_seeds.sets, plain_data.is_plain(self.dataset)
-
-    def renew(self, dataset: Any, collate_fn: Any) -> bool:
-        """Make it as good as a new one for these, unless they have changed."""
-        self._draws_in_getitems, self._wastes_entropy, self.batches_to_watch = False, False, 0
-        self._live_is_plain = plain_data.is_plain(self.dataset)
-        return dataset is self.dataset and collate_fn is self.collate_fn and self._live_seeds.renew(dataset)
+        context, size = self.search_context, length_of(self.dataset) or 0
+        self._live_generators = generators = DatasetGenerators(self.dataset, self.collate_fn, context)
+        self._live_seeds = SampleSeeds(generators, context, self.loader_id, size, per_rank=self._per_rank)
+        self.sets, self._live_is_plain = generators.sets, plain_data.is_plain(self.dataset)
 
     def fetch(self, request: MapRequest) -> FetchResult:
         indices, rows = request.step.indices, None
@@ -84,159 +81,164 @@ class MapFetcher(Fetcher):
             if is_default and (batch := plain_data.collated(self.dataset, indices)) is not None:
                 return FetchResult(batch, [])
             rows = plain_data.rows_of(self.dataset, indices)
-        if rows is not None and self._live_seeds.collate is None:
+        if rows is not None and self._live_generators.collate is None:
             return FetchResult(self.collate_fn(rows if self._batched else rows[0]), [])
         return self._seeded(request, rows)
 
     def _seeded(self, request: MapRequest, rows: list[Any] | None) -> FetchResult:
-        """`rows` are given if they needed no seeds."""
-        seeds = self._live_seeds
-        members, sets = seeds.open(request)
+        """Fetch with seeds. `rows` are given if they are plain data, and only the collating is left to do.
+
+        The user's code may make a generator while it reads the batch, and draw from it before we have seeded
+        it. The batch is then read again, so that it does not matter which batch came first in this worker.
+        """
+        generators = self._live_generators
+        routes = generators.members.routes(request.step.indices)
+        distinct = set(routes)
+        used, roots = (
+            generators.sets_on(distinct),
+            {**generators.first_roots(), "collate_fn": self.collate_fn},
+        )
         for _ in range(_MOST_ATTEMPTS):
-            load = _Load(request, self.batches_to_watch > 0)
-            with contextlib.ExitStack() as stack:
-                if rows is None and not (load.is_watched or self._getitems):
-                    load.deferred = stack.enter_context(seeds.deferring(request))
-                if self.worker is None:
-                    stack.enter_context(seeds.saved(sets, load.deferred))
+            attempt, seeded = _Attempt(request, self.batches_to_watch > 0), generators.for_batch(distinct)
+            # Without workers, the model and the user's other code draw from the same generators.
+            with Saved(seeded if self.worker is None else ()), self.reading(roots, seeded):
                 try:
-                    with self.reading(seeds.roots):
-                        batch = self._load(load, members, rows and list(rows))
+                    batch = self._load(attempt, routes, rows and list(rows))
                 except StopIteration as error:  # it would end the epoch in silence
                     raise RuntimeError("The dataset or collate function raised StopIteration.") from error
-            is_late = load.deferred is not None and load.deferred.was_late
-            has_new = any(generators.tripped() for generators in sets) and seeds.refresh()
-            if not (is_late or has_new):
+            if not (any(each.is_outdated() for each in used) and generators.refresh()):
                 break
         self.batches_to_watch -= 1
-        return FetchResult(batch, self.search_context.take_warnings(), drawn=frozenset(load.drawn))
+        return FetchResult(batch, self.search_context.take_warnings(), drawn=frozenset(attempt.drawn))
 
-    def _plan(self, member: int | str | None, load: _Load) -> Plan:
-        return self._live_seeds.plan(member, load.request, load.deferred)
-
-    def _tree(self, load: _Load, scope: str) -> SeedTree:
-        request, root = load.request, self.search_context.settings.root("augment")
-        tree = root.child(
-            "current",
-            scope,
-            *self._live_seeds.key(scope, request, self.loader_id.for_micro_batch(request.micro_batch)),
-        )
+    def _tree(self, attempt: _Attempt, scope: str) -> SeedTree:
+        """What `current_seeds(scope)` returns at this point of the batch."""
+        request, root = attempt.request, self.search_context.settings.root("augment")
+        loader_id = self.loader_id.for_micro_batch(request.micro_batch)
+        tree = root.child("current", scope, *self._live_seeds.key(scope, request, loader_id))
         if scope == "sample":
-            return tree.child(self._live_seeds.counter(load.index, request.epoch), load.repeat, load.use)
-        return tree.child(request.number, load.use) if scope == "worker" else tree
+            return tree.child(
+                self._live_seeds.counter(attempt.index, request.epoch), attempt.repeat, attempt.use
+            )
+        return tree.child(request.number, attempt.use) if scope == "worker" else tree
 
-    def _context(self, load: _Load) -> SeedContext:
+    def _context(self, attempt: _Attempt) -> SeedContext:
         def tree(scope: str) -> SeedTree:
-            load.asked_for_sample |= scope == "sample"
-            return self._tree(load, scope)
+            attempt.asked_for_sample |= scope == "sample"
+            return self._tree(attempt, scope)
 
         def entropy() -> SeedTree | None:
             scope = self.search_context.settings.scopes.get("*", "sample")
-            return None if scope == "off" else self._tree(load, scope).child(*load.entropy_variant)
+            return None if scope == "off" else self._tree(attempt, scope).child(*attempt.entropy_variant)
 
         return SeedContext("a map-style dataset", _SCOPES, tree, entropy)
 
-    def _load(self, load: _Load, members: list[int | None], rows: Any) -> Any:
-        request, deferred = load.request, load.deferred
-        plans = {member: self._plan(member, load) for member in set(members)}
+    def _load(self, attempt: _Attempt, routes: list[Route], rows: Any) -> Any:
+        request = attempt.request
+        self._live_seeds.prepare(request)
+        plans = {route: self._live_seeds.for_sample(route, request) for route in set(routes)}
         for plan in plans.values():
             plan.batch.apply(request.number)
         if self._getitems and not self._draws_in_getitems:
-            rows = self._whole_batch(load)
-        context = self._context(load)
-        with context, deferred.on_members() if deferred else contextlib.nullcontext():
-            with deferred.on_globals() if deferred else contextlib.nullcontext():
-                if rows is None:
-                    rows = self._one_by_one(load, plans, members)
-                # torch's collate function gets no seeds of its own, and a row's code may run in it.
-                batch = None if self._live_seeds.collate else self._collate(load, rows)
-            batch = self._collate(load, rows) if self._live_seeds.collate else batch
-        if load.is_watched and context.was_used:
-            load.drawn.add("")
+            rows = self._whole_batch(attempt)
+        context = self._context(attempt)
+        with context:
+            if rows is None:
+                rows = self._one_by_one(attempt, plans, routes)
+            batch = self._collate(attempt, rows)
+        if attempt.is_watched and context.was_used:
+            attempt.drawn.add("")
         return batch
 
-    def _seed_as_first_sample(self, load: _Load, plan: Plan) -> None:
-        indices, repeats, _ = load.request.step
-        load.index, load.repeat = (indices[0], repeats[0]) if indices else (None, 0)
-        plan.sample.apply(self._live_seeds.counter(load.index, load.request.epoch), load.repeat)
-        plan.batch.apply(load.request.number)
-        if plan.fixed:
-            plan.fixed.apply()
+    def _seed_as_first_sample(self, attempt: _Attempt, plan: Plan) -> None:
+        """Seed for code that gets the whole batch. Its draws are keyed by the batch's first sample."""
+        indices, repeats, _ = attempt.request.step
+        attempt.index, attempt.repeat = (indices[0], repeats[0]) if indices else (None, 0)
+        plan.sample.apply(self._live_seeds.counter(attempt.index, attempt.request.epoch), attempt.repeat)
+        plan.batch.apply(attempt.request.number)
+        plan.fixed.apply()
 
-    def _watched(self, load: _Load, function: Callable[[Any], Any], argument: Any) -> Any:
-        if not load.is_watched:
+    def _watched(self, attempt: _Attempt, function: Callable[[Any], Any], argument: Any) -> Any:
+        """Call `function`, and record which generators it draws from if this batch is watched."""
+        if not attempt.is_watched:
             return function(argument)
         activity = Activity(ref for generators in self.sets for ref in generators.refs)
         result = function(argument)
-        load.drawn.update(ref.path for ref in activity.drawn())
+        attempt.drawn.update(ref.path for ref in activity.drawn())
         return result
 
-    def _whole_batch(self, load: _Load) -> Any:
+    def _whole_batch(self, attempt: _Attempt) -> Any:
         """The rows from one call of `__getitems__`, or None if it draws and must get one index at a time."""
-        indices, plan = load.request.step.indices, self._plan(None, load)
-        star, context = self.search_context.settings.scopes.get("*"), self._context(load)
-        self._seed_as_first_sample(load, plan)
+        indices, plan = attempt.request.step.indices, self._live_seeds.for_sample(Route(), attempt.request)
+        default_scope, context = self.search_context.settings.scopes.get("*"), self._context(attempt)
+        self._seed_as_first_sample(attempt, plan)
         before = self._states()
         with context:
-            rows = self._watched(load, self.dataset.__getitems__, indices)
-        draws = load.asked_for_sample or before != self._states()
-        if context.gave_entropy and star in (None, "sample") and not (draws or self._wastes_entropy):
-            # `RandomState(k)` asks for entropy too, and drops it. Other entropy shows whether it matters.
-            other = _Load(load.request, is_watched=False, entropy_variant=(1,))
+            rows = self._watched(attempt, self.dataset.__getitems__, indices)
+        draws = attempt.asked_for_sample or before != self._states()
+        if (
+            context.gave_entropy
+            and default_scope in (None, "sample")
+            and not (draws or self._ignores_entropy)
+        ):
+            # `RandomState(k)` asks for entropy too, and then drops it. A second call with other entropy
+            # shows whether the rows depend on it.
+            other = _Attempt(attempt.request, is_watched=False, entropy_variant=(1,))
             self._seed_as_first_sample(other, plan)
             with self._context(other):
                 draws = content_digest(self.dataset.__getitems__(indices)) != content_digest(rows)
-            self._wastes_entropy = not draws
+            self._ignores_entropy = not draws
         if not (draws and self._can_split(rows, len(indices))):
             return rows
         self._draws_in_getitems = True
-        if star is None:
+        if default_scope is None:
             self.search_context.warnings.append(f"{_SPLIT} If not, declare scopes={{'*': 'sample'}}.")
-        plan.batch.apply(load.request.number)
+        plan.batch.apply(attempt.request.number)
         return None
 
-    def _one_by_one(self, load: _Load, plans: dict[int | None, Plan], members: list[int | None]) -> list[Any]:
-        (indices, repeats, _), dataset, deferred = load.request.step, self.dataset, load.deferred
-        spreads = self._live_seeds.spreads(load.request, [plan.sample for plan in plans.values()])
-        is_direct = not (self._getitems or load.is_watched)
+    def _one_by_one(self, attempt: _Attempt, plans: dict[Route, Plan], routes: list[Route]) -> list[Any]:
+        """Seed and read each sample. This loop is what a sample costs, so it does as little as it can."""
+        (indices, repeats, _), dataset = attempt.request.step, self.dataset
+        spreads = self._live_seeds.spreads(attempt.request, [plan.sample for plan in plans.values()])
+        has_fixed = any(plan.fixed for plan in plans.values())
+        is_direct = not (self._getitems or attempt.is_watched)
 
         def get(index: Any) -> Any:
             return dataset.__getitems__([index])[0] if self._getitems else dataset[index]
 
         rows: list[Any] = []
-        for load.index, load.repeat, values, member in zip(indices, repeats, spreads, members, strict=True):
-            sample, _, fixed = plans[member]
-            sample.apply_spread(values)
-            if fixed is not None:
-                fixed.apply()
-            if deferred is not None:
-                if deferred.reached:
-                    deferred.settle()
-                deferred.position = len(rows)
-                for seeds in deferred.woken:
-                    seeds.apply(*deferred.counts(len(rows)))
+        for attempt.index, attempt.repeat, values, route in zip(
+            indices, repeats, spreads, routes, strict=True
+        ):
+            plan = plans[route]
+            plan.sample.apply_spread(values)
+            if has_fixed:
+                plan.fixed.apply()
             if is_direct:
-                rows.append(dataset[load.index])
-            else:
-                rows.append(get(load.index) if rows else self._watched(load, get, load.index))
+                rows.append(dataset[attempt.index])
+            else:  # watching is slow, so only the batch's first sample is watched
+                rows.append(get(attempt.index) if rows else self._watched(attempt, get, attempt.index))
         return rows
 
-    def _collate(self, load: _Load, rows: Any) -> Any:
-        if self._live_seeds.collate:
-            load.use = "collate"
-            self._seed_as_first_sample(load, self._plan("collate", load))
+    def _collate(self, attempt: _Attempt, rows: Any) -> Any:
+        """torch's own collate function draws nothing, so it gets no seeds of its own."""
+        if self._live_generators.collate:
+            attempt.use = "collate"
+            self._seed_as_first_sample(attempt, self._live_seeds.for_collate(attempt.request))
         try:
-            return self._watched(load, self.collate_fn, rows if self._batched else rows[0])
+            return self._watched(attempt, self.collate_fn, rows if self._batched else rows[0])
         except Exception as error:
             if self._draws_in_getitems:
                 raise SeedError(f"Collating failed: {error!r}. {_SPLIT}") from error
             raise
 
     def _states(self) -> list[bytes | None]:
-        sets = [*self._live_seeds.leaves, self._live_seeds.globals, self._live_seeds.modules]
-        return [state_digest(s) for generators in sets for s in generators.refs if s.scope != "worker"]
+        """A digest of each generator whose draws in `__getitems__` would depend on the batch's size."""
+        refs = self._live_generators.for_sample(Route()) + self._live_generators.for_all_samples()
+        return [state_digest(ref) for ref in refs if ref.scope != "worker"]
 
     def _can_split(self, rows: Any, count: int) -> bool:
+        """Whether `__getitems__` returns a row for each index. If not, this warns."""
         if isinstance(rows, list) and len(rows) == count:
             return True
         self.search_context.warnings.append(

@@ -33,19 +33,14 @@ class MapReader(Reader):
         self._first_rows: Rows | None = None
         self._last_step: Step | None = None
         self._predicted_indices: list[list[Any]] = []
-        self._known_relations: object = None  # those that `_idle` was made with
 
     def microbatches(self) -> int:
         return self.order.microbatches()
 
     def fetcher(self) -> MapFetcher:
-        loader, idle = self.loader, self._idle
-        relations = dict(self.relations.linked), dict(self.relations.by_rank)
-        is_same = relations == self._known_relations
-        if is_same and isinstance(idle, MapFetcher) and idle.renew(loader.dataset, loader.collate_fn):
-            return idle
-        self._known_relations = relations
-        self._idle = fetcher = MapFetcher(
+        """It searches the dataset anew, since a hook may have changed anything since the last pass."""
+        loader = self.loader
+        return MapFetcher(
             loader.dataset,
             loader.collate_fn,
             self.search_context(),
@@ -53,7 +48,6 @@ class MapReader(Reader):
             batched=loader.batch_sampler is not None,
             per_rank=self.order.per_rank,
         )
-        return fetcher
 
     def rows(self) -> Rows | None:
         """They are looked up once in each pass."""

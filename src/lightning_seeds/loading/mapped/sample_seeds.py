@@ -1,26 +1,24 @@
-"""The generators of a map-style dataset, and the seeds that each batch and sample gives them."""
+"""The seeds that each batch and each sample of a map-style dataset give to its generators."""
 
-import contextlib
-import itertools
-from collections import Counter
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from torch.utils.data import default_collate, default_convert
-
-from lightning_seeds.generators.generator_set import GeneratorSet, Rule, SearchContext
+from lightning_seeds.errors import any_member, with_cause
+from lightning_seeds.generators.generator_set import SearchContext
 from lightning_seeds.generators.ref import GeneratorRef
-from lightning_seeds.generators.reseeding import Reseeder, Saved
+from lightning_seeds.generators.reseeding import Reseeder
 from lightning_seeds.keys.counter import narrow_spreads, spread, wide_spreads
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.mapped.deferred import Deferred, DeferredBatch
-from lightning_seeds.loading.mapped.members import Members
+from lightning_seeds.loading.mapped.dataset_generators import DatasetGenerators
+from lightning_seeds.loading.mapped.members import Route
 from lightning_seeds.loading.order.sharding import Step
-from lightning_seeds.loading.sequences import length_of, position_of
+from lightning_seeds.loading.sequences import position_of
 
-_RULE = Rule("augment", "sample")
-_MANY_SPREADS = 24  # from here on, NumPy works them out faster
+_MANY_SPREADS = 24  # for a batch of this size or more, NumPy works them out faster than Python
+_MANY_GENERATORS = 200  # seeding so many takes about half a millisecond for each sample
 
 
 class MapRequest(NamedTuple):
@@ -34,146 +32,92 @@ class MapRequest(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Some generators, bound for one pass."""
+    """Some generators with their keys for one pass, grouped by when they are reseeded.
 
-    sample: Reseeder  # counts samples
-    batch: Reseeder  # counts batches, so that the worker count does not matter
-    fixed: Reseeder | None  # starts afresh for each sample, for the same reason
+    No generator runs on from one batch to the next, or its draws would depend on the number of workers.
+    """
 
-    def __add__(self, other: Any) -> "Plan":
-        fixed = self.fixed + other.fixed if self.fixed and other.fixed else self.fixed or other.fixed
-        return Plan(self.sample + other.sample, self.batch + other.batch, fixed)
+    sample: Reseeder  # the scope "sample": new seeds for each sample
+    batch: Reseeder  # the scope "worker": new seeds for each batch
+    fixed: Reseeder  # the scopes "rank" and "shared": the same seeds again before each sample
+
+    def joined(self, other: Plan) -> Plan:
+        return Plan(self.sample + other.sample, self.batch + other.batch, self.fixed + other.fixed)
 
 
 class SampleSeeds:
-    """`sets` has one for each leaf of the dataset, then those of the process, then the collate function's."""
+    """Makes the `Plan` for a sample or a collate function. Keys are hashes, so it keeps each plan."""
 
     def __init__(
-        self, dataset: Any, collate_fn: Any, context: SearchContext, loader_id: LoaderId, *, per_rank: bool
+        self,
+        generators: DatasetGenerators,
+        context: SearchContext,
+        loader_id: LoaderId,
+        size: int,
+        *,
+        per_rank: bool,
     ) -> None:
-        def found(roots: dict[str, Any], **options: Any) -> GeneratorSet:
-            return GeneratorSet(context, roots, lambda ref: _RULE, **options)
+        self._generators, self._context, self._loader_id = generators, context, loader_id
+        self._size, self._per_rank = size, per_rank
+        self._valid_for = (-1, -1, -1)  # the epoch, the cycle and the version of the generators
+        self._plans: dict[tuple[Route | str, int], Plan] = {}  # by what they are for, and the micro-batch
 
-        self._loader_id, self._per_rank = loader_id, per_rank
-        self._members, self._size = Members(dataset), length_of(dataset) or 0
-        self.leaves = [found({path: leaf}) for path, leaf in self._members.leaves.items()]
-        self.globals = found({}, globals_as="global")
-        self.modules = found({}, modules_as="modules")
-        is_stock = collate_fn in (default_collate, default_convert)
-        self.collate = None if is_stock else found({"collate_fn": collate_fn}, skip_data=True)
-        self.sets = [*self.leaves, self.globals, self.modules, *filter(None, [self.collate])]
-        # A few members show as well as thousands would where a dataset's class keeps its generators.
-        self.roots = dict(itertools.islice(self._members.leaves.items(), 8), collate_fn=collate_fn)
-        self._pass, self._deferred = (-1, -1), Deferred()
-        self._note_generators()
-
-    def _note_generators(self) -> None:
-        self._plans: dict[Any, Plan] = {}
-        self._saved: dict[Any, list[GeneratorRef]] = {}
-        # One that the collate function or several leaves hold can be reached past its member.
-        holders = Counter(id(ref.obj) for generators in self.sets for ref in generators.listed)
-        held = [ref for generators in self.leaves for ref in generators.refs if holders[id(ref.obj)] == 1]
-        self._deferred.assign(self.globals.refs, held)
-        # A module's generator that the dataset or the collate function holds too keeps the draws and the
-        # scope of that path. It is seeded as the module's only for the leaves that do not hold it.
-        of_leaves = [ref for generators in self.leaves for ref in generators.listed]
-        others = [*of_leaves, *(self.collate.listed if self.collate else ())]
-        known, counts = {id(ref.obj) for ref in others}, Counter(id(ref.obj) for ref in of_leaves)
-        settled = {id(ref.obj) for ref in others if ref.scope != "sample"}
-        settled |= {key for key, count in counts.items() if count == len(self.leaves)}
-        self.modules.refs = [ref for ref in self.modules.refs if id(ref.obj) not in settled]
-        self._for_samples = self.globals.refs + self.modules.refs
-        self._for_collate = self.globals.refs + [r for r in self.modules.refs if id(r.obj) not in known]
-
-    def renew(self, dataset: Any) -> bool:
-        """Get ready for another pass, unless the dataset has changed."""
-        was, self._members = self._members.leaves, Members(dataset)
-        now = self._members.leaves
-        is_same = list(was) == list(now) and all(was[path] is leaf for path, leaf in now.items())
-        is_same = is_same and (length_of(dataset) or 0) == self._size
-        return is_same and all(generators.renew() for generators in self.sets)
-
-    def refresh(self) -> bool:
-        """Search where something has changed. Returns whether a generator is new."""
-        # All sets, in order, so that a generator of several members is named alike in each worker.
-        new = [ref for generators in self.sets for ref in generators.refresh()]
-        self._note_generators()
-        return bool(new)
-
-    def open(self, request: MapRequest) -> tuple[list[int | None], list[GeneratorSet]]:
-        """The leaf of each index, or None if that cannot be told, and the sets that the batch may use."""
-        if self._pass != request[:2]:
-            self._pass, self._plans = request[:2], {}
-        indices = request.step.indices
-        if len(self.leaves) == 1:
-            return [0] * len(indices), self.sets
-        members = list(map(self._members.number, indices))
-        leaves = self.leaves if None in members else [self.leaves[member or 0] for member in set(members)]
-        return members, self.sets[len(self.leaves) :] + leaves
-
-    def deferring(self, request: MapRequest) -> contextlib.AbstractContextManager[DeferredBatch | None]:
-        indices, repeats, _ = request.step
-
-        def bind(refs: list[GeneratorRef]) -> Reseeder:
-            if (key := (refs[0], request.micro_batch)) not in self._plans:
-                self._plans[key] = self._bind(refs, request, "fetch")
-            return self._plans[key].sample
-
-        def counts(position: int) -> tuple[int, int]:
-            return self.counter(indices[position], request.epoch), repeats[position]
-
-        return self._deferred.batch(len(indices), bind, counts)
-
-    def saved(self, sets: list[GeneratorSet], deferred: DeferredBatch | None) -> Saved:
-        """A member's deferred generators are left out, and saved when they are reached."""
-
-        def due(generators: GeneratorSet) -> list[GeneratorRef]:
-            if deferred is None or generators is self.globals:
-                return generators.refs
-            if (key := (generators, deferred.key)) not in self._saved:
-                self._saved[key] = [ref for ref in generators.refs if not deferred.defers(ref)]
-            return self._saved[key]
-
-        return Saved(itertools.chain.from_iterable(map(due, sets)))
+    def prepare(self, request: MapRequest) -> None:
+        """Call it before each batch. It drops the plans if the pass or the generators have changed."""
+        if self._valid_for != (now := (request.epoch, request.cycle, self._generators.version)):
+            self._valid_for, self._plans = now, {}
 
     def key(self, scope: str, request: MapRequest, loader_id: LoaderId) -> tuple[str | int, ...]:
+        """The part of a key that says where a generator of `scope` is used. See docs/stream-format.md."""
         if scope != "sample":
             return loader_id.key(scope, request.epoch, request.cycle)
         rank = loader_id.rank if self._per_rank else -1
         return loader_id.stage, loader_id.name, self._size, request.cycle, rank
 
-    def _bind(self, refs: list[GeneratorRef], request: MapRequest, use: str) -> Plan:
+    def _plan(self, refs: list[GeneratorRef], request: MapRequest, use: str) -> Plan:
         loader_id = self._loader_id.for_micro_batch(request.micro_batch)
 
         def bound(*scopes: str) -> Reseeder:
             chosen = (ref for ref in refs if ref.scope in scopes)
             return Reseeder(chosen, lambda ref: (*self.key(ref.scope, request, loader_id.of(ref)), use))
 
-        return Plan(bound("sample"), bound("worker"), bound("rank", "shared") or None)
+        return Plan(bound("sample"), bound("worker"), bound("rank", "shared"))
 
-    def plan(self, member: int | str | None, request: MapRequest, deferred: DeferredBatch | None) -> Plan:
-        """For a leaf's number, None for all leaves, "global" or "collate"."""
-        if (plan := self._plans.get(key := (member, request.micro_batch, deferred and deferred.key))) is None:
-            if member == "collate":
-                assert self.collate
-                plan = self._bind(self._for_collate + self.collate.refs, request, "collate")
-            else:
-                leaves = [self.leaves[member]] if isinstance(member, int) else self.leaves
-                refs = self._for_samples if member == "global" else [r for each in leaves for r in each.refs]
-                plan = self._bind(
-                    [s for s in refs if not (deferred and deferred.defers(s))], request, "fetch"
-                )
-                plan = plan if member == "global" else self.plan("global", request, deferred) + plan
-            self._plans[key] = plan
-        return plan
+    def for_sample(self, route: Route, request: MapRequest) -> Plan:
+        """The plan for the samples on `route`: the generators that all samples have, and then its own."""
+        if (common := ("all samples", request.micro_batch)) not in self._plans:
+            self._plans[common] = self._plan(self._generators.for_all_samples(), request, "fetch")
+        if (key := (route, request.micro_batch)) not in self._plans:
+            own = self._generators.for_sample(route)
+            self._warn_if_many(own)
+            self._plans[key] = self._plans[common].joined(self._plan(own, request, "fetch"))
+        return self._plans[key]
+
+    def for_collate(self, request: MapRequest) -> Plan:
+        if (key := ("collate", request.micro_batch)) not in self._plans:
+            self._plans[key] = self._plan(self._generators.for_collate(), request, "collate")
+        return self._plans[key]
+
+    def _warn_if_many(self, refs: list[GeneratorRef]) -> None:
+        undeclared = [ref for ref in refs if ref.scope == "sample" and ref.pattern is None]
+        if len(undeclared) >= _MANY_GENERATORS and "*" not in self._context.settings.scopes:
+            text = (
+                f"Its dataset holds {len(undeclared):,} generators, such as {any_member(undeclared[-1].path)}"
+                ", and all of them are seeded for each sample, which is slow. If they belong to datasets "
+                "that it joins, join those with torch's ConcatDataset, and do not override its __getitem__: "
+                "then only the sample's own are seeded. Or let them share one generator. To accept the "
+                "cost, declare scopes={'*': 'sample'}."
+            )
+            self._context.warnings.append(with_cause(text, "many generators"))
 
     def counter(self, index: Any, epoch: int) -> int:
+        """The number that tells this sample in this epoch from all others. An index may be any key."""
         if (position := position_of(index, self._size)) is not None:
             return epoch * self._size + position
         return int.from_bytes(digest((epoch, index))[:8], "little")
 
     def spreads(self, request: MapRequest, seeds: list[Reseeder]) -> Iterable[tuple[int, int]]:
-        """Between two samples the caches are cold, so these are worked out beforehand."""
+        """`spread` of each sample's counter. That is quicker for a whole batch than between its samples."""
         (indices, repeats, _), epoch, size = request.step, request.epoch, self._size
         if not any(seeds):
             return [(0, 0)] * len(indices)

@@ -172,7 +172,7 @@ class Probe:
 
     def item(self, method: Callable[[Any], Any], index: Any) -> Any:
         self._enter_lane()
-        members = {self._members.number(i) for i in (index if isinstance(index, list) else [index])}
+        members = {self._members.route(i).leaf for i in (index if isinstance(index, list) else [index])}
         sets = [generators for number, generators in enumerate(self._sets) if members & {number, None}]
         return self._watch(
             sets, lambda: method(index), digest(index), is_row=False, takes_many=isinstance(index, list)
