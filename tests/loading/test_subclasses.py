@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_seeds import SeedError, SeedWarning, seed_loader
 from tests.data import Draws, all_distinct, rows_of, values_of
@@ -104,10 +104,36 @@ def test_a_generator_gets_its_counter_back_in_a_later_epoch(dataset, done):
     assert rows_of(itertools.islice(second, 2)) == rows_of(itertools.islice(batches, 2))
 
 
+class Counting(Dataset):
+    reads = 0
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return torch.tensor([index, self.reads])
+
+    def state_dict(self):
+        return {"reads": self.reads}
+
+    def load_state_dict(self, state):
+        self.reads = state["reads"]
+
+
+def test_a_fast_forward_that_moves_a_restored_dataset_is_reported():
+    first, second = (seed_loader(Counts(Counting(), 2), 1) for _ in "ab")
+    list(itertools.islice(first, 3))
+    second.dataset.load_state_dict(first.dataset.state_dict())
+    second.load_state_dict(first.state_dict())
+    with pytest.warns(SeedWarning, match="came out differently"):
+        next(iter(second))
+
+
 def test_an_iter_that_bypasses_the_loader_warns_or_is_refused():
     with pytest.warns(SeedWarning, match="never calls DataLoader.__iter__"):
         assert len(rows_of(seed_loader(Bypasses(Draws(), 4), 1))) == 12
-    with pytest.raises(SeedError, match="cannot be dealt out"):
+    with pytest.raises(SeedError, match="cannot be sharded"):
         rows_of(seed_loader(Bypasses(Draws(), 4), 1, rank=0, world_size=2))
 
 

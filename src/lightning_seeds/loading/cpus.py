@@ -1,4 +1,4 @@
-"""How many workers the machine can really run."""
+"""`suggest_num_workers`, which works out how many CPUs this rank may really use."""
 
 import math
 import os
@@ -31,7 +31,8 @@ def _quota() -> float:
         return [group, *group.parents]
 
     limits = [_read(_CGROUPS / folder / "cpu.max").split() for folder in folders("")]
-    for folder in folders(r"(?:\w+,)*cpu(?:,\w+)*"):  # version 1 has a tree for each controller
+    # Version 1 of control groups has a tree for each controller.
+    for folder in folders(r"(?:\w+,)*cpu(?:,\w+)*"):
         limits.append(
             [_read(_CGROUPS / "cpu" / folder / f"cpu.cfs_{part}_us").strip() for part in ("quota", "period")]
         )
@@ -40,12 +41,13 @@ def _quota() -> float:
 
 
 def _from_environment(*names: str) -> int | None:
+    """The positive number at the start of the first of these variables that has one."""
     found = (re.match(r"[1-9]\d*", os.environ.get(name, "")) for name in names)
     return next((int(match[0]) for match in found if match), None)
 
 
 def _tasks_on_node() -> int:
-    """The processes that SLURM or MPI has started here."""
+    """The number of processes that SLURM or MPI has started on this node."""
     names = (
         "OMPI_COMM_WORLD_LOCAL_SIZE",
         "SLURM_STEP_TASKS_PER_NODE",
@@ -59,7 +61,8 @@ def _tasks_on_node() -> int:
 def _affinity(pid: int) -> int:
     try:
         return len(os.sched_getaffinity(pid))
-    except (AttributeError, OSError):  # not Linux, or the parent has gone
+    # This is not Linux, or the parent has ended.
+    except (AttributeError, OSError):
         return os.cpu_count() or 1
 
 

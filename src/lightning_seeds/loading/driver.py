@@ -1,4 +1,8 @@
-"""The one owner of a loader's position. The Trainer, `seed_loader`, replay and the audit go through it."""
+"""Owns a loader's position: which epoch is open, how far it has got, and how to save and restore that.
+
+The Trainer, `seed_loader`, replay and the audit all go through a `LoaderDriver`. It picks the `Reader` that
+suits the loader, and makes an `Epoch` for each epoch.
+"""
 
 import dataclasses
 import weakref
@@ -40,11 +44,11 @@ def _must_be_sharded(loader: DataLoader[Any], loader_id: LoaderId) -> bool:
 
 
 def _is_opaque(loader: DataLoader[Any], settings: Settings, loader_id: LoaderId) -> bool:
-    """Whether we can only iterate `loader` as it is."""
+    """Whether we cannot do the work of `loader`, and must iterate it as it is."""
     if isinstance(loader.dataset, (IterDataPipe, MapDataPipe)):
         return True
-    # An opaque loader's generators are at these paths, so such a pattern asks for it. Lightning adds the
-    # second attribute to a loader that is made in a hook.
+    # Only an opaque loader has generators at these paths, so a user who declares one of them relies on the
+    # loader being opaque. Lightning adds `__dataset` to a loader that is made in a hook.
     paths = ("loader.dataset", "loader.__dataset")
     is_named = any(key.startswith(paths) for key in (*settings.scopes, *settings.streams))
     is_own = torch_private.builds_own_iterator(loader) or (
@@ -54,6 +58,7 @@ def _is_opaque(loader: DataLoader[Any], settings: Settings, loader_id: LoaderId)
 
 
 def _reader_for(loader: Any, settings: Settings, loader_id: LoaderId, warn: Warn) -> Reader:
+    """Choose how to read `loader`, and warn of whatever cannot be seeded that way."""
     adapter, name = adapter_for(type(loader)), type(loader).__name__
     if not isinstance(loader, DataLoader):
         is_dataset = isinstance(loader, IterableDataset)
@@ -68,8 +73,8 @@ def _reader_for(loader: Any, settings: Settings, loader_id: LoaderId, warn: Warn
         cause = f"{name} has an iterator of its own, or reads a DataPipe"
         if _must_be_sharded(loader, loader_id):
             raise SeedError(
-                f"{cause}, so the {loader_id} cannot be dealt out to the ranks. Use a plain DataLoader, or a "
-                "DistributedSampler with use_distributed_sampler=False."
+                f"{cause}, so the {loader_id} cannot be sharded among the ranks. Use a plain DataLoader, "
+                "or a DistributedSampler with use_distributed_sampler=False."
             )
         warn(
             f"{cause}. Its draws repeat from run to run, but also across ranks and workers. "
@@ -109,9 +114,12 @@ def _close_with(owner: object, reader: Reader) -> None:
 class LoaderDriver:
     """Opens a loader's epochs at a cursor, hands out their passes, and saves and checks its state.
 
-    By itself, each pass is the next epoch. With a `clock`, an owner such as a Trainer opens the epochs. A
-    pass that is not the open epoch's next, as when a hook peeks at the data, then reads the clock's epoch
-    from its start and moves nothing.
+    By itself, each pass is the next epoch. An owner such as a Trainer sets `clock`, and then opens and ends
+    the epochs itself. Any other pass, as when a hook peeks at the data, reads the clock's epoch from its
+    start and leaves the position alone.
+
+    A resume calls `meet`, then `data_changes` and `layout_changes`, then `expect` or `verify_between_epochs`,
+    then `restore`, and gives the cursor from that to `open_epoch`.
     """
 
     def __init__(self, loader: Any, settings: Settings, loader_id: LoaderId, warner: Warn) -> None:
@@ -123,17 +131,21 @@ class LoaderDriver:
         self.original, self.settings, self.loader_id = loader, settings, loader_id
         self.reader = _reader_for(loader, settings.for_stage(loader_id.stage), loader_id, warn)
         _close_with(self, self.reader)
-        self.clock: Callable[[], int] | None = None
-        self.devices: Devices | None = None  # if they take the owner's passes together
-        self.is_peeking: Callable[[], bool] = bool  # a pass that starts now is this device's alone
-        self.is_explicit = False  # the user made it, with `seed_loader`
+        self.clock: Callable[[], int] | None = None  # It tells the owner's current epoch.
+        # The other devices, if all of them take the owner's passes together.
+        self.devices: Devices | None = None
+        # It tells whether a pass that starts now is taken by this device alone, as in a hook.
+        self.is_peeking: Callable[[], bool] = bool
+        self.is_explicit = False  # The user made it, with `seed_loader`.
         self._number, self._epoch = 0, Epoch(self.reader, self._varied(0))
-        self._is_open = False  # an owner has opened `_epoch`, and has not ended it
+        self._is_open = False  # An owner has opened `_epoch`, and has not ended it.
+        # These describe the last batch of the epoch before the open one.
         self._earlier_position: PreviousPosition | None = None
         self._earlier_fingerprint: BatchFingerprint | None = None
-        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()  # the owner's, which `end_epoch` ends
+        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()  # The owner's passes, which `end_epoch` ends.
 
     def _varied(self, epoch: int) -> int:
+        """The epoch as it goes into keys. For evaluation that is normally always 0."""
         return self.settings.varied(self.loader_id.stage, epoch)
 
     def open_epoch(
@@ -145,7 +157,7 @@ class LoaderDriver:
         cycles: bool = False,
         history: int = 2,
     ) -> None:
-        """The next pass begins epoch `number`, after `done` batches. See `Epoch` for the rest."""
+        """Make the next pass begin epoch `number`, after `done` batches. `Epoch` explains the rest."""
         self._earlier_position, self._earlier_fingerprint = (
             self._latest_position(),
             self._latest_fingerprint(),
@@ -172,20 +184,24 @@ class LoaderDriver:
             self.open_epoch(number)
 
     def tell_sampler(self, epoch: int) -> None:
+        """Call the sampler's `set_epoch` under our seeds."""
         if (order := self.reader.order) is not None:
             order.runner.set_epoch(self._varied(epoch))
 
     def next_pass(self) -> Pass:
+        """What `iter(loader)` returns."""
         if self.clock is None and self._epoch.has_begun:
             self.open_epoch(self._number + 1)
         epoch, is_peek = self._epoch, self.is_peeking()
-        if self.clock and not (
-            self._is_open and ((epoch.has_run_out and not is_peek) or not epoch.has_begun)
-        ):
+        # The open epoch gets its first pass, and one more whenever a short loader among several runs out.
+        is_owners = self._is_open and (not epoch.has_begun or (epoch.has_run_out and not is_peek))
+        if self.clock and not is_owners:
             devices = None if is_peek or self.loader_id.stage == "train" else self.devices
             epoch = Epoch(self.reader, self._varied(self.clock()), devices=devices)
-        batches = Pass(epoch.next_pass(), lambda: len(self.reader))  # so a pass keeps us, and our workers
-        if epoch is self._epoch or self.loader_id.stage != "train":  # evaluation opens no epochs
+        # The lambda refers to this driver, so persistent workers live for as long as a pass does.
+        batches = Pass(epoch.next_pass(), lambda: len(self.reader))
+        # Evaluation opens no epochs, so each of its passes counts as the owner's.
+        if epoch is self._epoch or self.loader_id.stage != "train":
             self._passes.add(batches)
         return batches
 
@@ -195,7 +211,7 @@ class LoaderDriver:
         return self._epoch.has_begun
 
     def spare_passes(self) -> None:
-        """The passes so far are the user's, who may go on with them for as long as they like."""
+        """Keep `end_epoch` from ending the passes so far. They are the user's, who may go on with them."""
         self._passes.clear()
 
     def end_epoch(self) -> None:
@@ -203,18 +219,21 @@ class LoaderDriver:
         self._is_open = False
         for batches in list(self._passes):
             batches.close()
-        self.reader.note_epoch_end()
+        self.reader.on_epoch_end()
 
     def close(self) -> None:
         self.end_epoch()
         self.reader.close()
 
     def position(self) -> tuple[int, int | None]:
-        """Without a clock: the epoch to go on with, and its batches done. None if the last has just ended."""
+        """For a driver with no clock: the epoch to go on with, and how many of its batches are done.
+
+        The count is None if the epoch before it has just run out.
+        """
         return (self._number + 1, None) if self._epoch.has_run_out else (self._number, self._epoch.count)
 
     def upcoming(self) -> tuple[int, int, Cursor]:
-        """Without a clock: the arguments of `open_epoch` that the next pass would start from."""
+        """For a driver with no clock: the arguments of `open_epoch` that the next pass would start from."""
         if self._epoch.has_begun:
             return self._number + 1, 0, Cursor()
         return self._number, self._epoch.count, self._epoch.cursor(self._epoch.count)
@@ -244,10 +263,13 @@ class LoaderDriver:
         return compatibility.describe(reader, reader.complete(cursor).with_checksum())
 
     def meet(self, saved: LoaderState, *, is_rebuilt: bool = False) -> None:
-        """Before anything else is done with `saved`: read the loader in the way that it was read then."""
+        """Set the loader up to be read as it was when `saved` was made. Call this before any other use of it.
+
+        `is_rebuilt` says that the uninterrupted run got a new loader at this point too.
+        """
         loader, reader = self.original, self.reader
         if isinstance(loader, DataLoader) and torch_private.overrides_iterator(loader):
-            # Release 0.1.0 took each such loader as opaque, and its checkpoints go on that way.
+            # Release 0.1.0 treated each such loader as opaque, and its checkpoints must go on that way.
             was_opaque = saved.is_opaque is not False
             if was_opaque and not (reader.is_opaque or _must_be_sharded(loader, self.loader_id)):
                 reader = IterableReader(loader, reader.settings, self.loader_id, reader.warn, is_opaque=True)
@@ -263,7 +285,7 @@ class LoaderDriver:
         return compatibility.layout_changes(saved, self.reader, has_new_batch_size=has_new_batch_size)
 
     def continues(self, saved: LoaderState) -> bool:
-        """Whether this is the loader of a state from within an epoch, as far as its last batch shows."""
+        """Whether `saved`, a state from within an epoch, is of this loader, judging by its last batch."""
         if any(self.data_changes(saved)) or any(self.layout_changes(saved)):
             return False
         reader, mismatches = self.reader, list[str]()
@@ -274,7 +296,10 @@ class LoaderDriver:
         return not mismatches
 
     def verify_between_epochs(self, saved: LoaderState, *, may_be_changed: bool) -> None:
-        """For a state with no pass under way. See `continuation.read_again`."""
+        """For a state with no pass under way, report it if the loader seems to remember earlier epochs.
+
+        A resume would have lost that memory. `continuation.read_again` explains `may_be_changed`.
+        """
         cursor, order = saved.cursor_of(self.loader_id.rank), self.reader.order
         if (
             cursor.fingerprint
@@ -283,7 +308,8 @@ class LoaderDriver:
             and not cursor.keeps_iterator
         ):
             self._earlier_fingerprint = cursor.fingerprint
-            # A sampler's set_epoch may tell the dataset, and what workers remember may end with them.
+            # Other values prove nothing if a custom sampler's `set_epoch` may have changed the dataset, or if
+            # what the workers remembered has ended with them.
             may_be_changed |= not (order.runner.is_stock and self.reader.outlives_pass)
             # The batch is read without those before it, and a subclass's `__iter__` may have counted those.
             may_be_changed |= torch_private.overrides(self.original, "__iter__")
@@ -300,7 +326,10 @@ class LoaderDriver:
     def expect(
         self, saved: LoaderState, epoch: int, done: int, consumed: Iterable[int], *, cycles: bool
     ) -> None:
-        """For a state within an epoch: have the sampler's next pass compared with the interrupted one."""
+        """For a state from within an epoch, have the sampler's next pass compared with the interrupted one.
+
+        `consumed` holds the counts that a sampler which resumes by itself may have been given.
+        """
         cursor, order = saved.cursor_of(self.loader_id.rank), self.reader.order
         if order is not None and cursor.first_digest and saved.global_batch_size:
             order.saved_pass = SavedPass(
@@ -323,14 +352,18 @@ class LoaderDriver:
         is_reread: bool = False,
         verifies: bool = False,
     ) -> Cursor:
-        """Leave the dataset as the epochs before `epoch` left it. Returns the cursor for `open_epoch`.
+        """Leave the dataset as the epochs before `epoch` left it, and return the cursor for `open_epoch`.
 
-        `is_rebuilt`: the uninterrupted run got a new loader at this point too. `is_reread`: the epoch will
-        be read from its start. `verifies`: test the witness of the pass under way.
+        Args:
+            is_reseeded: This run has another seed than the saved one.
+            is_rebuilt: The uninterrupted run got a new loader at this point too.
+            is_reread: The epoch will be read again from its start.
+            verifies: Check the last batch of the pass under way against its fingerprint.
         """
         reader, cursor = self.reader, saved.cursor_of(self.loader_id.rank)
         reader.restore(saved)
         fingerprint = cursor.fingerprint if verifies and not cursor.keeps_iterator else None
+        # If the batches are cut differently now, the epoch will not come by that batch, so it is read here.
         if fingerprint and not continuation.has_same_batches(saved, reader):
             continuation.read_again(saved, fingerprint, reader, may_be_changed=False)
             fingerprint = None
@@ -342,12 +375,14 @@ class LoaderDriver:
                 "starts a new one. So its order and draws differ from the uninterrupted run's. For an exact "
                 "resume, use a plain DataLoader with persistent_workers=True."
             )
+        # Starting each earlier pass again repeats the changes that it made, such as a shuffle in place.
         for earlier in range(self.loader_id.first_epoch, epoch) if cursor.remembers else ():
             self._read_one(PreviousPosition(earlier, 0, 0, None))
         if cursor.previous_position and (is_reseeded or any(self.layout_changes(saved))):
             reader.warn("It went on from epoch to epoch, but at this seed or layout it starts afresh.")
         elif cursor.previous_position and not is_rebuilt:
-            # A cursor in a later pass, or the loader's own position, says all that the tail does.
+            # A cursor in a later pass, or the loader's own state, already includes the previous epoch's
+            # position.
             is_own = isinstance(cursor.within, SubclassCursor) and cursor.within.own is not None
             if not ((cursor.cycle or is_own) and reader.can_skip(cursor.within)):
                 self._read_one(cursor.previous_position)
@@ -359,7 +394,7 @@ class LoaderDriver:
         return Cursor(*position, fingerprint=fingerprint)
 
     def _read_one(self, at: PreviousPosition) -> None:
-        """Read a batch again for what that does to the dataset."""
+        """Read one batch again and drop it, for the effect that reading has on the dataset."""
         batch, _ = next(self.reader.read(at.epoch, at.cycle, at.offset, at.within), (None, None))
         if type(batch) is Failed:
             raise batch.error

@@ -1,4 +1,8 @@
-"""One epoch of one loader: it may start in the middle, and may take several passes over a short loader."""
+"""One epoch of one loader. It counts the batches, and remembers where the loader stood after the last few.
+
+After a resume, an epoch starts in the middle. It gets there by skipping if the reader can, and by a
+fast-forward otherwise. On the way it reads the checkpoint's last batch again, to see that it is the same.
+"""
 
 import dataclasses
 import itertools
@@ -16,7 +20,7 @@ from lightning_seeds.loading.state.fingerprints import (
     OTHER_VALUES,
     LazyFingerprint,
     Place,
-    Seen,
+    SeenBatch,
     place_of,
 )
 from lightning_seeds.loading.state.format import (
@@ -29,12 +33,12 @@ from lightning_seeds.loading.state.format import (
 
 
 class _Done(NamedTuple):
-    """Where the loader stood after a batch."""
+    """Where the loader stood after a batch. `offset` counts the batches of the pass, this one included."""
 
     cycle: int
     offset: int
     within: PassCursor | None
-    seen: Seen | None = None
+    seen: SeenBatch | None = None
 
 
 def place_after(done: int, length: int | None) -> tuple[int, int]:
@@ -42,7 +46,7 @@ def place_after(done: int, length: int | None) -> tuple[int, int]:
     return ((done - 1) // length, (done - 1) % length + 1) if length else (0, done)
 
 
-def _peeked(batches: DeviceSteps) -> DeviceSteps | None:
+def _started(batches: DeviceSteps) -> DeviceSteps | None:
     """`batches` with the first one already fetched, or None if there is none."""
     first = list(itertools.islice(batches, 1))
     return (item for item in itertools.chain(first, batches)) if first else None
@@ -51,10 +55,15 @@ def _peeked(batches: DeviceSteps) -> DeviceSteps | None:
 class Epoch:
     """Counts an epoch's batches, and keeps a cursor for each of the last `history` of them.
 
-    It starts after `done` batches, through `cursor` if that helps. `cycles` says that the loader is started
-    again whenever it runs out, as a short one among several is. Where a device plays several logical
-    ranks, the counts are those of one of them, and so is the witness. `devices` is given if they all take
-    this epoch.
+    Where a device runs several logical ranks, the counts are of device steps, and the fingerprint is that of
+    a step's first micro-batch.
+
+    Args:
+        done: The epoch starts after this many batches.
+        cursor: What a checkpoint saved there. It may allow a skip, and it holds the batch's fingerprint.
+        cycles: The loader is started again whenever it runs out, as a short one among several is.
+        history: Lightning reads ahead, so a checkpoint may ask for a batch before the latest.
+        devices: The other devices, if all of them take this epoch together.
     """
 
     def __init__(
@@ -72,34 +81,39 @@ class Epoch:
         self._plan, self.count = PassPlan(devices), done
         self.has_begun = self.has_run_out = False
         self._cycle, self._offset = -1, 0
-        self._start = (cursor or Cursor()) if done else None  # until the first pass has gone there
-        self._resumed: DeviceSteps | None = None
-        self._sought: DeviceSteps | None = None  # the batches after `_start`, once `seek` has found them
-        self._recent: dict[int, _Done] = {}  # by count
-        self._expected = cursor.fingerprint if cursor else None  # compared when its batch comes by
-        self.last_read_again: list[Any] = []  # the batch before `_start`, if `seek` has read it
+        # The place to resume at. It is None once the first pass has gone there.
+        self._start = (cursor or Cursor()) if done else None
+        self._rest_of_pass: DeviceSteps | None = None  # See `_open`.
+        self._after_skip: DeviceSteps | None = None  # The batches after `_start`, once `seek` has found them.
+        self._recent: dict[int, _Done] = {}  # The key is the value of `count` after that batch.
+        # This is compared with its batch when that is read again.
+        self._expected = cursor.fingerprint if cursor else None
+        self.last_read_again: list[Any] = []  # The batch before `_start`, if `seek` has read it.
 
     def next_pass(self) -> Generator[Any, None, None]:
-        """Nothing is read before the first batch is asked for."""
+        """The batches of the next pass. Nothing is read before the first one is asked for."""
         self.has_begun, self.has_run_out = True, False
         return self._counted()
 
     def _counted(self) -> Generator[Any, None, None]:
         for batches, within in self._open():
             self.count, self._offset = self.count + 1, self._offset + 1
-            self._note(batches[0], within)
+            self._record(batches[0], within)
             self._recent.pop(self.count - self._history, None)
             yield from batches
         self.has_run_out = True
 
-    def _note(self, batch: Any, within: PassCursor | None) -> None:
+    def _record(self, batch: Any, within: PassCursor | None) -> None:
+        """Remember the latest batch. If it is the checkpoint's last one, compare it with the fingerprint."""
         reader, seen = self._reader, None
         place, expected = Place(self._epoch, self._cycle, self._offset), self._expected
         if reader.loader_id.stage == "train" and type(batch) is not Failed:
-            seen = Seen(place, reader.loader_id.rank, LazyFingerprint(batch), reader.last_step)
+            seen = SeenBatch(place, reader.loader_id.rank, LazyFingerprint(batch), reader.last_step)
         self._recent[self.count] = _Done(self._cycle, self._offset, within, seen)
         if expected and (place_of(expected), expected.rank) == (place, reader.loader_id.rank):
             self._expected = None
+            # A sampler that resumed by itself does not give that batch again. Without its saved indices,
+            # `Order` has put another batch in its place.
             is_stand_in = (
                 reader.order is not None and reader.order.has_resumed_itself and not expected.indices
             )
@@ -107,28 +121,29 @@ class Epoch:
                 reader.on_mismatch(OTHER_VALUES)
 
     def seek(self) -> None:
-        """Go to the start now, if the reader can skip there. The first pass does it otherwise."""
-        if self._start is not None and self._sought is None:
-            self._sought = self._skip_to(self._start)
+        """Go to the place to resume at now, if the reader can skip there. If not, the first pass does."""
+        if self._start is not None and self._after_skip is None:
+            self._after_skip = self._skip_to(self._start)
 
     def _open(self) -> DeviceSteps | tuple[()]:
+        """The device steps of the next pass. The first pass after a resume starts in the middle."""
         if (start := self._start) is None:
-            batches, self._resumed = self._resumed or self._read_from_start(), None
+            batches, self._rest_of_pass = self._rest_of_pass or self._read_from_start(), None
             return batches
         self.seek()
-        sought, self._start, self._sought, self.last_read_again = self._sought, None, None, []
-        rest = _peeked(sought or self._fast_forward(start))
+        after_skip, self._start, self._after_skip, self.last_read_again = self._after_skip, None, None, []
+        rest = _started(after_skip or self._fast_forward(start))
         self._compare_first_digest(start)
         if not self._cycle:
             return rest or ()
         # Lightning ends an epoch when each loader has run out once. This one did before the checkpoint, so
         # it runs out now, and its next pass is the rest of the one that was under way.
-        self._resumed = rest
+        self._rest_of_pass = rest
         return ()
 
-    def _read_from_start(self, unread: int = 0) -> DeviceSteps:
+    def _read_from_start(self, dropped: int = 0) -> DeviceSteps:
         self._cycle, self._offset = self._cycle + 1, 0
-        plan = self._plan._replace(unread=unread)
+        plan = self._plan._replace(dropped=dropped)
         return self._reader.device_steps(self._epoch, self._cycle, plan=plan)
 
     def _skip_to(self, start: Cursor) -> DeviceSteps | None:
@@ -145,18 +160,20 @@ class Epoch:
         else:
             return None
         self._recent[done] = _Done(self._cycle, self._offset, start.within)
-        if reader.order is None or self._expected is None:  # an iterable's workers check their own cursors
+        if reader.order is None or self._expected is None:
+            # There is nothing to check here. The workers of an iterable dataset check their own cursors.
             return reader.device_steps(self._epoch, self._cycle, self._offset, start.within, self._plan)
-        # A worker's first batch cannot show that it remembers. Until one has given two, all are read again.
+        # The last batch is read again as a check. A worker's first batch cannot show that the worker
+        # remembers earlier ones, so until some worker has given two, the pass is read from its start.
         first = self._offset - 1 if self._offset > reader.num_workers else 0
         batches = reader.device_steps(self._epoch, self._cycle, first, start.within)
         for (batch, *_), within in itertools.islice(batches, self._offset - first - 1, self._offset - first):
-            self._note(batch, within)
+            self._record(batch, within)
             self.last_read_again = [] if type(batch) is Failed else [batch]
         return batches
 
     def _fast_forward(self, start: Cursor) -> DeviceSteps:
-        """Read the batches that were done, and drop them. An iterable's workers send only the last."""
+        """Read the batches that were done and drop them. An iterable dataset's workers send only the last."""
         loader_id, left = self._reader.loader_id, self.count
         last: tuple[Any, PassCursor | None] = None, None
         batches = self._read_from_start(left - 1)
@@ -175,13 +192,16 @@ class Epoch:
                 else:
                     break
         self._compare_first_digest(start)
-        self._note(*last)
-        if left and self._expected:  # it has run out before the checkpoint's batch
+        self._record(*last)
+        if left and self._expected:  # The loader has run out before the checkpoint's batch.
             self._reader.on_mismatch(OTHER_VALUES)
         return batches
 
     def _compare_first_digest(self, start: Cursor) -> None:
-        """An iterable's. `Order` compares a sampler's, since it decides there what to skip."""
+        """Report it if the pass over an iterable dataset began with another batch than before the checkpoint.
+
+        For a sampler, `Order` makes this comparison, because it decides from the result what to skip.
+        """
         first_digest = self._reader.first_digests.get((self._epoch, self._cycle))
         if self._reader.order is None and first_digest and start.first_digest not in (None, first_digest):
             self._reader.on_mismatch(OTHER_ORDER)
@@ -199,7 +219,7 @@ class Epoch:
         return Cursor(cycle, offset, first_digest, within, fingerprint=self.fingerprint(count))
 
     def last_fingerprint(self) -> BatchFingerprint | None:
-        """Of the latest batch, if a later epoch can read that one again and may depend on it."""
+        """The fingerprint of the latest batch, if a later epoch may depend on it and can read it again."""
         done, reader = self._recent.get(self.count), self._reader
         if done is None or reader.order is None or not reader.may_remember_passes:
             return None
@@ -208,11 +228,12 @@ class Epoch:
         return self.fingerprint(self.count)
 
     def fingerprint(self, count: int) -> BatchFingerprint | None:
+        """The fingerprint of batch `count`, if that is a recent training batch."""
         seen = self._recent[count].seen if count in self._recent else None
         return seen.fingerprint() if seen else None
 
     def previous_position(self) -> PreviousPosition | None:
-        """The last batch, if the next epoch depends on where this one has left the loader."""
+        """The position of the last batch, if the next epoch goes on from where this one left the loader."""
         if not (self._offset and self._reader.goes_on_after(has_run_out=self.has_run_out)):
             return None
         before = self._recent.get(self.count - 1) if self._offset > 1 else None

@@ -1,4 +1,7 @@
-"""The seeded loader that users hold, and `seed_loader`."""
+"""The seeded loader that users hold, and `seed_loader`, which makes one without a Trainer.
+
+The seeded loader only looks like the user's own. All work is done by its `LoaderDriver`.
+"""
 
 import copy
 import dataclasses
@@ -37,7 +40,7 @@ class SeededLoader:
     """
 
     __slots__ = ()
-    _seeds_driver: LoaderDriver  # named so that it hides no attribute of the user's
+    _seeds_driver: LoaderDriver  # The prefix keeps it from hiding an attribute of the user's.
 
     def __len__(self) -> int:
         return len(self._seeds_driver.reader)
@@ -47,7 +50,8 @@ class SeededLoader:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         driver = self._seeds_driver
-        if driver.clock:  # pickled along with its Trainer
+        # It is being pickled along with its Trainer, which will seed the plain loader again.
+        if driver.clock:
             return unchanged, (driver.original,)
         made_from = driver.original, driver.settings, driver.loader_id, driver.reader.relations
         return _rebuild, (*made_from, driver.is_explicit, driver.upcoming(), driver.reader.workers)
@@ -59,7 +63,8 @@ class SeededLoader:
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch's. A position that was just loaded for this epoch is kept."""
         driver = self._seeds_driver
-        if not driver.clock:  # or a Trainer knows the epoch
+        # Under a Trainer, the epoch is the Trainer's.
+        if not driver.clock:
             driver.set_epoch(check_seed(epoch, "The epoch"))
         if callable(own := getattr(driver.original, "set_epoch", None)):
             own(epoch)
@@ -84,7 +89,11 @@ class SeededLoader:
         changes += driver.layout_changes(saved) if done else ()
         if changes:
             raise SeedError(f"Cannot load this state: {changes[0]} To start afresh, call set_epoch instead.")
-        verifies = state.scopes == dict(driver.settings.scopes) and not is_restored_by_user(driver.reader)
+        # The check reads a batch again, which would move a state that the user has just loaded into the
+        # dataset. A fast-forward does that in any case, and then the check is needed all the more.
+        reads_anyway = done > 0 and not driver.reader.can_skip(saved.cursor_of(driver.loader_id.rank).within)
+        may_read = reads_anyway or not is_restored_by_user(driver.reader)
+        verifies = may_read and state.scopes == dict(driver.settings.scopes)
         if done:
             driver.expect(saved, epoch, done, [done], cycles=False)
         elif verifies:
@@ -93,7 +102,7 @@ class SeededLoader:
 
 
 class _SeededIterable(SeededLoader, View):
-    """For a loader that is no DataLoader. It may be of any type, so it is viewed and not subclassed."""
+    """The seeded form of a loader that is no DataLoader. It may be of any type, so we wrap it in a view."""
 
     def __init__(self, driver: LoaderDriver) -> None:
         super().__init__(driver.original, _seeds_driver=driver)
@@ -110,7 +119,7 @@ class _Hidden:
 
 
 class _SeededDataLoader(SeededLoader):
-    """Goes before the user's DataLoader class."""
+    """The methods of a seeded DataLoader. This class precedes the user's in the method resolution order."""
 
     __slots__ = ()
     _seeds_origin: "weakref.ref[LoaderDriver]"
@@ -119,10 +128,15 @@ class _SeededDataLoader(SeededLoader):
         """Lightning reads this signature to see what it may pass. `__new__` does the work."""
 
     def __new__(cls, *args: Any, **options: Any) -> Any:
-        """A Trainer without the plugin, or Fabric, rebuilds a loader with its sampler, and names both."""
+        """Make a copy of the seeded loader with another sampler.
+
+        Fabric, and a Trainer without the plugin, inject their sampler by calling the loader's class again.
+        They always name both `sampler` and `batch_sampler`, which tells their call from the user's.
+        """
         origin = cls._seeds_origin()
         assert origin
-        if not options.keys() >= {"sampler", "batch_sampler"}:  # the user's `type(loader)(dataset, ...)`
+        # This is the user's own `type(loader)(dataset, ...)`, which should give a plain loader.
+        if not options.keys() >= {"sampler", "batch_sampler"}:
             return type(origin.original)(*args, **options)
         sampler, batch_sampler = options["sampler"], options["batch_sampler"]
         loader = copy.copy(origin.original)
@@ -156,7 +170,10 @@ class _SeededDataLoader(SeededLoader):
 
 
 def _as_if_injected(driver: LoaderDriver, sampler: Any) -> Any:
-    """Where Lightning would have put in a DistributedSampler, code may use that one's attributes."""
+    """`sampler`, with the attributes of the DistributedSampler that Lightning would have put in its place.
+
+    We shard without one, but code such as `loader.sampler.set_epoch(epoch)` must keep working.
+    """
     order = driver.reader.order
     if (
         sampler is None
@@ -169,7 +186,13 @@ def _as_if_injected(driver: LoaderDriver, sampler: Any) -> Any:
 
 
 def _class_for(driver: LoaderDriver) -> type:
-    # Lightning would rebuild us from the arguments that it noted when the user's loader was made.
+    """A subclass of the user's loader class, for one seeded loader.
+
+    A wrapper would not do: Lightning, strategies and users' hooks test the loader with `isinstance`, call its
+    own methods, and set its attributes.
+    """
+    # Lightning records in these attributes how the user's loader was made. If it saw them, it would call our
+    # class with those arguments.
     hidden = dict.fromkeys(("__pl_saved_args", "__pl_attrs_record"), _Hidden())
     members: dict[str, Any] = {
         "__slots__": ("_seeds_driver",),
@@ -190,10 +213,12 @@ def seeded_loader(driver: LoaderDriver) -> SeededLoader:
 
 
 def driver_of(loader: object) -> LoaderDriver | None:
+    """The driver of a seeded loader, or None for any other object."""
     return loader._seeds_driver if isinstance(loader, SeededLoader) else None
 
 
 def unwrap(loader: Any) -> Any:
+    """The user's own loader, whether or not `loader` is a seeded one."""
     return driver.original if (driver := driver_of(loader)) else loader
 
 
@@ -226,6 +251,7 @@ def _rebuild(
     upcoming: tuple[int, int, Cursor],
     workers: LogicalWorkers | None,
 ) -> SeededLoader:
+    """Unpickle a seeded loader. `upcoming` is where its next pass starts."""
     driver = LoaderDriver(loader, settings, loader_id, Warner(loader_id.rank))
     driver.is_explicit = is_explicit
     vars(driver.reader.relations).update(vars(relations))
@@ -291,7 +317,7 @@ def seed_loader(
     loader_id = LoaderId(stage, str(name), rank, world_size, shard, workers=logical_workers)
     driver = LoaderDriver(unwrap(loader), settings, loader_id, Warner(rank))
     driver.is_explicit = True
-    driver.reader.rows()  # as it was built, which is how a resumed run will see it
+    driver.reader.rows()  # Record the rows as the loader was built, which is how a resumed run will see them.
     if settings.unmatched(()):
         paths = driver.reader.inventory()[1]
         refuse_unmatched(settings.unmatched(paths), paths)

@@ -1,4 +1,4 @@
-"""Which loader of a run this is, and the part of a key that says so."""
+"""Says which loader of a run this is and which rank reads it. That goes into the key of each draw."""
 
 from dataclasses import dataclass, replace
 
@@ -12,16 +12,18 @@ class LoaderId:
     """A loader's stage and name, and the rank that reads it."""
 
     stage: str = "train"
-    name: str = "0"  # the loader's position or key in its list or dict
+    name: str = "0"  # The loader's position or key in its list or dict.
     rank: int = 0
     world_size: int = 1
-    shard: bool = True  # whether we deal the samples out to the ranks
-    first_epoch: int = 0  # the one at which the loader was built
-    # A device may play several logical ranks. `rank` is then the first of them, and `world_size` counts all.
+    shard: bool = True  # Whether we shard the samples among the ranks.
+    first_epoch: int = 0  # The epoch at which the loader was built.
+    # A device may run several logical ranks. `rank` is then the first of them, and `world_size` counts the
+    # logical ranks of all devices.
     ranks_per_device: int = 1
-    pads: bool = True  # whether samples are repeated to give each rank as many
-    is_logical: bool = False  # the user has asked for `world_size` ranks, whatever the devices
-    workers: int | None = None  # the logical workers of an iterable, if the user has asked for a number
+    pads: bool = True  # Whether samples are repeated so that each rank gets the same number.
+    is_logical: bool = False  # The user has asked for `world_size` ranks, whatever the number of devices.
+    # The number of logical workers for an iterable dataset, if the user has asked for one.
+    workers: int | None = None
 
     @property
     def devices(self) -> int:
@@ -29,11 +31,11 @@ class LoaderId:
 
     @property
     def ranks(self) -> range:
-        """Those that this device plays, in their order within a batch."""
+        """The ranks that this device runs, in the order of their micro-batches."""
         return range(self.rank, self.world_size, self.devices)
 
     def for_micro_batch(self, micro_batch: int) -> "LoaderId":
-        """That of one of `ranks`, as it would be on a device of its own."""
+        """The id that the rank of this micro-batch would have on a device of its own."""
         return (
             self
             if self.ranks_per_device == 1
@@ -44,12 +46,16 @@ class LoaderId:
         return f"{self.stage} loader" + ("" if self.name == "0" else f" {self.name!r}")
 
     def key(self, scope: str, epoch: int, cycle: int) -> tuple[str | int, ...]:
-        """`cycle` counts the passes over a short loader within one epoch."""
+        """The loader's part of a key. `cycle` counts the passes over a short loader within one epoch."""
         shared = (self.stage, self.name, epoch, cycle)
         return shared if scope == "shared" else (*shared, self.rank)
 
     def of(self, ref: GeneratorRef) -> "LoaderId":
-        """The site whose key `ref` takes: that of its twin in another loader, or of its peer's rank."""
+        """The id that keys the draws of `ref`.
+
+        It is another loader's if the user has seeded a generator there alike, and another rank's if the user
+        has given the two ranks one seed.
+        """
         if ref.loader is None and ref.rank is None:
             return self
         name, rank = ref.loader or self.name, self.rank if ref.rank is None else ref.rank

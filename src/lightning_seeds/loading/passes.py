@@ -1,4 +1,9 @@
-"""The iterator that user code gets. Inside, passes are generators, which an exception would end."""
+"""The iterator that `iter(loader)` returns, and how an exception reaches it.
+
+torch's iterator goes on after an exception from the dataset, and some programs rely on that to skip a bad
+batch. Our layers are generators, which an exception would end. So it travels up as a `Failed` item, and
+`Pass` raises it.
+"""
 
 import contextlib
 from collections.abc import Callable, Generator, Iterator
@@ -21,7 +26,7 @@ def surviving(iterator: Iterator[Any]) -> Iterator[Any]:
         except Exception as error:
             item = Failed(error)
         yield item
-        del item  # a traceback refers to the frames that hold the workers
+        del item  # The traceback of an error refers to frames that would keep the workers alive.
 
 
 class Pass(Iterator[Any]):
@@ -37,7 +42,7 @@ class Pass(Iterator[Any]):
         try:
             raise batch.error
         finally:
-            del batch
+            del batch  # Otherwise this frame and the traceback would form a reference cycle.
 
     def __len__(self) -> int:
         return self._length()

@@ -1,4 +1,8 @@
-"""One pass over a loader: a reader sends requests to a fetcher and yields the batches that come back."""
+"""What all readers share. A reader makes the requests of a pass, and yields the batches that come back.
+
+It keeps no position, so any pass of any epoch can be read at any time. `MapReader` and `IterableReader` send
+their requests to a fetcher, through `Workers`. `SubclassReader` runs the user's own code on top of either.
+"""
 
 import contextlib
 import itertools
@@ -29,20 +33,20 @@ T = TypeVar("T")
 
 _WATCHED_BATCHES = 4
 
-# Each batch, or a `Failed`, with what a reader needs besides the count to go on after it.
+# Each item is a batch or a `Failed`, and the cursor that `Reader.read` needs to go on after it.
 Batches = Generator[tuple[Any, PassCursor | None], None, None]
-# The same, with a batch for each logical rank that the device plays.
+# The same, but with a list of batches: one for each logical rank that the device runs.
 DeviceSteps = Generator[tuple[list[Any], PassCursor | None], None, None]
 
 
 class PassPlan(NamedTuple):
-    """What the taker of a pass knows about it. Only an iterable's reader needs that."""
+    """How the caller will take a pass. Only the reader of an iterable dataset needs to know."""
 
-    devices: Devices | None = None  # if all of them take it
-    unread: int = 0  # so many rounds at its start are dropped, and may come as None
+    devices: Devices | None = None  # The other devices, if all of them take the pass together.
+    dropped: int = 0  # The caller drops this many device steps at the start, so they may come as None.
 
 
-WHOLE = PassPlan()
+WHOLE = PassPlan()  # This device takes the pass alone, and wants every batch.
 
 
 class DrawLog:
@@ -77,11 +81,11 @@ class DrawLog:
 
 
 class Reader(ABC):
-    """Reads any pass of one loader, and keeps no position."""
+    """Reads any pass of one loader. It also answers what the checks and the checkpoint ask about it."""
 
-    order: Order | None = None  # of a map-style loader
-    is_opaque = False  # we cannot do the loader's work, and iterate it as it is
-    is_sharded = False  # an iterable's workers are dealt to the logical ranks
+    order: Order | None = None  # Only a map-style loader has one.
+    is_opaque = False  # We cannot do the loader's work, and iterate it as it is.
+    is_sharded = False  # The workers of an iterable dataset are sharded among the logical ranks.
 
     def __init__(
         self, loader: Any, settings: Settings, loader_id: LoaderId, warn: Callable[[str], None]
@@ -90,17 +94,18 @@ class Reader(ABC):
         self.relations = Relations()
         self.on_mismatch = warn  # This is called with each sign that a resume does not continue the data.
         self.draws = DrawLog(settings, warn, watches_first=loader_id.stage == "predict")
-        self.torch_loader = isinstance(loader, DataLoader)  # and we do its work, from its settings
+        # Whether it is a DataLoader whose work we do, by its settings.
+        self.torch_loader = isinstance(loader, DataLoader)
         self.first_digests = FirstBatchDigests()
-        self._known_data: set[tuple[str, int]] = set()
+        self._known_data: set[tuple[str, int]] = set()  # See `SearchContext`.
         self._persistent: Workers | None = None
 
     @abstractmethod
     def microbatches(self) -> int:
-        """The batches of a pass, for all the logical ranks that this device plays."""
+        """The number of batches in a pass, for all the logical ranks that this device runs."""
 
     def __len__(self) -> int:
-        """As Lightning counts: training takes a round at a time, and evaluation a batch."""
+        """The length as Lightning counts it: in device steps for training, and in batches for evaluation."""
         return self.microbatches() // (
             self.loader_id.ranks_per_device if self.loader_id.stage == "train" else 1
         )
@@ -113,17 +118,19 @@ class Reader(ABC):
     def read(
         self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
     ) -> Batches:
-        """The batches after the first `skip` rounds, where `cursor` stands."""
+        """The batches of one pass after its first `skip` device steps. `cursor` was yielded there."""
 
     def device_steps(
         self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
     ) -> DeviceSteps:
+        """As `read`, but with the batches grouped into device steps."""
         batches, ranks_per_device = (
             self.read(epoch, cycle, skip, cursor, plan),
             self.loader_id.ranks_per_device,
         )
         is_training = self.loader_id.stage == "train"
-        # Lightning takes these one by one, and whether there is another may depend on the step before.
+        # Lightning takes evaluation batches one by one. For a sharded iterable dataset, whether there is
+        # another may depend on the step before, so we must not read ahead.
         size = 1 if self.is_sharded and not is_training else ranks_per_device
         while taken := list(itertools.islice(batches, size)):
             if len(taken) < size and is_training and self.is_elastic:
@@ -142,16 +149,16 @@ class Reader(ABC):
 
     @property
     def is_elastic(self) -> bool:
-        """Whether it is an iterable that its library shares out among any ranks and workers."""
+        """Whether it is an iterable dataset that its library shards among any number of ranks and workers."""
         return False
 
     @property
     def workers(self) -> LogicalWorkers | None:
-        """Those that an iterable is read by, whatever processes run them."""
+        """The logical workers that read an iterable dataset, whatever processes run them."""
         return None
 
     def inherit(self, saved: LogicalWorkers, *, is_within_epoch: bool) -> None:  # noqa: B027
-        """Go on with the workers of a saved state, if the batches would change otherwise."""
+        """Go on with the logical workers of a saved state, if the batches would change otherwise."""
 
     def can_skip(self, cursor: PassCursor | None) -> bool:
         """Whether `read` can start in the middle, given `cursor`."""
@@ -161,11 +168,12 @@ class Reader(ABC):
         """Whether a later pass depends on where an earlier one stopped."""
         return False
 
-    def note_epoch_end(self) -> None:  # noqa: B027 - most readers have nothing to note
-        """Called once an epoch's passes have been closed."""
+    def on_epoch_end(self) -> None:  # noqa: B027 - most readers have nothing to do
+        """This is called once an epoch's passes have been closed."""
 
     @property
     def processes(self) -> Processes:
+        """The worker processes that a pass runs in."""
         loader = self.loader
         if not (self.torch_loader and loader.num_workers):
             return Processes()
@@ -182,6 +190,7 @@ class Reader(ABC):
 
     @property
     def may_remember_passes(self) -> bool:
+        """Whether code that runs in one pass can leave something behind for the next."""
         return self.outlives_pass
 
     def fetching_refs(self) -> list[GeneratorRef]:
@@ -189,7 +198,7 @@ class Reader(ABC):
         return [ref for generators in self.fetcher().sets for ref in generators.listed]
 
     def own_refs(self) -> list[GeneratorRef]:
-        """Those that decide this rank's rows and their order, and all else that the ranks share."""
+        """The generators that decide this rank's rows and their order, and any others that ranks share."""
         if self.order is None:
             return [ref for ref in self.fetching_refs() if ref.scope == "shared"]
         return [] if self.order.is_sharded else self.order.runner.generators.listed
@@ -198,7 +207,7 @@ class Reader(ABC):
         """The generators found, and every path that a pattern may name."""
         fetcher = self.fetcher()
         sets = list(fetcher.sets)
-        self._say(fetcher.search_context.take_warnings())
+        self._warn_all(fetcher.search_context.take_warnings())
         refs = [ref for generators in sets for ref in generators.listed]
         paths = [path for generators in sets for path in generators.paths()]
         if self.order is not None:
@@ -242,7 +251,7 @@ class Reader(ABC):
         """Take over what `complete` recorded in an earlier run, if the passes to come cannot show it."""
 
     def inspect(self, look: Callable[[Any], T]) -> T | None:
-        """`look(dataset)`. A dataset can hold anything, and a check on it must not end a run."""
+        """Return `look(dataset)`, or warn if that raises. A check on a dataset must never end a run."""
         try:
             return look(self.loader.dataset)
         except Exception as error:
@@ -258,30 +267,38 @@ class Reader(ABC):
             ranks=self.loader_id.world_size,
         )
 
-    def _say(self, warnings: list[str]) -> None:
+    def _warn_all(self, warnings: list[str]) -> None:
         for text in warnings:
             self.warn(text)
 
     def receive(self, result: FetchResult) -> None:
-        self._say(result.warnings)
+        """Pass on the warnings and the draws that a fetcher has sent along with a batch."""
+        self._warn_all(result.warnings)
         if result.drawn:
             self.draws.add(result.drawn)
 
     @contextlib.contextmanager
-    def _running(
+    def _fetching(
         self,
         requests: Iterator[Any],
         first: tuple[int, int],
         prepare: Callable[[Any], None],
         processes: Processes,
     ) -> Iterator[Iterator[Any]]:
-        """Each request's `FetchResult` or `Failed`. A second pass at the same time gets its own workers."""
+        """Send `requests` to a fetcher, and give an iterator with a `FetchResult` or a `Failed` for each.
+
+        Persistent workers are used again, unless another pass is using them at the same time.
+
+        Args:
+            first: The epoch and the cycle of this pass, from which new workers are seeded.
+            prepare: This is called with the fetcher before any worker copies it.
+        """
         kept = self._persistent if processes.are_persistent else None
         workers = kept if kept and not kept.busy else None
         fetcher = workers.fetcher if workers else self.fetcher()
         prepare(fetcher)
         fetcher.batches_to_watch = self.draws.batches_to_watch()
-        self._say(fetcher.search_context.take_warnings())
+        self._warn_all(fetcher.search_context.take_warnings())
         workers = workers or Workers(self.loader if self.torch_loader else None, fetcher, first, processes)
         if self._persistent is None and processes.are_persistent:
             self._persistent = workers

@@ -1,4 +1,4 @@
-"""Careful ways to measure, index and read users' datasets and iterators."""
+"""Small helpers that measure, index and read users' datasets and iterators without disturbing them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +9,7 @@ def unchanged(value: Any) -> Any:
 
 
 def length_of(obj: Any) -> int | None:
+    """`len(obj)`, or None if it has no length."""
     try:
         return len(obj)
     except (TypeError, NotImplementedError):

@@ -1,4 +1,9 @@
-"""Runs a DataLoader subclass's own `__iter__`, `_get_iterator` and `__len__` on top of seeded batches."""
+"""Runs a DataLoader subclass's own `__iter__`, `_get_iterator` and `__len__` on top of seeded batches.
+
+Such code moves batches to a device, resizes them or leaves some out, so it cannot be bypassed. It calls
+`super().__iter__()`, and the only way to answer that call is to put a class of ours between the user's class
+and DataLoader (`torch_private.over_our_batches`). The user's own object and class are not changed.
+"""
 
 import contextlib
 import copy
@@ -49,32 +54,32 @@ from lightning_seeds.loading.workers import Processes
 
 _STOCK_ATTRIBUTES = frozenset(vars(DataLoader([0]))) - {"generator"}  # type: ignore[arg-type]
 _END = object()
-_WATCHED_BATCHES = 32
+_WATCHED_BATCHES = 32  # In this many batches of a pass, we look at which generators the subclass draws from.
 
 
-def _check(batch: Any) -> str:
+def _batch_digest(batch: Any) -> str:
     return (content_digest(batch) or b"").hex()
 
 
 def _rule(ref: GeneratorRef) -> Rule:
-    """The loader's `generator` argument is seeded alike on all ranks on purpose, as for its shuffle."""
+    """The subclass's draws differ by rank, except those from `loader.generator`, which ranks seed alike."""
     return Rule("augment", "shared" if ref.path == "loader.generator" else "rank", ("rank", "shared", "off"))
 
 
 @dataclass
-class _Supply:
-    """What the subclass has taken from beneath it in one of its passes."""
+class _OuterPass:
+    """One pass over the subclass's own iterator, and what that has taken from the inner reader so far."""
 
     epoch: int
     cycle: int
-    pulled: int  # batches, counting those that were skipped
-    cursor: IterableCursor | ShardedCursor | None
+    pulled: int  # The batches taken, counting those that a resume has skipped.
+    cursor: IterableCursor | ShardedCursor | None  # The inner reader's, after the last of those.
     plan: PassPlan = WHOLE
-    own_state: Any = None  # the latest of the loader's own
+    own_state: Any = None  # The latest result of the loader's own `state_dict`.
     thread: threading.Thread = field(default_factory=threading.current_thread)
-    laps: int = 0  # how many iterators it has asked for
-    has_ended: bool = False  # its pass is over, and it gets no more
-    took_indices: bool = False  # it built an iterator of its own over our order
+    inner_passes: int = 0  # How often the subclass has asked for torch's iterator.
+    has_ended: bool = False  # The pass is over, and the subclass gets no more batches.
+    took_indices: bool = False  # The subclass has built an iterator of its own over our order.
 
 
 @dataclass
@@ -82,15 +87,15 @@ class _Indices:
     """This rank's share of the order, as the sampler of an iterator that the subclass builds by itself."""
 
     order: Order
-    supply: _Supply
+    outer: _OuterPass
     reader: Reader
 
     def __len__(self) -> int:
         return self.order.microbatches()
 
     def __iter__(self) -> Iterator[Any]:
-        self.supply.took_indices, is_batched = True, self.reader.loader.batch_sampler is not None
-        steps = self.order.steps(self.supply.epoch, self.supply.cycle, 0, self.reader.warn)
+        self.outer.took_indices, is_batched = True, self.reader.loader.batch_sampler is not None
+        steps = self.order.steps(self.outer.epoch, self.outer.cycle, 0, self.reader.warn)
         return (step.indices if is_batched else step.indices[0] for first in steps for step in first.each())
 
 
@@ -107,7 +112,7 @@ class _InnerPass(Pass):
 
 
 class SubclassReader(Reader):
-    """`inner` gives the batches that torch's own iterator would."""
+    """Reads a loader through its class's own code. `inner` gives the batches that torch's iterator would."""
 
     def __init__(self, inner: Reader) -> None:
         super().__init__(inner.loader, inner.settings, inner.loader_id, inner.warn)
@@ -117,21 +122,23 @@ class SubclassReader(Reader):
         self.is_sharded = inner.is_sharded
         self._name = type(self.loader).__name__
         self._inner_passes: weakref.WeakSet[_InnerPass] = weakref.WeakSet()
-        # A map-style loader's position is ours. An iterable's may be known to its loader alone.
+        # We know a map-style loader's position ourselves. That of an iterable dataset may be known only to
+        # its loader, as with litdata's.
         self._may_keep_position = inner.order is None and has_own_state(self.loader) and not inner.is_sharded
-        self._keeps_position = False  # its state has been seen to move
+        self._keeps_position = False  # The loader's own state has been seen to change.
         self._keeps_iterator = False  # See `Cursor.keeps_iterator`.
         self._needs_fast_forward = False  # See `SubclassCursor.needs_fast_forward`.
         self._pulled = 0  # The batches that the subclass has taken from `inner`, in all passes.
         if self._may_keep_position:
             self.draws.watch_all_batches()
 
-    def _view(self, supply: _Supply) -> DataLoader[Any]:
-        indices = None if self.order is None else _Indices(self.order, supply, self.inner)
-        return torch_private.over_our_batches(self.loader, lambda: self._inner_pass(supply), indices)
+    def _view(self, outer: _OuterPass) -> DataLoader[Any]:
+        """The user's loader, except that torch's iterator is replaced by a pass of the inner reader."""
+        indices = None if self.order is None else _Indices(self.order, outer, self.inner)
+        return torch_private.over_our_batches(self.loader, lambda: self._inner_pass(outer), indices)
 
     def microbatches(self) -> int:
-        return len(self._view(_Supply(0, 0, 0, None)))
+        return len(self._view(_OuterPass(0, 0, 0, None)))
 
     def fetcher(self) -> Fetcher:
         return self.inner.fetcher()
@@ -191,7 +198,7 @@ class SubclassReader(Reader):
 
     @property
     def may_remember_passes(self) -> bool:
-        return True  # its own code runs in this process
+        return True  # The subclass's code runs in this process, whatever the workers do.
 
     def goes_on_after(self, *, has_run_out: bool) -> bool:
         # A fast-forward starts where the epoch before has left the dataset, so that place must be saved.
@@ -199,114 +206,131 @@ class SubclassReader(Reader):
             self._needs_fast_forward and self.inner.goes_on_after(has_run_out=has_run_out)
         )
 
-    def _inner_pass(self, supply: _Supply) -> Pass:
-        if supply.has_ended:
-            raise SeedError("The pass is over.")  # `_batches` drops this
-        if threading.current_thread() is not supply.thread and not self.num_workers:
+    def _inner_pass(self, outer: _OuterPass) -> Pass:
+        """Answer the subclass's call for torch's iterator."""
+        if outer.has_ended:
+            raise SeedError("The pass is over.")  # `_batches` drops this error.
+        if threading.current_thread() is not outer.thread and not self.num_workers:
             self.warn(
                 f"{self._name} fetches in a thread, where the model's draws from the global generators get "
                 "in the way. Set num_workers to 1 or more."
             )
-        lap, supply.laps, inner = supply.laps, supply.laps + 1, self.inner
-        skip, cursor = (0, None) if lap else (supply.pulled // self.loader_id.ranks_per_device, supply.cursor)
+        earlier, inner = outer.inner_passes, self.inner
+        outer.inner_passes += 1
+        skip, cursor = (
+            (0, None) if earlier else (outer.pulled // self.loader_id.ranks_per_device, outer.cursor)
+        )
 
         def batches() -> Generator[Any, None, None]:
-            cycle = supply.cycle + (lap << 32)
+            # A subclass may iterate several times in one pass. Each time gets a cycle that no other pass has.
+            cycle = outer.cycle + (earlier << 32)
             for batch, latest in (
-                () if supply.has_ended else inner.read(supply.epoch, cycle, skip, cursor, supply.plan)
+                () if outer.has_ended else inner.read(outer.epoch, cycle, skip, cursor, outer.plan)
             ):
-                supply.pulled += 1
-                supply.cursor = latest if isinstance(latest, (IterableCursor, ShardedCursor)) else None
+                outer.pulled += 1
+                outer.cursor = latest if isinstance(latest, (IterableCursor, ShardedCursor)) else None
                 self._pulled += 1
                 yield batch
-                if supply.has_ended:
+                if outer.has_ended:
                     return
 
         self._inner_passes.add(result := _InnerPass(batches, inner.microbatches))
         return result
 
-    def _load(self, state: Any, epoch: int, skip: int) -> IterableCursor:
+    def _load_own_position(self, state: Any, epoch: int, skip: int) -> IterableCursor:
         """Load the loader's own position, and return the cursor for `inner`."""
         cast(IterableFetcher, self.inner.fetcher()).seed_by_integer(epoch)
         load_own_state(self.loader, state)
         self._keeps_position, workers = True, max(1, self.workers.count if self.workers else 1)
-        # The iterator that ours replaces would have gone on with the worker whose turn it is.
-        micro_batch = skip % workers if torch_private.iterator_is_superseded(self.loader) else 0
-        return IterableCursor([None] * workers, micro_batch)
+        # The library's own iterator, which ours replaces, would have gone on with the next worker.
+        next_worker = skip % workers if torch_private.iterator_is_superseded(self.loader) else 0
+        return IterableCursor([None] * workers, next_worker)
 
     def read(
         self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
     ) -> Batches:
         inner, own = (cursor.inner, cursor.own) if isinstance(cursor, SubclassCursor) else (None, None)
-        skip, plan = (
-            skip * self.loader_id.ranks_per_device,
-            PassPlan(plan.devices),
-        )  # its own code needs each batch
+        skip *= self.loader_id.ranks_per_device
+        plan = PassPlan(plan.devices)  # The subclass needs every batch, even if the caller drops it.
         if own is None or self.inner.can_skip(inner):
-            yield from self._batches(_Supply(epoch, cycle, skip, inner, plan))
+            yield from self._batches(_OuterPass(epoch, cycle, skip, inner, plan))
             return
+        # Only the loader's own state can bring us back. To test it, we go one batch further back if we can.
         is_tested = own.suffices and own.before is not None
         state, skip = (own.before, skip - 1) if is_tested else (own.state, skip)
-        batches = self._batches(_Supply(epoch, cycle, skip, self._load(state, epoch, skip), plan, state))
-        if is_tested and _check(next(batches, (None,))[0]) != own.check:
+        batches = self._batches(
+            _OuterPass(epoch, cycle, skip, self._load_own_position(state, epoch, skip), plan, state)
+        )
+        if is_tested and _batch_digest(next(batches, (None,))[0]) != own.check:
             self.on_mismatch(
                 f"{self._name}'s own state_dict did not bring it back to the same batch, so the rest of the "
                 "epoch may repeat some samples and miss others. Resume from an epoch-end checkpoint."
             )
         yield from batches
 
-    def _batches(self, supply: _Supply) -> Batches:
-        skip, has_loaded = supply.pulled, supply.own_state is not None
-        seeded, pulled_before = self._seeding(supply, skip), self._pulled
+    def _batches(self, outer: _OuterPass) -> Batches:
+        """Run the subclass's iterator, with each of its steps under seeds of its own."""
+        skip, has_loaded = outer.pulled, outer.own_state is not None
+        seeded, pulled_before = self._seeding(outer, skip), self._pulled
         with seeded(0, 1):
-            outer = surviving(iterator := iter(self._view(supply)))
+            results = surviving(iterator := iter(self._view(outer)))
         # A generator may hold a counter or an earlier batch in a local variable, which a skip would lose.
         # A loader that has a `state_dict` is trusted to save what it needs.
         needs_fast_forward = isinstance(iterator, Generator) and not self._may_keep_position
         try:
             for number in itertools.count(skip):
                 with seeded(number, 0):
-                    batch = next(outer, _END)
+                    batch = next(results, _END)
                 if batch is _END:
                     return
-                if not supply.laps and type(batch) is not Failed:
-                    self._note_other_source(supply, is_kept=self._pulled > pulled_before)
+                if not outer.inner_passes and type(batch) is not Failed:
+                    self._explain_other_source(outer, is_kept=self._pulled > pulled_before)
                 # Skipping is right only while the subclass yields one batch for each that it takes.
-                is_even = supply.laps == 1 and supply.pulled == number + 1
-                if not is_even and self.loader_id.ranks_per_device > 1 and not self.is_elastic:
+                is_one_for_one = outer.inner_passes == 1 and outer.pulled == number + 1
+                if not is_one_for_one and self.loader_id.ranks_per_device > 1 and not self.is_elastic:
                     self.warn(
                         f"{self._name} does not give one batch for each that it takes. The logical "
                         "ranks of a device share one pass over it, so anything that it draws, counts or "
                         "leaves out depends on the number of devices. If it only prefetches, all is well."
                     )
-                self._needs_fast_forward = is_even and needs_fast_forward
-                if is_even:
-                    yield batch, SubclassCursor(supply.cursor, self._own(supply, batch), needs_fast_forward)
-                else:
-                    yield batch, None
+                self._needs_fast_forward = is_one_for_one and needs_fast_forward
+                cursor = None
+                if is_one_for_one:
+                    own = self._own_position(outer, batch)
+                    cursor = SubclassCursor(outer.cursor, own, needs_fast_forward)
+                yield batch, cursor
         finally:
-            # A loader forgets a state that it has loaded when its pass runs out, and Lightning stops short.
+            # A loader forgets a state that it has loaded only when its pass runs out, and Lightning stops
+            # just before that. So we make the pass run out.
             if has_loaded:
-                supply.has_ended = True
-                next(outer, None)
+                outer.has_ended = True
+                next(results, None)
 
-    def _own(self, supply: _Supply, batch: Any) -> OwnPosition | None:
+    def _own_position(self, outer: _OuterPass, batch: Any) -> OwnPosition | None:
+        """The loader's own position after `batch`, if it keeps one."""
         if not self._may_keep_position or (state := copy.deepcopy(self.loader.state_dict())) is None:
             return None
-        before, supply.own_state = supply.own_state, state
-        # A state that never moves is only there to placate Lightning.
+        before, outer.own_state = outer.own_state, state
+        # Some loaders have a constant `state_dict`, only to silence Lightning's warning. That is no position.
         self._keeps_position = self._keeps_position or (
             before is not None and digest(before) != digest(state)
         )
-        suffices = self._keeps_position and not (self.draws.paths or self._state_is_rough)
-        return OwnPosition(state, before, _check(batch), suffices)
+        suffices = self._keeps_position and not (self.draws.paths or self._state_is_inexact)
+        return OwnPosition(state, before, _batch_digest(batch), suffices)
 
     @functools.cached_property
-    def _state_is_rough(self) -> bool:
+    def _state_is_inexact(self) -> bool:
+        """Whether the adapter of the dataset's library says that its loader's state cannot be trusted."""
         return self.inner.fetcher().sets[0].search.loader_needs_fast_forward
 
-    def _seeding(self, supply: _Supply, skip: int) -> Callable[[int, int], Any]:
-        """Makes the contexts in which the subclass's own code runs, from a batch and a repeat count."""
+    def _seeding(
+        self, outer: _OuterPass, skip: int
+    ) -> Callable[[int, int], contextlib.AbstractContextManager[None]]:
+        """Return a function that makes the context in which the subclass's own code runs.
+
+        Its arguments are the number of the batch and a repeat count, which is 1 for the call of `__iter__`
+        and 0 for each call of `next`.
+        """
         refs, root = self._own_generators().refs, self.settings.root("augment")
         ids = [
             self.loader_id.for_micro_batch(micro_batch)
@@ -314,24 +338,25 @@ class SubclassReader(Reader):
         ]
 
         def bound(loader_id: LoaderId) -> Reseeder:
-            return Reseeder(refs, lambda ref: loader_id.of(ref).key(ref.scope, supply.epoch, supply.cycle))
+            return Reseeder(refs, lambda ref: loader_id.of(ref).key(ref.scope, outer.epoch, outer.cycle))
 
         seeds = list(map(bound, ids))
-        doubtful = list(filter(self._ranks_may_have_to_agree, refs))
+        undeclared = list(filter(self._ranks_may_have_to_agree, refs))
 
         @contextlib.contextmanager
         def seeded(number: int, repeat: int) -> Iterator[None]:
             counter, micro_batch = divmod(number, len(ids))
 
             def tree(scope: str) -> SeedTree:
-                key = ids[micro_batch].key(scope, supply.epoch, supply.cycle)
+                key = ids[micro_batch].key(scope, outer.epoch, outer.cycle)
                 return root.child("current", "loader", scope, *key, counter, repeat)
 
             with Saved(refs), SeedContext("a DataLoader subclass", ("rank", "shared"), tree):
                 seeds[micro_batch].apply(counter, repeat)
-                activity = Activity(doubtful if number < skip + _WATCHED_BATCHES else ())
+                activity = Activity(undeclared if number < skip + _WATCHED_BATCHES else ())
                 yield
-                for ref in activity.drawn() if supply.laps else ():  # or they are the dataset's own draws
+                # If the subclass bypasses torch's iterator, these are the dataset's draws and not its own.
+                for ref in activity.drawn() if outer.inner_passes else ():
                     self.warn(
                         f"{self._name} draws from {ref.path}, which differs by rank. If the ranks must "
                         f"agree, as on a resolution or a task, declare scopes={{{ref.path!r}: 'shared'}}. If "
@@ -341,7 +366,7 @@ class SubclassReader(Reader):
         return seeded
 
     def _own_generators(self) -> GeneratorSet:
-        """What the subclass's own code can draw from."""
+        """The generators that the subclass's own code can draw from."""
         own = {
             f"loader.{name}": value
             for name, value in vars(self.loader).items()
@@ -365,27 +390,33 @@ class SubclassReader(Reader):
         return refs, paths + self._own_generators().paths()
 
     def _ranks_may_have_to_agree(self, ref: GeneratorRef) -> bool:
-        """Without us, ranks draw alike from the global generators and from one with a fixed seed."""
+        """Whether `ref` has no declared scope, and the ranks would draw alike from it without the plugin.
+
+        They do so from the global generators, and from one with a fixed seed.
+        """
         is_settled = ref.pattern or ref.scope == "shared" or rank_key(ref) in self.relations.by_rank
         return (
             self.loader_id.world_size > 1 and not is_settled and (ref.is_global or seed_of(ref) is not None)
         )
 
-    def _note_other_source(self, supply: _Supply, *, is_kept: bool) -> None:
-        """The subclass has given a batch, and has asked for no iterator in this pass."""
+    def _explain_other_source(self, outer: _OuterPass, *, is_kept: bool) -> None:
+        """Warn or refuse if the subclass gives a batch without having asked for torch's iterator.
+
+        `is_kept` says that the batch came from an iterator that it had asked for in an earlier pass.
+        """
         if is_kept or self._keeps_iterator:
             self._keeps_iterator = True
-        elif supply.took_indices:
+        elif outer.took_indices:
             self.warn(
-                f"{self._name} builds an iterator of its own. Its order is seeded and dealt out, but its "
+                f"{self._name} builds an iterator of its own. Its order is seeded and sharded, but its "
                 "samples are not seeded one by one, and a resume reads the epoch again. Let it iterate "
                 "super().__iter__()."
             )
         elif self.order is not None and self.order.is_sharded:
             raise SeedError(
-                f"{self._name}.__iter__ never calls DataLoader.__iter__, so its samples cannot be dealt out "
-                "to the ranks. Use a plain DataLoader, with persistent_workers=True if you need it, or give "
-                "this one a DistributedSampler."
+                f"{self._name}.__iter__ never calls DataLoader.__iter__, so its samples cannot be sharded "
+                "among the ranks. Use a plain DataLoader, with persistent_workers=True if you need it, or "
+                "give this one a DistributedSampler."
             )
         else:
             self.warn(
@@ -394,8 +425,8 @@ class SubclassReader(Reader):
                 "super().__iter__()."
             )
 
-    def note_epoch_end(self) -> None:
-        """An endless inner pass that outlives the subclass's own will serve the next epoch."""
+    def on_epoch_end(self) -> None:
+        """If an endless inner pass has outlived the subclass's own pass, it will serve the next epoch too."""
         if self._inner_passes and self.order is not None and length_of(self.order) is None:
             self._keeps_iterator = True
 

@@ -1,4 +1,4 @@
-"""A view of one of the user's objects, with a few attributes added."""
+"""A proxy that adds a few attributes to one of the user's objects, without changing the object itself."""
 
 from typing import Any
 

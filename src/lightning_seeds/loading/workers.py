@@ -1,4 +1,9 @@
-"""Runs a fetcher in a stock DataLoader's worker processes. Keys travel with the requests."""
+"""Takes requests to a fetcher, in worker processes if the user's loader has any.
+
+We start no processes ourselves. `Workers` builds a stock DataLoader whose "indices" are our requests and
+whose "dataset" is the fetcher, so prefetching, pinned memory and timeouts are torch's. A request holds all
+that its seeds depend on, so persistent workers need no shared state.
+"""
 
 import contextlib
 import io
@@ -21,7 +26,7 @@ from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
 from lightning_seeds.loading.sequences import unchanged
 
-Init = Callable[[int], None] | None
+Init = Callable[[int], None] | None  # A loader's `worker_init_fn`.
 
 
 def _global(name: str) -> Any:
@@ -33,7 +38,7 @@ def _torch_generator(device: str, state: bytes) -> torch.Generator:
 
 
 def _reduce(generator: Any) -> Any:
-    """An alias of a global generator stays an alias, as it does under fork."""
+    """Pickle a generator for a spawned worker. An alias of a global one stays an alias, as under fork."""
     for name, obj in GLOBALS.items():
         if generator is obj:
             return _global, (name,)
@@ -46,14 +51,15 @@ def _reduce(generator: Any) -> Any:
 ForkingPickler.register(torch.Generator, _reduce)
 
 
-def _unpack(adapters: list[bytes], payload: bytes) -> "_Carrier":
+def _unpack(adapters: list[bytes], payload: bytes) -> "_FetcherDataset":
+    """Unpickle the user's objects in a spawned worker, after the adapters that the user has registered."""
     for adapter in adapters:
         registry.install(pickle.loads(adapter))
-    return _Carrier(*pickle.loads(payload))
+    return _FetcherDataset(*pickle.loads(payload))
 
 
 class WorkerGroup(Protocol):
-    """Runs logical workers in place of the fetcher, which it copies."""
+    """Runs several logical workers in one process. See iterable/logical_workers.py."""
 
     def serve(self, original: Any, init: Init, first: tuple[int, int], request: Any) -> FetchResult: ...
 
@@ -61,25 +67,29 @@ class WorkerGroup(Protocol):
 
 
 class Processes(NamedTuple):
-    """What runs a loader's fetcher."""
+    """The worker processes that run a loader's fetcher. With a `size` of 0, the main process does."""
 
     size: int = 0
     are_persistent: bool = False
     prefetch: int = 2
-    host: WorkerGroup | None = None
+    group: WorkerGroup | None = None  # It is set if the logical workers are not the processes themselves.
 
 
-class _Carrier(Dataset[FetchResult]):
-    """All of the user's objects in one pickle, so that what they share stays shared."""
+class _FetcherDataset(Dataset[FetchResult]):
+    """The dataset of the stock DataLoader: indexing it with a request fetches a batch.
+
+    It also holds the `worker_init_fn`. So all of the user's objects go to a spawned worker in one pickle, and
+    whatever they share stays shared.
+    """
 
     def __init__(
-        self, fetcher: Fetcher, init: Init, first: tuple[int, int], parent: int, host: WorkerGroup | None
+        self, fetcher: Fetcher, init: Init, first: tuple[int, int], parent: int, group: WorkerGroup | None
     ) -> None:
-        self.fetcher, self.init, self.first, self.parent, self.host = fetcher, init, first, parent, host
+        self.fetcher, self.init, self.first, self.parent, self.group = fetcher, init, first, parent, group
 
     def __getitem__(self, request: Any) -> FetchResult:
-        if self.host:
-            return self.host.serve(self.fetcher, self.init, self.first, request)
+        if self.group:
+            return self.group.serve(self.fetcher, self.init, self.first, request)
         return self.fetcher.fetch(request)
 
     def __reduce__(self) -> Any:
@@ -90,7 +100,7 @@ class _Carrier(Dataset[FetchResult]):
         buffer = io.BytesIO()
         pickler: Any = ForkingPickler(buffer)
         pickler.dispatch_table.update({np.random.RandomState: _reduce, random.Random: _reduce})
-        pickler.dump((self.fetcher, self.init, self.first, self.parent, self.host))
+        pickler.dump((self.fetcher, self.init, self.first, self.parent, self.group))
         return _unpack, (adapters, buffer.getvalue())
 
 
@@ -105,7 +115,10 @@ def renew_worker_seed(fetcher: Fetcher, epoch: int, cycle: int) -> int:
 
 
 def enter_worker(fetcher: Fetcher, init: Init, first: tuple[int, int], worker: int) -> None:
-    """Do what torch does at the start of a worker. `first` is the epoch and the cycle of its first pass."""
+    """Do what torch does at the start of a worker: seed the global generators, and run `init`.
+
+    `first` is the epoch and the cycle of the worker's first pass.
+    """
     seed = renew_worker_seed(fetcher, *first)
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
@@ -121,22 +134,24 @@ def enter_worker(fetcher: Fetcher, init: Init, first: tuple[int, int], worker: i
 
 
 def _enter_process(worker: int) -> None:
+    """The `worker_init_fn` of the stock DataLoader."""
     info = get_worker_info()
-    assert info and isinstance(info.dataset, _Carrier)
-    carrier, fetcher = info.dataset, info.dataset.fetcher
+    assert info and isinstance(info.dataset, _FetcherDataset)
+    ours, fetcher = info.dataset, info.dataset.fetcher
+    # Users' code expects to find its own dataset in `get_worker_info()`.
     object.__setattr__(info, "dataset", fetcher.dataset)
-    if os.getpid() == carrier.parent:
+    if os.getpid() == ours.parent:
         fetcher.search_context.warnings.append(
             "Its workers are threads, which share the generators with each other and with the model, so "
             "draws depend on timing. Use worker processes, or num_workers=0."
         )
     fetcher.enter_process()
-    if not carrier.host:
-        enter_worker(fetcher, carrier.init, carrier.first, worker)
+    if not ours.group:
+        enter_worker(fetcher, ours.init, ours.first, worker)
 
 
-class _Feed:
-    """The sampler of the loader that runs the workers. Each pass gives it new requests."""
+class _RequestSampler:
+    """The sampler of the stock DataLoader. Each pass gives it new requests."""
 
     def __init__(self) -> None:
         self.requests: Iterator[Any] = iter(())
@@ -146,31 +161,32 @@ class _Feed:
 
 
 class Workers:
-    """The user's worker settings, applied to a fetcher. Request j goes to process j modulo their number.
+    """Runs a fetcher with the worker settings of the user's loader.
 
-    `loader` is None for a dataset that is iterated with no DataLoader.
+    Request j goes to process j modulo the number of processes. `loader` is None for a dataset that is
+    iterated with no DataLoader.
     """
 
     def __init__(
         self, loader: DataLoader[Any] | None, fetcher: Fetcher, first: tuple[int, int], processes: Processes
     ) -> None:
         self.fetcher, self.busy = fetcher, False
-        self._feed, self._pid, count = _Feed(), os.getpid(), processes.size
+        self._sampler, self._pid, count = _RequestSampler(), os.getpid(), processes.size
         init = None if loader is None else loader.worker_init_fn
-        self._carrier = _Carrier(fetcher, init, first, self._pid, processes.host)
+        self._dataset = _FetcherDataset(fetcher, init, first, self._pid, processes.group)
         self._iterator: Any = None
-        self._engine: DataLoader[FetchResult] | None = None
+        self._stock_loader: DataLoader[FetchResult] | None = None
         if loader is None or not (count or loader.pin_memory):
             return
-        # A round is taken at once, so the workers must have the whole of the next one in hand.
+        # A device step is taken at once, so the workers must have all of the next one ready.
         ahead = processes.prefetch + (fetcher.loader_id.ranks_per_device - 1) // max(1, count)
-        self._engine = DataLoader(
-            self._carrier,
+        self._stock_loader = DataLoader(
+            self._dataset,
             batch_size=None,
-            sampler=self._feed,
+            sampler=self._sampler,
             collate_fn=unchanged,
             worker_init_fn=_enter_process,
-            generator=torch.Generator(),  # or each pass would draw from the global one
+            generator=torch.Generator(),  # Without one, each pass would draw from the global generator.
             num_workers=count,
             pin_memory=loader.pin_memory,
             timeout=loader.timeout if count else 0,
@@ -180,15 +196,17 @@ class Workers:
         )
 
     def run(self, requests: Iterator[Any]) -> Iterator[FetchResult]:
-        if self._engine is None:
-            return map(self._carrier.__getitem__, requests)
-        self._feed.requests = requests
-        self._iterator = iter(self._engine)
+        """The result of each request, in the order of the requests."""
+        if self._stock_loader is None:
+            return map(self._dataset.__getitem__, requests)
+        self._sampler.requests = requests
+        self._iterator = iter(self._stock_loader)
         return self._iterator  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        if self._engine is not None and self._pid == os.getpid():  # a forked worker holds a copy of us
-            torch_private.end_workers(self._engine, self._iterator)
-        if self._carrier.host:
-            self._carrier.host.close()
+        # A forked worker holds a copy of this object, and must not end its siblings.
+        if self._stock_loader is not None and self._pid == os.getpid():
+            torch_private.end_workers(self._stock_loader, self._iterator)
+        if self._dataset.group:
+            self._dataset.group.close()
         self._iterator = None

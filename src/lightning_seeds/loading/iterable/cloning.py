@@ -1,7 +1,9 @@
-"""Copies a dataset within a process, as nearly as can be as a fork would.
+"""Copies a dataset for each logical worker, as nearly as possible as a fork would.
 
-`copy.deepcopy` would load a memory map, part a value that processes are meant to share, and leave a
-closure pointing at the original. So this goes through pickle, which asks about each object.
+The copies define draws: logical workers must give the batches that real ones would. `copy.deepcopy` will not
+do. It would load a memory map, duplicate a value that processes are meant to share, and leave a closure
+pointing at the original. Pickle lets us decide for each object, so the copy goes through an in-memory pickle,
+and the objects that must not be copied go past it in a list.
 """
 
 import copy
@@ -29,25 +31,27 @@ _NEVER_COPIED = (
     *(type, types.ModuleType, types.CodeType, mmap.mmap, torch.nn.Parameter),
     *(type(threading.Lock()), type(threading.RLock())),
 )
-# Their objects are immutable, or stand for something outside the process.
+# The objects of these packages are immutable, or stand for something outside the process.
 _SHARED_PACKAGES = frozenset({"multiprocessing", "pyarrow", "logging"})
 _VIEWS = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
 _CACHED = type(functools.cache(print))
+# A class that defines one of these has a say in how it is copied.
 _PROTOCOL = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__new__")
 # For the copy that is being made: the objects that did not go through pickle, and a memo for its tensors.
-_ASIDE: ContextVar[tuple[list[Any], dict[int, Any]]] = ContextVar("aside")
+_BYPASSED: ContextVar[tuple[list[Any], dict[int, Any]]] = ContextVar("bypassed")
 
 
 class _Make:
-    """What a copy is rebuilt with."""
+    """The functions that the pickle calls to build a copy. `number` is a position in the bypassed objects."""
 
     @staticmethod
     def original(number: int) -> Any:
-        return _ASIDE.get()[0][number]
+        return _BYPASSED.get()[0][number]
 
     @staticmethod
     def tensor(number: int) -> Any:
-        return copy.deepcopy(_Make.original(number), _ASIDE.get()[1])  # which keeps views on one storage
+        # The shared memo keeps views of one storage together.
+        return copy.deepcopy(_Make.original(number), _BYPASSED.get()[1])
 
     @staticmethod
     def function(number: int, cells: Any) -> types.FunctionType:
@@ -67,7 +71,11 @@ class _Make:
 
     @staticmethod
     def blank(cls: type) -> Any:
-        """A worker's objects are never finalised. A copy's `__del__` would close what the original uses."""
+        """An empty instance of `cls` that has no finaliser.
+
+        A real worker's objects are never finalised, and a copy's `__del__` would close what the original
+        uses.
+        """
         return object.__new__(_unfinalised(cls) if hasattr(cls, "__del__") else cls)
 
     @staticmethod
@@ -86,7 +94,7 @@ def _unfinalised(cls: type) -> type:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_its_dict(cls: type) -> bool:
+def _is_only_attributes(cls: type) -> bool:
     """Whether an instance has no say in how it is copied, and no state but its attributes."""
     return not any(
         name in vars(base) or vars(base).get("__slots__") for base in cls.__mro__[:-1] for name in _PROTOCOL
@@ -94,23 +102,27 @@ def _is_its_dict(cls: type) -> bool:
 
 
 def _is_shared(obj: Any) -> bool:
+    """Whether all copies get `obj` itself, as forked workers would share it or never change it."""
     cls = type(obj)
     if issubclass(cls, _NEVER_COPIED) or package_of(cls) in _SHARED_PACKAGES or is_trainer(cls):
         return True
-    if is_lost_in_fork(obj):  # a copy would have to read its state
+    # Copying a GPU's generator reads its state, which a forked process must not do.
+    if is_lost_in_fork(obj):
         return True
     if issubclass(cls, torch.Tensor):
-        return bool(obj.requires_grad or (obj.layout == torch.strided and obj.is_shared()))  # as on a GPU
+        # A tensor on a GPU counts as shared too.
+        return bool(obj.requires_grad or (obj.layout == torch.strided and obj.is_shared()))
     if issubclass(cls, np.ndarray):
         owner = obj
         while isinstance(owner, np.ndarray) and owner.base is not None:
             owner = owner.base
         return not obj.flags.writeable or isinstance(getattr(owner, "obj", owner), mmap.mmap)
-    return cls is object or any(obj is generator for generator in GLOBALS.values())  # the first is a marker
+    # A bare `object()` is a sentinel that is compared by identity.
+    return cls is object or any(obj is generator for generator in GLOBALS.values())
 
 
 def _array(obj: Any) -> Any:
-    """A view stays one."""
+    """Pickle a view of a NumPy array as a view of the copied base."""
     base = obj.base
     if type(base) is not np.ndarray or not base.flags.c_contiguous or obj.dtype.hasobject or not obj.size:
         return NotImplemented
@@ -118,7 +130,10 @@ def _array(obj: Any) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    """What may lead back to an object is filled in after that has been made."""
+    """Pickles what a fork would copy, including closures and classes that pickle cannot look up by name.
+
+    An object's contents may lead back to it, so it is first made empty and then filled.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -129,6 +144,7 @@ class _Pickler(pickle.Pickler):
         return len(self.originals) - 1
 
     def _function(self, obj: types.FunctionType) -> Any:
+        """Share a function, unless its closure or its defaults hold something that can change."""
         if obj is getattr(_Make, obj.__name__, None):
             return NotImplemented
         defaults = (*(obj.__defaults__ or ()), *(obj.__kwdefaults__ or {}).values())
@@ -142,13 +158,19 @@ class _Pickler(pickle.Pickler):
         if cls is types.FunctionType:
             return self._function(obj)
         if cls is types.CellType:
-            held = dict(zip(["cell_contents"], gc.get_referents(obj), strict=False))  # it may be empty
+            try:
+                held = {"cell_contents": obj.cell_contents}
+            except ValueError:  # The cell is empty.
+                held = {}
             return types.CellType, (), held, None, None, _Make.set_all
-        if cls is types.MethodType:  # pickle would look it up by its name
+        # Pickle would look the method up by its name, which may give another.
+        if cls is types.MethodType:
             return types.MethodType, (obj.__func__, obj.__self__)
         if cls is _CACHED:
             return _Make.cached, (obj.__wrapped__, obj.cache_parameters())
         if cls in _VIEWS:
+            # A view must follow the copy of its dict. Its `mapping` is only a read-only proxy, so the garbage
+            # collector is the one way to get at the dict itself.
             return _Make.view, (*gc.get_referents(obj), _VIEWS[cls])
         if obj is not _Make and _is_shared(obj):
             return _Make.original, (self._number(obj),)
@@ -158,21 +180,26 @@ class _Pickler(pickle.Pickler):
             return _array(obj)
         attributes = None if issubclass(cls, type) else instance_dict(obj)
         # A LightningModule would drop its Trainer, which it has in a forked worker.
-        if attributes is not None and (_is_its_dict(cls) or is_trainer(type(attributes.get("_trainer")))):
+        if attributes is not None and (
+            _is_only_attributes(cls) or is_trainer(type(attributes.get("_trainer")))
+        ):
             return _Make.blank, (cls,), attributes, None, None, _Make.fill
         return NotImplemented
 
 
 def _load(data: memoryview, originals: list[Any]) -> Any:
-    token = _ASIDE.set((originals, {}))
+    token = _BYPASSED.set((originals, {}))
     try:
         return pickle.loads(data)
     finally:
-        _ASIDE.reset(token)
+        _BYPASSED.reset(token)
 
 
 def clones(value: Any, count: int, what: str) -> list[Any]:
-    """`count` copies of `value`. Within each, what was one object stays one."""
+    """Make `count` copies of `value`. Within each copy, what was one object stays one.
+
+    `what` names the value in the error, if it cannot be copied.
+    """
     if not count:
         return []
     pickler = _Pickler(file := io.BytesIO())

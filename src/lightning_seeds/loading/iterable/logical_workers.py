@@ -1,4 +1,10 @@
-"""Lets one process stand for several workers, each with its own dataset, generators and worker info."""
+"""Lets one process stand for several workers, each with its own dataset, generators and worker info.
+
+An iterable dataset's batches depend on its number of workers. For equal batches on other hardware, and after
+a resume with another `num_workers`, that number must be independent of the processes. Each logical worker
+needs a copy of the dataset, because a dataset keeps its position and its generators in its attributes, and a
+`worker_init_fn` changes them. A real worker gets that copy from the fork.
+"""
 
 import contextlib
 import inspect
@@ -20,8 +26,11 @@ _UNSET = object()
 
 
 @contextlib.contextmanager
-def _sparing_the_process() -> Iterator[None]:
-    """A `worker_init_fn` is written for a process of its own, and `torch.manual_seed` seeds the GPUs."""
+def _keeping_process_settings() -> Iterator[None]:
+    """Undo what a `worker_init_fn` does to the thread count and to the GPUs' generators.
+
+    It is written for a process of its own, but here it may run in the process that trains.
+    """
     threads = torch.get_num_threads()
     states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:
@@ -39,19 +48,25 @@ def _collate_in_private_memory(rows: list[Any]) -> Any:
 
 
 class _LogicalWorker:
-    """`is_alone`: it has its process to itself, so nothing needs to be swapped."""
+    """One worker's fetcher, and the process-wide state that is swapped in while it runs.
+
+    That state is the worker info, the global generators, and the module variables that its `worker_init_fn`
+    has set. `is_alone` says that it has the process to itself, so the generators need no swap.
+    """
 
     def __init__(self, fetcher: IterableFetcher, info: Any, *, is_alone: bool) -> None:
         self.fetcher, self._info = fetcher, info
         self._generators: Any = contextlib.nullcontext() if is_alone else Swap(lambda: fetcher.sets[0].listed)
-        self._namespace: dict[str, Any] = {}
-        self._variables: dict[str, Any] = {}  # those that its `worker_init_fn` has set in `_namespace`
+        self._namespace: dict[str, Any] = {}  # The variables of the module that defines `worker_init_fn`.
+        # For each of them that the function has set, the value that is swapped out at the moment.
+        self._variables: dict[str, Any] = {}
 
     def enter(self, number: int, init: Init, first: tuple[int, int]) -> None:
+        """Start the worker as torch would, and find out which module variables `init` sets."""
         fetcher = self.fetcher
         self._namespace = getattr(inspect.unwrap(getattr(init, "func", init or print)), "__globals__", {})
         before = dict(self._namespace)
-        with self._generators, torch_private.as_worker(self._info), _sparing_the_process():
+        with self._generators, torch_private.as_worker(self._info), _keeping_process_settings():
             enter_worker(fetcher, init, first, number)
         changed = (name for name, value in self._namespace.items() if before.get(name, _UNSET) is not value)
         self._variables = {name: before.get(name, _UNSET) for name in changed}
@@ -75,21 +90,22 @@ class _LogicalWorker:
 
 @dataclass
 class WorkerGroup:
-    """Serves one process's share of a device's logical workers. Each process gets a copy.
+    """Runs one process's share of a device's logical workers. Each process gets a copy of this object.
 
-    The device's workers are numbered in the order of their batches: the first of each logical rank that it
-    plays, then the second of each, and so on.
+    The device's workers are numbered in the order of their batches: the first worker of each of its logical
+    ranks, then the second of each, and so on.
     """
 
-    count: int  # for each logical rank
-    is_sharded: bool
-    numbers: range  # of the workers to run, over all processes
+    count: int  # The number of workers for each logical rank.
+    is_sharded: bool  # `get_worker_info()` counts the workers of all logical ranks.
+    numbers: range  # The workers to run, in all processes together.
 
     def __post_init__(self) -> None:
         self._workers: dict[int, _LogicalWorker] = {}
         self._serial = -1
 
     def _start(self, original: IterableFetcher, init: Init, first: tuple[int, int]) -> None:
+        """Make this process's workers. In a worker process, the last one uses the process's own dataset."""
         real, loader_id = get_worker_info(), original.loader_id
         is_worker = real is not None and real.dataset is original.dataset
         numbers = self.numbers[real.id :: real.num_workers] if real and is_worker else self.numbers
@@ -97,12 +113,12 @@ class WorkerGroup:
         copies = cloning.clones((original, init), len(numbers) - is_worker, what)
         workers = {}
         for number, (fetcher, own_init) in zip(numbers, [*copies, (original, init)], strict=False):
-            own, turn = divmod(number, loader_id.ranks_per_device) if self.is_sharded else (number, 0)
-            fetcher.loader_id = loader_id.for_micro_batch(turn)
+            own, micro_batch = divmod(number, loader_id.ranks_per_device) if self.is_sharded else (number, 0)
+            fetcher.loader_id = loader_id.for_micro_batch(micro_batch)
             if not fetcher.sets:
                 fetcher.search()
             if self.is_sharded:
-                fetcher.deal()
+                fetcher.shard_by_workers_alone()
             rank, ranks = (fetcher.loader_id.rank, loader_id.world_size) if self.is_sharded else (0, 1)
             info = torch_private.worker_info(rank * self.count + own, ranks * self.count, fetcher.dataset)
             if real is None and fetcher.collate_fn is default_collate:
@@ -114,9 +130,11 @@ class WorkerGroup:
     def serve(
         self, original: IterableFetcher, init: Init, first: tuple[int, int], request: IterableRequest
     ) -> FetchResult:
+        """Answer `request` with the logical worker that it is for."""
         if not self._workers:
             self._start(original, init, first)
-        if request.serial != self._serial:  # all begin the pass, as real workers do
+        # All workers begin a new pass together, as real ones do.
+        if request.serial != self._serial:
             self._serial = request.serial
             for number, worker in self._workers.items():
                 with worker.running() as fetcher:

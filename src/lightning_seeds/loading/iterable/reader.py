@@ -1,4 +1,8 @@
-"""One pass over a loader of an iterable dataset, or over a loader that we can only iterate."""
+"""Reads a pass over an iterable dataset, or over a loader that we can only iterate.
+
+The dataset shards itself by `get_worker_info()`, so its batches depend on the number of workers. That is why
+the reader works with logical workers, whose number stays fixed whatever processes run them.
+"""
 
 import contextlib
 import dataclasses
@@ -14,7 +18,7 @@ from lightning_seeds.loading.fetcher import FetchResult
 from lightning_seeds.loading.iterable import first_row, rebalancing, shuffles
 from lightning_seeds.loading.iterable.fetcher import IterableFetcher, IterableRequest, Report
 from lightning_seeds.loading.iterable.logical_workers import WorkerGroup
-from lightning_seeds.loading.iterable.prefetch_queue import PrefetchQueue, Slot
+from lightning_seeds.loading.iterable.prefetch_queue import PrefetchQueue, WorkerProgress
 from lightning_seeds.loading.iterable.rank_iterator import RankIterator
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.passes import Failed
@@ -32,7 +36,7 @@ from lightning_seeds.loading.state.format import (
 from lightning_seeds.loading.state.own_state import has_own_state
 from lightning_seeds.loading.workers import Processes
 
-_STRIDE = 32  # batches that a worker passes over in one request
+_STRIDE = 32  # In a fast-forward, a worker passes over this many batches for one request.
 
 
 class ShardCheck:
@@ -76,9 +80,9 @@ class _Reported:
 
 
 class IterableReader(Reader):
-    """Reads as its logical workers would, with however many processes the loader has."""
+    """Gives the batches that the logical workers would, with however many processes the loader has."""
 
-    _serials = itertools.count()
+    _serials = itertools.count()  # See `IterableRequest.serial`.
 
     def __init__(
         self,
@@ -94,8 +98,8 @@ class IterableReader(Reader):
         self.is_opaque = is_opaque
         self._dataset = loader.dataset if self.torch_loader else loader
         self._has_state = has_own_state(self._dataset)
-        self._inherited: LogicalWorkers | None = None
-        self._read_ahead: tuple[int, ...] = ()
+        self._inherited: LogicalWorkers | None = None  # A checkpoint's, in place of the loader's own.
+        self._read_ahead: tuple[int, ...] = ()  # See `IterableRequest.read_ahead`.
         self.shard_check = ShardCheck(warn)
         self.remembers = False  # See `Cursor.remembers`.
         self._even_for: int | None = None  # See `Cursor.even_for`.
@@ -104,7 +108,7 @@ class IterableReader(Reader):
 
     @functools.cached_property
     def search(self) -> Search:
-        """What the dataset is made of. It changes nothing."""
+        """The objects that the dataset is made of. This search changes none of them."""
         return Search(self.settings, set(), prepare=False).run({"dataset": self._dataset})
 
     @property
@@ -112,12 +116,12 @@ class IterableReader(Reader):
         return any(adapter.is_elastic for _, adapter in self.search.adapted)
 
     @property
-    def _is_ours_to_share(self) -> bool:
+    def _can_have_logical_workers(self) -> bool:
         return not (self.is_opaque or self.is_elastic)
 
     @functools.cached_property
     def is_sharded(self) -> bool:  # type: ignore[override]
-        return self.loader_id.is_logical and self.loader_id.world_size > 1 and self._is_ours_to_share
+        return self.loader_id.is_logical and self.loader_id.world_size > 1 and self._can_have_logical_workers
 
     @property
     def undivided(self) -> str | None:
@@ -130,32 +134,36 @@ class IterableReader(Reader):
         if self._inherited:
             return self._inherited
         real, asked = super().processes, self.loader_id.workers
-        count = asked if asked and self._is_ours_to_share else max(real.size, self.is_sharded)
+        count = asked if asked and self._can_have_logical_workers else max(real.size, self.is_sharded)
         return LogicalWorkers(count, real.are_persistent, real.prefetch)
 
     def inherit(self, saved: LogicalWorkers, *, is_within_epoch: bool) -> None:
         is_needed = (is_within_epoch or self.is_sharded) and saved.count != self.workers.count
-        if (is_needed or saved.is_inherited) and not self.loader_id.workers and self._is_ours_to_share:
+        if (
+            (is_needed or saved.is_inherited)
+            and not self.loader_id.workers
+            and self._can_have_logical_workers
+        ):
             self._inherited = dataclasses.replace(
                 saved, count=max(saved.count, self.is_sharded), is_inherited=True
             )
 
     @property
     def _ranks(self) -> range:
-        """Those that have workers of their own on this device."""
+        """The ranks that have workers of their own on this device."""
         return self.loader_id.ranks if self.is_sharded else self.loader_id.ranks[:1]
 
     @property
     def processes(self) -> Processes:
         workers, real = self.workers, super().processes.size
         numbers = range(workers.count * len(self._ranks))
-        host = (
+        group = (
             WorkerGroup(workers.count, self.is_sharded, numbers)
             if self.is_sharded or real != workers.count
             else None
         )
         count = min(real, len(numbers))
-        return Processes(count, workers.is_persistent, workers.prefetch, host if numbers else None)
+        return Processes(count, workers.is_persistent, workers.prefetch, group if numbers else None)
 
     @property
     def outlives_pass(self) -> bool:
@@ -168,28 +176,29 @@ class IterableReader(Reader):
         rows, size = len(self._dataset), (self.torch_loader and self.loader.batch_size) or 1
         if not self.is_sharded:
             return -(-rows // size)
+        # `__len__` counts the rows of all ranks. We assume that the dataset shards them evenly.
         ranks = self.loader_id.world_size
         shards = ranks * self.workers.count
-        even = ((rows + shard) // shards for shard in range(shards))
-        batches = sum(n // size if drops and stage != "predict" else -(-n // size) for n in even)
+        sizes = ((rows + shard) // shards for shard in range(shards))
+        batches = sum(n // size if drops and stage != "predict" else -(-n // size) for n in sizes)
         return (
             batches // ranks if stage == "train" else -(-batches // ranks)
         ) * self.loader_id.ranks_per_device
 
     def fetcher(self) -> IterableFetcher:
-        loader, bare = self.loader, not self.torch_loader
+        loader, is_bare = self.loader, not self.torch_loader
         return IterableFetcher(
             self._dataset,
-            unchanged if bare else loader.collate_fn,
+            unchanged if is_bare else loader.collate_fn,
             self.search_context(),
             self.loader_id,
-            batch_size=None if bare else loader.batch_size,
-            drop_last=not bare and loader.drop_last and self.loader_id.stage != "predict",
+            batch_size=None if is_bare else loader.batch_size,
+            drop_last=not is_bare and loader.drop_last and self.loader_id.stage != "predict",
             is_opaque=self.is_opaque,
         )
 
     def _starts(self, cursor: PassCursor | None) -> list[IterableCursor] | None:
-        """For each of `_ranks`. None unless `cursor` has all that the devices need."""
+        """The cursor of each rank in `_ranks`, or None if `cursor` lacks one or is for other workers."""
         starts: list[IterableCursor] = []
         if self.is_sharded and isinstance(cursor, ShardedCursor):
             starts = [cursor.ranks[str(rank)] for rank in self._ranks if str(rank) in cursor.ranks]
@@ -230,17 +239,19 @@ class IterableReader(Reader):
                     f"worker. If the dataset shuffles with it and then shards, declare "
                     f"scopes={{{path!r}: 'shared'}}. If not, declare scopes={{{path!r}: 'worker'}}."
                 )
-        if report.has_strayed:
+        if report.gave_other_batch:
             self.on_mismatch(OTHER_VALUES)
         self.remembers |= report.changed_itself and self.outlives_pass
 
     @contextlib.contextmanager
-    def _opened(self, inbox: PrefetchQueue, epoch: int, cycle: int, processes: Processes) -> Iterator[None]:
+    def _opened(self, queue: PrefetchQueue, epoch: int, cycle: int, processes: Processes) -> Iterator[None]:
+        """Start the workers, and connect `queue` to them."""
+
         def prepare(fetcher: IterableFetcher) -> None:
             fetcher.set_epoch(epoch)
 
-        with self._running(inbox.requests(), (epoch, cycle), prepare, processes) as answers:
-            inbox.receive = answers.__next__
+        with self._fetching(queue.requests(), (epoch, cycle), prepare, processes) as answers:
+            queue.receive = answers.__next__
             yield
 
     def read(
@@ -248,98 +259,110 @@ class IterableReader(Reader):
     ) -> Batches:
         count, ranks_per_device, processes = max(1, self.workers.count), len(self._ranks), self.processes
         starts = self._starts(cursor) or [IterableCursor([None] * count)] * ranks_per_device
-        slots = {
-            (worker := (start.turn + later) % count) * ranks_per_device + turn: Slot(start.workers[worker])
-            for later in range(count)
-            for turn, start in enumerate(starts)
-        }
-        reported = _Reported(len(slots), checks_shards=not skip and self.shard_check.start(len(slots)))
+        # The workers are numbered as in `WorkerGroup`, and listed in the order in which they will be read.
+        progress = {}
+        for later in range(count):
+            for micro_batch, start in enumerate(starts):
+                worker = (start.next_worker + later) % count
+                progress[worker * ranks_per_device + micro_batch] = WorkerProgress(start.workers[worker])
+        reported = _Reported(len(progress), checks_shards=not skip and self.shard_check.start(len(progress)))
         on_answer = functools.partial(self._on_answer, reported)
         request = IterableRequest(
             next(self._serials),
             epoch,
             cycle,
             checks_order=reported.checks_shards,
-            read_ahead=self._read_ahead if processes.host else (),
+            read_ahead=self._read_ahead if processes.group else (),
         )
-        stride = 1 if self.torch_loader and self.loader.timeout else _STRIDE  # a timeout is for one batch
-        inbox = PrefetchQueue(request, slots, processes.size, depth=processes.prefetch, stride=stride)
-        lanes = {
-            rank: RankIterator(inbox, range(turn, len(slots), ranks_per_device), start, on_answer)
-            for turn, (rank, start) in enumerate(zip(self._ranks, starts, strict=True))
+        # The loader's timeout is meant for a single batch.
+        stride = 1 if self.torch_loader and self.loader.timeout else _STRIDE
+        queue = PrefetchQueue(request, progress, processes.size, depth=processes.prefetch, stride=stride)
+        iterators = {
+            rank: RankIterator(queue, range(micro_batch, len(progress), ranks_per_device), start, on_answer)
+            for micro_batch, (rank, start) in enumerate(zip(self._ranks, starts, strict=True))
         }
-        device_steps = self._dealt if self.is_sharded else self._own
+        batches_of = self._rebalanced_batches if self.is_sharded else self._unsharded_batches
         is_first = not skip
         try:
-            with self._opened(inbox, epoch, cycle, processes):
-                for batch in device_steps(lanes, self._numbers(lanes, skip, plan), plan):
+            with self._opened(queue, epoch, cycle, processes):
+                for batch in batches_of(iterators, self._step_numbers(iterators, skip, plan), plan):
                     if type(batch) is Failed:
                         yield batch, None
                         continue
                     if is_first:
                         is_first = False
-                        self.first_digests.note(epoch, cycle, batch)
-                    yield batch, self._cursor(lanes) if reported.is_stateful else None
+                        self.first_digests.record(epoch, cycle, batch)
+                    yield batch, self._cursor(iterators) if reported.is_stateful else None
         finally:
-            self._read_ahead = tuple(slots[worker].count + processes.prefetch for worker in sorted(slots))
+            self._read_ahead = tuple(
+                progress[worker].count + processes.prefetch for worker in sorted(progress)
+            )
 
-    def _cursor(self, lanes: dict[int, RankIterator]) -> PassCursor:
-        cursors = {str(rank): lane.cursor() for rank, lane in lanes.items()}
+    def _cursor(self, iterators: dict[int, RankIterator]) -> PassCursor:
+        cursors = {str(rank): iterator.cursor() for rank, iterator in iterators.items()}
         return ShardedCursor(cursors) if self.is_sharded else cursors[str(self.loader_id.rank)]
 
-    def _numbers(self, lanes: dict[int, RankIterator], first: int, plan: PassPlan) -> Iterator[int]:
+    def _step_numbers(self, iterators: dict[int, RankIterator], first: int, plan: PassPlan) -> Iterator[int]:
+        """Count the device steps. Before each, tell the ranks how many batches are still to be dropped."""
         for number in itertools.count(first):
-            for lane in lanes.values():
-                lane.leave_unread(plan.unread - number)
+            for iterator in iterators.values():
+                iterator.will_drop(plan.dropped - number)
             yield number
 
-    def _note_gaps(self, lanes: dict[int, RankIterator], number: int) -> None:
-        if any(lane.has_gap for lane in lanes.values()):
+    def _record_ended_workers(self, iterators: dict[int, RankIterator], number: int) -> None:
+        """Keep the earliest step at which a worker had run out. See `Cursor.even_for`."""
+        if any(iterator.has_skipped_worker for iterator in iterators.values()):
             known = self._even_for
             self._even_for = number if known is None else min(known, number)
 
-    def _own(self, lanes: dict[int, RankIterator], numbers: Iterator[int], plan: PassPlan) -> Iterator[Any]:
-        (lane,) = lanes.values()
+    def _unsharded_batches(
+        self, iterators: dict[int, RankIterator], numbers: Iterator[int], plan: PassPlan
+    ) -> Iterator[Any]:
+        """The batches of a device that has only one set of workers."""
+        (iterator,) = iterators.values()
         for number in numbers:
-            has_more = lane.peek(1)
-            self._note_gaps(lanes, number)
+            has_more = iterator.peek(1)
+            self._record_ended_workers(iterators, number)
             if not has_more:
                 return
-            yield lane.take().batch
+            yield iterator.take().batch
 
-    def _dealt(self, lanes: dict[int, RankIterator], numbers: Iterator[int], plan: PassPlan) -> Iterator[Any]:
-        rebalancer = rebalancing.Rebalancer(lanes, plan.devices or rebalancing.Alone())
+    def _rebalanced_batches(
+        self, iterators: dict[int, RankIterator], numbers: Iterator[int], plan: PassPlan
+    ) -> Iterator[Any]:
+        """The batches of this device's logical ranks, one device step after another."""
+        rebalancer = rebalancing.Rebalancer(iterators, plan.devices or rebalancing.Alone())
         is_training, warn = self.loader_id.stage == "train", self.warn if plan.devices else unchanged
         length, batches = length_of(self) if is_training else None, []
         for number in numbers:
-            givers = rebalancer.givers(number)
-            self._note_gaps(lanes, number)
-            if len(givers) < rebalancer.ranks:
+            sources = rebalancer.sources(number)
+            self._record_ended_workers(iterators, number)
+            if len(sources) < rebalancer.ranks:
                 break
             if number == length:
                 warn(rebalancing.LONGER_THAN_SAID.format(length))
-            yield from (batches := rebalancer.deal(givers))
-        if givers and is_training:
-            warn(rebalancer.leave(givers))
-        elif givers:
-            yield from rebalancer.deal_last(
-                givers, batches, warn, needs_one=self.loader_id.stage != "predict"
+            yield from (batches := rebalancer.take_step(sources))
+        if sources and is_training:
+            warn(rebalancer.drop_step(sources))
+        elif sources:
+            yield from rebalancer.take_last_step(
+                sources, batches, warn, needs_one=self.loader_id.stage != "predict"
             )
 
     def read_worker(self, epoch: int, cycle: int, worker: int, first: int) -> Generator[Any, None, None]:
-        """One logical worker's batches, from its batch `first`. No other worker is started."""
+        """One logical worker's batches, from its batch `first` on. No other worker is started."""
         workers, stock = self.workers, self.processes
-        host = (
+        group = (
             WorkerGroup(workers.count, self.is_sharded, range(worker, worker + 1)) if workers.count else None
         )
         request = IterableRequest(next(self._serials), epoch, cycle)
-        inbox = PrefetchQueue(request, {worker: Slot(None)}, 0, depth=1, stride=_STRIDE)
+        queue = PrefetchQueue(request, {worker: WorkerProgress(None)}, 0, depth=1, stride=_STRIDE)
         on_answer = functools.partial(self._on_answer, _Reported(1))
-        lane = RankIterator(inbox, range(worker, worker + 1), IterableCursor([None]), on_answer)
-        lane.leave_unread(first)
-        with self._opened(inbox, epoch, cycle, Processes(min(1, stock.size), False, 1, host)):
-            for number in itertools.takewhile(lambda _: lane.peek(1), itertools.count()):
-                if type(batch := lane.take().batch) is Failed:
+        iterator = RankIterator(queue, range(worker, worker + 1), IterableCursor([None]), on_answer)
+        iterator.will_drop(first)
+        with self._opened(queue, epoch, cycle, Processes(min(1, stock.size), False, 1, group)):
+            for number in itertools.takewhile(lambda _: iterator.peek(1), itertools.count()):
+                if type(batch := iterator.take().batch) is Failed:
                     raise batch.error
                 if number >= first:
                     yield batch

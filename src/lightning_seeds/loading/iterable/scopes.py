@@ -1,4 +1,4 @@
-"""Who shares an iterable dataset's generators when the user has not said, and the warnings about that."""
+"""Decides who shares each generator of an iterable dataset if the user has not said, and warns of a guess."""
 
 from collections.abc import Iterable, Iterator
 
@@ -10,7 +10,12 @@ _ALLOWED = ("worker", "rank", "shared", "off")
 
 
 def rule_for(ref: GeneratorRef, *, is_opaque: bool, reseeded: bool) -> Rule:
-    """`reseeded`: the user's `worker_init_fn` has given it a state of its own."""
+    """The stream and the scope of `ref` where none is declared.
+
+    A generator that the dataset holds may shuffle before it shards. Seeding that apart would lose rows, so
+    the safe guess is to share it. `reseeded` says that the user's `worker_init_fn` has given it a state of
+    its own.
+    """
     if ref.is_global and not ref.in_module:
         return Rule("augment", "shared" if is_opaque else "worker", _ALLOWED)
     if ref.in_transform or reseeded:
@@ -20,7 +25,7 @@ def rule_for(ref: GeneratorRef, *, is_opaque: bool, reseeded: bool) -> Rule:
 
 def shared_by_guess(refs: Iterable[GeneratorRef], workers: int) -> Iterator[str]:
     """One warning for all the generators whose scope is the safe guess."""
-    # Where the user seeded by rank, only a rank's workers are left to guess about.
+    # If the user seeded it by rank, the only guess left is whether a rank's workers share it.
     guessed = [ref for ref in refs if ref.guessed and (ref.rank is None or workers > 1)]
     if not guessed:
         return
@@ -40,5 +45,9 @@ def shared_by_guess(refs: Iterable[GeneratorRef], workers: int) -> Iterator[str]
 
 
 def undeclared_apart(generators: GeneratorSet) -> list[GeneratorRef]:
-    """The generators that each worker has its own of, only because nobody said otherwise."""
-    return [s for s in generators.refs if s.scope == "worker" and s.pattern is None and s.declared is None]
+    """The generators that differ between workers only because nobody has declared a scope for them."""
+    return [
+        ref
+        for ref in generators.refs
+        if ref.scope == "worker" and ref.pattern is None and ref.declared is None
+    ]

@@ -19,7 +19,7 @@ from lightning_seeds.loading.state.format import Cursor, PassCursor
 
 
 class MapReader(Reader):
-    """Sends each step of the loader's `Order` to a fetcher."""
+    """Turns each step of the loader's `Order` into a request for each of its micro-batches."""
 
     order: Order
 
@@ -50,7 +50,7 @@ class MapReader(Reader):
         )
 
     def rows(self) -> Rows | None:
-        """They are looked up once in each pass."""
+        """The rows that the loader may read. They are looked up once in each pass."""
         if self._rows is None:
             self._rows = self.inspect(lambda dataset: Rows.of(dataset, self.order.sampler))
             self._first_rows = self._first_rows or self._rows
@@ -90,9 +90,10 @@ class MapReader(Reader):
                     sent.append((step, micro_batch))
                     yield MapRequest(epoch, cycle, number, Step(indices, repeats), micro_batch)
 
-        with self._running(requests(), (epoch, cycle), unchanged, self.processes) as results:
+        with self._fetching(requests(), (epoch, cycle), unchanged, self.processes) as results:
             for result in results:
-                step, micro_batch = sent.popleft() if sent else (None, 0)  # or the sampler has raised
+                # If nothing was sent, the result is an exception from the sampler.
+                step, micro_batch = sent.popleft() if sent else (None, 0)
                 self._last_step = step
                 if step and self.loader_id.stage == "predict":
                     self._predicted_indices.append(step.each()[micro_batch].indices)

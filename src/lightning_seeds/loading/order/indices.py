@@ -1,9 +1,13 @@
-"""Which dataset indices each rank gets at each step.
+"""Decides which dataset indices each rank gets at each step.
 
-One process would draw one sequence of units: indices, or whole batches from a custom batch sampler.
-A step takes the next units of that sequence for all W ranks, so it holds the same ones for any W. Rank r gets
-every W-th from the r-th on. A training sampler of the user's own may have arranged neighbours on purpose, as
-in pairs or in alternating classes, so of its indices each rank gets consecutive ones.
+A single process would draw one sequence of *units*: indices, or whole batches if there is a custom batch
+sampler. Every rank draws that same sequence. A step takes its next units for all W ranks, so the step holds
+the same samples for any W, and rank r gets every W-th unit from the r-th on. There is one exception. A
+training sampler of the user's may have arranged neighbours on purpose, as in pairs or in alternating classes,
+so each rank gets consecutive indices of it.
+
+The order of torch's plain samplers is computed from a keyed shuffle, which can start anywhere. Any other
+sampler has to be run, which `SamplerRunner` does.
 """
 
 import copy
@@ -23,11 +27,18 @@ from lightning_seeds.keys.shuffle import Shuffle
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.order import self_resume
 from lightning_seeds.loading.order.samplers import SamplerRunner, shards_itself
-from lightning_seeds.loading.order.sharding import Share, Step, Tally, evened, joined, shard_units
+from lightning_seeds.loading.order.sharding import (
+    RepeatCounter,
+    Share,
+    Step,
+    joined,
+    shard_units,
+    split_last_batches,
+)
 from lightning_seeds.loading.sequences import length_of, unchanged
 
-_CHUNK = 8192  # positions shuffled at once
-FIRST_UNITS = 32
+_CHUNK = 8192  # This many positions are shuffled in one call.
+FIRST_UNITS = 32  # This many units of a pass are kept, so that the ranks can compare them.
 
 
 def _is_stock(obj: object, cls: type) -> bool:
@@ -44,14 +55,19 @@ def _has_torchs_order(sampler: object) -> bool:
 class FirstBatchDigests(dict[tuple[int, int], str]):
     """A digest of how each recent pass began, by epoch and cycle."""
 
-    def note(self, epoch: int, cycle: int, first: Any) -> None:
+    def record(self, epoch: int, cycle: int, first: Any) -> None:
+        """Store the digest of `first`, and forget the passes that no checkpoint can ask for any more."""
         for key in [key for key in self if key[0] != epoch or 0 < key[1] < cycle - 3]:
             del self[key]
         self[epoch, cycle] = digest(first).hex()
 
 
 class Order:
-    """The steps of a map-style loader on one device."""
+    """The steps of a map-style loader on one device.
+
+    `rank` and `world_size` are those that the order is sharded by. They are 0 and 1 if the sampler shards
+    itself.
+    """
 
     def __init__(
         self, loader: DataLoader[Any], search_context: Callable[[], SearchContext], loader_id: LoaderId
@@ -74,7 +90,7 @@ class Order:
 
         sampler = self.sampler
         self.rank, self.world_size, self._pad, self._trim = 0, 1, not predicting, False
-        self.shuffled: bool | None = None  # None: only the sampler itself knows its order
+        self.shuffled: bool | None = None  # It is None if only the sampler itself knows its order.
         if type(sampler) is DistributedSampler:
             self.rank, self.world_size = sampler.rank, sampler.num_replicas
             if (self.rank, self.world_size) == (loader_id.rank, loader_id.devices):
@@ -90,33 +106,39 @@ class Order:
         self.ranks = loader_id.ranks if self.world_size == loader_id.world_size else range(0)
         if len(self.ranks) < 2:
             self.ranks = range(self.rank, self.rank + 1)
-        # In place of padding, the last batches are cut so that each rank has one.
-        self._evens = not (loader_id.pads or predicting or self._drop_last or self._trim)
-        self._evens &= self.world_size > 1
-        # Each rank has a sequence of its own, in which an index may mean anything.
+        # With `pad_eval=False`, the last batches are split so that each rank has one, and nothing is
+        # repeated.
+        self._splits_last_batches = not (loader_id.pads or predicting or self._drop_last or self._trim)
+        self._splits_last_batches &= self.world_size > 1
+        # Whether each rank has a sequence of its own, in which an index may mean another sample.
         self.per_rank = self.world_size < loader_id.world_size
-        # We, and not the sampler, share the samples out between ranks.
+        # Whether we shard the samples among the ranks, and not the sampler.
         self.is_sharded = self.world_size > 1 and type(sampler) is not DistributedSampler
         is_arranged = loader_id.stage == "train" and self.splits_batches and not _has_torchs_order(sampler)
+        # Whether each rank gets consecutive indices. See the top of this file.
         self.is_consecutive = self.is_sharded and is_arranged
         self.first_digests = FirstBatchDigests()
-        # A stock sampler cannot shard, so where nothing else does, its generator was meant for this rank.
+        # A stock sampler cannot shard. If we do not shard either, each rank has data of its own, and the
+        # sampler's generator was meant for this rank.
         apart = self.per_rank and type(sampler).__module__ == RandomSampler.__module__
         scope = "rank" if apart and getattr(sampler, "generator", None) is not None else "shared"
         allowed = ("shared", "off") if self.world_size > 1 else ("shared", "rank", "off")
-        # One that shards may shuffle with a global generator first, however the user has seeded that.
+        # A sampler that shards may shuffle with a global generator first. The ranks must then share that one,
+        # however the user has seeded it.
         shards = shards_itself(sampler)
 
         def rule(ref: GeneratorRef) -> Rule:
             return Rule("order", scope, allowed, may_part=not (shards and ref.is_global))
 
-        # Unless we deal the samples out, an unseeded generator differs by rank, as it does without us.
+        # Unless we shard the samples, a generator that is made with no seed differs by rank, as it does
+        # without the plugin.
         entropy_scope = "rank" if self.per_rank else "shared"
         self.runner = SamplerRunner(sampler, self.path, search_context, loader_id, rule, entropy_scope)
-        self.first_units: list[Any] = []  # of the latest pass, for comparing ranks
-        self.saved_pass: self_resume.SavedPass | None = None
-        self.has_resumed_itself = False  # the sampler, in `saved_pass`
-        self._resumed_first_digest: str | None = None  # how it began then
+        self.first_units: list[Any] = []  # These are of the latest pass.
+        self.saved_pass: self_resume.SavedPass | None = None  # The pass that a checkpoint interrupted.
+        # The sampler has left out the batches of `saved_pass` that were done.
+        self.has_resumed_itself = False
+        self._resumed_first_digest: str | None = None  # The digest of its first units when it did so.
 
     @property
     def splits_batches(self) -> bool:
@@ -125,11 +147,12 @@ class Order:
 
     @property
     def batch_size(self) -> int:
-        """In units. Progressive resizing changes it between epochs."""
+        """The batch size in units. It is not cached, as progressive resizing changes it between epochs."""
         batches: Any = self._loader.batch_sampler
         return int(batches.batch_size) if self.splits_batches else 1
 
     def units(self) -> int:
+        """The number of units in a pass, for all ranks together."""
         sized: Any = self.sampler.dataset if type(self.sampler) is DistributedSampler else self.runner
         return len(sized)
 
@@ -148,27 +171,28 @@ class Order:
         return self._steps_of(self.units(), self.rank)
 
     def microbatches(self) -> int:
-        """The steps of all ranks that this device plays."""
+        """The number of batches in a pass, for all the ranks that this device runs."""
         units = self.units()
         return sum(self._steps_of(units, rank) for rank in self.ranks)
 
     @property
     def last_length(self) -> int | None:
-        """The length as a custom sampler has last given it."""
+        """The number of steps, from a custom sampler's latest answer to `len`. It is not asked again."""
         units = self.runner.last_length
         return None if units is None else self._steps_of(units, self.rank)
 
     def steps(self, epoch: int, cycle: int, skip: int, warn: Callable[[str], None]) -> Iterator[Step]:
-        """This rank's steps of one pass, after the first `skip`."""
+        """This device's steps of one pass, after the first `skip`."""
         if self.shuffled is None:
-            return itertools.islice(self._drawn(epoch, cycle, warn), skip, None)
+            return itertools.islice(self._from_sampler(epoch, cycle, warn), skip, None)
         shuffle = self._shuffle(epoch, cycle)
-        if self._evens:
+        if self._splits_last_batches:
             return itertools.islice(self._sharded(self._chunks(shuffle), epoch, cycle, warn), skip, None)
         device_steps = itertools.zip_longest(*(self._computed(shuffle, skip, rank) for rank in self.ranks))
         return (joined([step for step in steps if step]) for steps in device_steps)
 
     def _shuffle(self, epoch: int, cycle: int) -> Shuffle | None:
+        """The permutation of one pass, or None if the loader does not shuffle."""
         self.runner.search()
         scope = "rank" if any(ref.scope == "rank" for ref in self.runner.generators.refs) else "shared"
         key = self.runner.loader_id.key(scope, epoch, cycle)
@@ -176,7 +200,7 @@ class Order:
         return Shuffle(self.units(), tree) if self.shuffled else None
 
     def _chunks(self, shuffle: Shuffle | None) -> Iterator[list[Any]]:
-        """The indices of each round, for all ranks."""
+        """The indices of each step, for all ranks together."""
         units, width = self.units(), self.batch_size * self.world_size
         for start in range(0, units, width):
             positions = np.arange(start, min(start + width, units), dtype=np.uint64)
@@ -194,7 +218,12 @@ class Order:
             for first in range(0, len(indices), size):
                 yield Step(indices[first : first + size], repeats[first : first + size])
 
-    def _drawn(self, epoch: int, cycle: int, warn: Callable[[str], None]) -> Iterator[Step]:
+    def _from_sampler(self, epoch: int, cycle: int, warn: Callable[[str], None]) -> Iterator[Step]:
+        """The steps of a sampler that has to be run.
+
+        After a resume, the sampler may have left out the batches that were done by itself. The caller will
+        skip that many all the same, so placeholders are put in front. See self_resume.py.
+        """
         width, keep = self.batch_size * self.world_size, list if self._whole_batches else unchanged
         grown = self_resume.growth(self.runner.first_numbers, self.runner.numbers())
         chunks, saved = self.runner.chunks(epoch, cycle, width, keep, warn), self.saved_pass
@@ -216,33 +245,37 @@ class Order:
             done, steps = self_resume.done_before(
                 saved, steps, grown, self.last_length or length_of(self), world_size
             )
-            if done:  # others take the place of its steps, so that every way of skipping drops those
+            # Placeholders stand for the steps that the sampler left out, and the caller drops them.
+            if done:
                 self._resumed_first_digest = self.first_digests.get((epoch, cycle))
                 self.has_resumed_itself, self.first_digests[epoch, cycle] = True, saved.first_digest
                 first = list(itertools.islice(steps, 1))
                 yield from (
                     [joined([saved.last_step] * len(self.ranks))] if saved.last_step else first
                 ) * done
-                steps = self_resume.minding_repeats(saved, itertools.chain(first, steps), warn)
+                steps = self_resume.warning_of_repeats(saved, itertools.chain(first, steps), warn)
         yield from steps
 
     def _sharded(
         self, chunks: Iterator[list[Any]], epoch: int, cycle: int, warn: Callable[[str], None]
     ) -> Iterator[Step]:
-        tally, world = Tally(length_of(self._loader.dataset) or 0), self.world_size
-        ranks = range(world) if self._evens else self.ranks
+        """This device's part of each of `chunks`, which hold the units of a step for all ranks."""
+        counter, world = RepeatCounter(length_of(self._loader.dataset) or 0), self.world_size
+        ranks = range(world) if self._splits_last_batches else self.ranks
         share: Share = "consecutive" if self.is_consecutive else "interleaved"
         share = "whole batch" if self._whole_batches else share
         device_steps = (
-            shard_units(units, tally, ranks, world, share) for units in self._padded(chunks, epoch, cycle)
+            shard_units(units, counter, ranks, world, share) for units in self._padded(chunks, epoch, cycle)
         )
-        if self._evens:
+        if self._splits_last_batches:
             device_steps = (
-                [steps[rank] for rank in self.ranks] for steps in evened(device_steps, world, tally, warn)
+                [steps[rank] for rank in self.ranks]
+                for steps in split_last_batches(device_steps, world, counter, warn)
             )
         return (joined(steps) for steps in device_steps if steps)
 
     def _padded(self, chunks: Iterator[list[Any]], epoch: int, cycle: int) -> Iterator[list[Any]]:
+        """`chunks`, with the last one dropped, or filled from the start of the pass, as the settings say."""
         world, head, width = self.world_size, list[Any](), self.batch_size * self.world_size
         self.first_units = []
         for units in chunks:
@@ -252,7 +285,7 @@ class Order:
             if not head:
                 head = units[:world]
                 if self.shuffled is None:
-                    self.first_digests.note(epoch, cycle, units)
-            if self._pad and not self._evens:
+                    self.first_digests.record(epoch, cycle, units)
+            if self._pad and not self._splits_last_batches:
                 units += itertools.islice(itertools.cycle(head), -len(units) % world)
             yield units

@@ -1,4 +1,4 @@
-"""Runs a user's sampler on generators that nothing else moves, alike on every rank."""
+"""Runs a user's sampler so that its order is the same on every rank, whatever else draws in between."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.sequences import length_of, take
 
-_MOST_REHEARSED = 20_000_000  # units, over all earlier epochs: some seconds of work
+_MOST_UNITS_RUN_AGAIN = 20_000_000  # This is for all earlier epochs together, and takes some seconds.
 
 
 def _layers(sampler: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
@@ -27,6 +27,7 @@ def _layers(sampler: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 
 def shards_itself(sampler: Any) -> bool:
+    """Whether the sampler, or one that it wraps, already gives only this rank's share."""
     for layer, state in _layers(sampler):
         if isinstance(layer, DistributedSampler):
             return True
@@ -57,15 +58,18 @@ class SamplerRunner:
             loader_id,
         )
         self.is_stock = type(sampler).__module__.startswith("torch.utils.data")
-        self._told: int | None = None
-        self._unread = loader_id.first_epoch  # the first epoch that the sampler has not run
-        # As the uninterrupted run built it. A resumed run may build it with a count of what was consumed.
+        self._told_epoch: int | None = None
+        self._first_missed_epoch = loader_id.first_epoch  # The first epoch that the sampler has not run.
+        # The sampler's numbers as the uninterrupted run built it. A resumed run may build it with a count of
+        # what was consumed, and the difference shows that.
         self.first_numbers = self.numbers()
-        self._knows_its_past = False
-        self.last_length: int | None = None  # asking again in the middle of a pass could change the sampler
+        self._was_given_a_count = False
+        # The latest length is kept, as asking again in the middle of a pass could change the sampler.
+        self.last_length: int | None = None
         self.search()
 
     def numbers(self) -> dict[str, int]:
+        """The integer attributes of the sampler and of those that it wraps."""
         return {
             f"{depth}.{name}": value
             for depth, (_, state) in enumerate(_layers(self._sampler))
@@ -74,10 +78,15 @@ class SamplerRunner:
         }
 
     def meet(self, first_numbers: dict[str, int] | None) -> None:
-        """Take over `first_numbers` from a checkpoint. A sampler that was given a count is not rehearsed."""
-        if first_numbers is None:  # release 0.1.0 saved none, which leaves only the usual name to go by
+        """Take over `first_numbers` from a checkpoint.
+
+        If one of them was 0 then and is not now, the user has told the sampler how far the run has got. It
+        must then not be run through the earlier epochs.
+        """
+        # Release 0.1.0 saved none, which leaves only the usual name to go by.
+        if first_numbers is None:
             first_numbers = {name: n * ("consumed" not in name) for name, n in self.first_numbers.items()}
-        self._knows_its_past |= any(
+        self._was_given_a_count |= any(
             n and first_numbers.get(name) == 0 for name, n in self.first_numbers.items()
         )
         self.first_numbers = first_numbers
@@ -95,12 +104,18 @@ class SamplerRunner:
 
     @property
     def loader_id(self) -> LoaderId:
-        """The site that keys the order: another loader's or rank's, if the user's seeds say so."""
-        related = (s for s in self.generators.refs if s.loader is not None or s.rank is not None)
+        """The id that keys the order. It is another loader's or rank's if the user's seeds relate the two."""
+        related = (ref for ref in self.generators.refs if ref.loader is not None or ref.rank is not None)
         return next(map(self._loader_id.of, related), self._loader_id)
 
-    def _seeded(self, epoch: int, cycle: int, *use: str) -> Callable[[], Any]:
-        """A maker of contexts. Each goes on with the draws where the last one stopped."""
+    def _seeded(
+        self, epoch: int, cycle: int, *use: str
+    ) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """Seed the sampler's generators, and return a function that makes a context for running its code.
+
+        Each such context goes on with the draws where the last one stopped, and code outside sees none of
+        them.
+        """
         refs, loader_id, root = self.generators.refs, self.loader_id, self._settings.root("order")
 
         def tree(scope: str) -> SeedTree:
@@ -109,7 +124,7 @@ class SamplerRunner:
         swap = Swap(lambda: refs)
         context = SeedContext("a sampler", ("shared", "rank"), tree, lambda: tree(self._entropy_scope))
         with swap:
-            Reseeder(refs, lambda s: (*self._loader_id.of(s).key(s.scope, epoch, cycle), *use)).apply()
+            Reseeder(refs, lambda ref: (*self._loader_id.of(ref).key(ref.scope, epoch, cycle), *use)).apply()
 
         @contextlib.contextmanager
         def seeded() -> Iterator[None]:
@@ -121,29 +136,35 @@ class SamplerRunner:
     def __len__(self) -> int:
         if self.is_stock:
             return len(self._sampler)
-        if self._told is None:  # so that the sampler sees one sequence of calls, whoever asks first
+        # The sampler must see one sequence of calls, whoever asks for its length first.
+        if self._told_epoch is None:
             self._tell(self._settings.varied(self._loader_id.stage, self._loader_id.first_epoch))
-        with self._seeded(self._told or 0, 0, "len")():  # some samplers build their batches here
+        # Some samplers build their batches in `__len__`.
+        with self._seeded(self._told_epoch or 0, 0, "len")():
             self.last_length = len(self._sampler)
         return self.last_length
 
     def set_epoch(self, epoch: int) -> None:
-        """Tell the sampler once. It first runs any epochs that it has missed, as it may build on them."""
-        may_build = self._loader_id.stage == "train" and not (self.is_stock or self._knows_its_past)
-        missed = range(self._unread, epoch) if may_build else range(0)
-        if missed and (size := length_of(self)) and size * len(missed) <= _MOST_REHEARSED:
+        """Tell the sampler its epoch, once.
+
+        After a resume it is first run through the epochs that it has missed, since it may shuffle in place or
+        count its passes.
+        """
+        may_build = self._loader_id.stage == "train" and not (self.is_stock or self._was_given_a_count)
+        missed = range(self._first_missed_epoch, epoch) if may_build else range(0)
+        if missed and (size := length_of(self)) and size * len(missed) <= _MOST_UNITS_RUN_AGAIN:
             for earlier in missed:
                 self._tell(earlier)
                 self.search()
                 with self._seeded(earlier, 0)():
                     collections.deque(take(iter(self._sampler), size + 1), maxlen=0)
-        self._unread = max(self._unread, epoch)
+        self._first_missed_epoch = max(self._first_missed_epoch, epoch)
         self._tell(epoch)
 
     def _tell(self, epoch: int) -> None:
-        if epoch == self._told:
+        if epoch == self._told_epoch:
             return
-        self._told = epoch
+        self._told_epoch = epoch
         self.search()
         with self._seeded(epoch, 0, "set_epoch")():
             for sampler in (getattr(self._sampler, "sampler", None), self._sampler):
@@ -154,14 +175,19 @@ class SamplerRunner:
     def chunks(
         self, epoch: int, cycle: int, width: int, keep: Callable[[Any], Any], warn: Callable[[str], None]
     ) -> Iterator[list[Any]]:
-        """One pass, `width` units at a time. Each goes through `keep` before the sampler goes on."""
+        """The units of one pass, `width` at a time.
+
+        Each unit goes through `keep` before the sampler goes on, as a batch sampler may use one list for all
+        batches.
+        """
         self.set_epoch(epoch)
-        self._unread = max(self._unread, epoch + 1)
+        self._first_missed_epoch = max(self._first_missed_epoch, epoch + 1)
         self.search()
-        for note in self._search_context.take_warnings():
-            warn(note)
+        for text in self._search_context.take_warnings():
+            warn(text)
         seeded = self._seeded(epoch, cycle)
-        ahead = width * max(1, len(self.generators.refs) // 8)  # many generators make a swap slow
+        # With many generators, entering the context is slow, so more units are drawn at once.
+        ahead = width * max(1, len(self.generators.refs) // 8)
         with seeded():
             units = iter(self._sampler)
         while True:

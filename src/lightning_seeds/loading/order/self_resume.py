@@ -1,17 +1,16 @@
-"""Tells a sampler that has resumed by itself, as Megatron's do from a count of consumed samples.
+"""Recognises a sampler that has resumed by itself, as Megatron's do from a count of consumed samples.
 
-Such a sampler begins with the first batch that is still to do, so skipping would lose as many again.
+Such a sampler begins with the first batch that is still to do. If we then skipped the batches that were done,
+as many again would be lost.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from lightning_seeds.loading.order.sharding import Step
+from lightning_seeds.loading.order.sharding import Step
 
-_MOST_LISTED = 2_000_000  # indices
+_MOST_LISTED = 2_000_000  # At most this many indices are read ahead to count the steps that are left.
 
 SKIPS_AGAIN = (
     "Its sampler resumed by itself, and leaves the same batches out of this epoch too. Let it start later "
@@ -27,16 +26,16 @@ _REPEATS = (
 
 @dataclass(frozen=True)
 class SavedPass:
-    """What a checkpoint knows of the pass that it interrupted. Counts of steps are for today's layout."""
+    """What a checkpoint knows of the pass that it interrupted. Steps are counted in this run's layout."""
 
     epoch: int
     cycle: int
     done: int
-    first_digest: str  # a digest of its first `width` units
+    first_digest: str  # A digest of its first `width` units.
     width: int
-    last_step: "Step | None"
-    consumed: frozenset[int]  # how many batches or optimizer steps were done, in the epoch and in the run
-    report: Callable[[], None]  # says that the order is another
+    last_step: Step | None
+    consumed: frozenset[int]  # How many batches or optimizer steps were done, in the epoch and in the run.
+    report: Callable[[], None]  # Call this to report that the order has changed.
 
 
 def growth(before: Mapping[str, int], now: Mapping[str, int]) -> set[int]:
@@ -45,12 +44,12 @@ def growth(before: Mapping[str, int], now: Mapping[str, int]) -> set[int]:
 
 
 def done_before(
-    saved: SavedPass, steps: "Iterator[Step]", grown: set[int], length: int | None, world_size: int
-) -> "tuple[int, Iterator[Step]]":
-    """For a pass that begins otherwise than `saved` did: how many steps it leaves out itself, and its steps.
+    saved: SavedPass, steps: Iterator[Step], grown: set[int], length: int | None, world_size: int
+) -> tuple[int, Iterator[Step]]:
+    """For a pass that begins differently from `saved`, return how many steps it leaves out, and its steps.
 
-    It has resumed by itself if one of its numbers has grown by what was consumed, or if just the remaining
-    steps are left. Anything else is reported.
+    The sampler has resumed by itself if one of its numbers has grown by what was consumed, or if exactly the
+    remaining steps are left. In any other case the change of order is reported.
     """
     ahead = list(itertools.islice(steps, 1))
     size = len(ahead[0].indices) if ahead else 1
@@ -68,9 +67,10 @@ def done_before(
     return saved.done if is_resumed else 0, itertools.chain(ahead, steps)
 
 
-def minding_repeats(
-    saved: SavedPass, steps: "Iterator[Step]", warn: Callable[[str], None]
-) -> "Iterator[Step]":
+def warning_of_repeats(
+    saved: SavedPass, steps: Iterator[Step], warn: Callable[[str], None]
+) -> Iterator[Step]:
+    """Yield `steps`, and warn once if the sampler gives an index more than once in the epoch."""
     has_repeated = saved.last_step is not None and any(saved.last_step.repeats)
     for step in steps:
         if has_repeated or any(step.repeats):

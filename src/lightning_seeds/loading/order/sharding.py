@@ -1,4 +1,4 @@
-"""Deals the units of one order out to the ranks, a round at a time. A round has one batch for each rank."""
+"""Shards the units of one order among the ranks, a step at a time. indices.py says what a unit is."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ _TOO_FEW = (
     "twice. Use a larger batch_size, fewer ranks or more samples."
 )
 
-# What a rank takes of a round. Consecutive indices need a round that divides evenly among the ranks.
+# Which units of a step a rank takes. Consecutive ones need a step that divides evenly among the ranks.
 Share = Literal["whole batch", "consecutive", "interleaved"]
 
 
@@ -22,20 +22,24 @@ class Step(NamedTuple):
     """One rank's batch, as indices."""
 
     indices: list[Any]
-    repeats: list[int]  # how often each index has come up before in this pass
-    others: tuple["Step", ...] = ()  # those of the further logical ranks that the same device plays
+    repeats: list[int]  # How often each index has come up before in this pass. It goes into the key.
+    others: tuple["Step", ...] = ()  # The batches of the other logical ranks that this device runs.
 
     def each(self) -> tuple["Step", ...]:
+        """One step for each micro-batch."""
         return self, *self.others
 
 
 def joined(steps: list[Step]) -> Step:
-    """One device's steps of a round, as the first of them."""
+    """Make one device step from the steps of a device's ranks: the first, with the rest as its `others`."""
     return steps[0]._replace(others=tuple(steps[1:])) if len(steps) > 1 else steps[0]
 
 
-class Tally:
-    """Counts indices, in four bytes each while they are positions in the dataset."""
+class RepeatCounter:
+    """Called with an index, it returns how often it has been called with that index before.
+
+    Positions in the dataset take four bytes each. Any other kind of index is counted by its digest.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size if size < 2**31 else 0
@@ -51,13 +55,15 @@ class Tally:
         return before
 
 
-def shard_units(units: list[Any], tally: Tally, ranks: range, size: int, share: Share) -> list[Step]:
-    """The steps of `ranks`, among `size` in all. The last of them get none if the units run out."""
+def shard_units(
+    units: list[Any], counter: RepeatCounter, ranks: range, size: int, share: Share
+) -> list[Step]:
+    """Share `units` among `size` ranks, and return the steps of `ranks`. The last may get none."""
     ranks = range(ranks.start, min(ranks.stop, len(units)), ranks.step)
     if share == "whole batch":
-        steps = [Step(batch, [tally(index) for index in batch]) for batch in units]
+        steps = [Step(batch, [counter(index) for index in batch]) for batch in units]
         return [steps[rank] for rank in ranks]
-    repeats, count = [tally(index) for index in units], len(units) // size
+    repeats, count = [counter(index) for index in units], len(units) // size
     parts = (
         slice(rank * count, (rank + 1) * count) if share == "consecutive" else slice(rank, None, size)
         for rank in ranks
@@ -65,29 +71,30 @@ def shard_units(units: list[Any], tally: Tally, ranks: range, size: int, share: 
     return [Step(units[part], repeats[part]) for part in parts]
 
 
-def evened(
-    device_steps: Iterator[list[Step]], size: int, tally: Tally, warn: Callable[[str], None]
+def split_last_batches(
+    device_steps: Iterator[list[Step]], size: int, counter: RepeatCounter, warn: Callable[[str], None]
 ) -> Iterator[list[Step]]:
-    """`device_steps`, with a batch for all `size` ranks in the last too. It adds no sample if it can.
+    """`device_steps`, but with a batch for each of the `size` ranks in the last one too.
 
-    The missing steps are halves of the largest ones in the last two rounds.
+    The missing batches are made by halving the largest ones of the last two steps. A sample is repeated only
+    if there is nothing left to halve.
     """
-    previous_position: list[Step] = []
+    held: list[Step] = []  # The latest full step, and what has come after it.
     for steps in device_steps:
-        if len(steps) == size and previous_position:
-            yield previous_position
-            previous_position = []
-        previous_position += steps
+        if len(steps) == size and held:
+            yield held
+            held = []
+        held += steps
     padded = 0
-    while len(previous_position) % size:
-        place = max(reversed(range(len(previous_position))), key=lambda n: len(previous_position[n].indices))
-        indices, repeats, _ = previous_position[place]
+    while len(held) % size:
+        place = max(reversed(range(len(held))), key=lambda n: len(held[n].indices))
+        indices, repeats, _ = held[place]
         if half := len(indices) // 2:
-            previous_position[place] = Step(indices[:-half], repeats[:-half])
-            previous_position.append(Step(indices[-half:], repeats[-half:]))
+            held[place] = Step(indices[:-half], repeats[:-half])
+            held.append(Step(indices[-half:], repeats[-half:]))
         else:
-            again, padded = previous_position[padded].indices, padded + 1
-            previous_position.append(Step(again, [tally(index) for index in again]))
+            again, padded = held[padded].indices, padded + 1
+            held.append(Step(again, [counter(index) for index in again]))
     if padded:
         warn(_TOO_FEW.format(count="1 is" if padded == 1 else f"{padded} are"))
-    yield from (previous_position[first : first + size] for first in range(0, len(previous_position), size))
+    yield from (held[first : first + size] for first in range(0, len(held), size))

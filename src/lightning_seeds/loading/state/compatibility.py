@@ -12,6 +12,7 @@ from lightning_seeds.loading.state.format import Cursor, LoaderState
 
 
 def global_batch_size(reader: Reader) -> int | None:
+    """The samples that all ranks together take in one batch, or None if that is not known."""
     order, world_size = reader.order, reader.loader_id.world_size
     if order is not None:
         return order.batch_size * (world_size if order.per_rank else order.world_size)
@@ -20,13 +21,15 @@ def global_batch_size(reader: Reader) -> int | None:
 
 
 def describe(reader: Reader, cursor: Cursor) -> LoaderState:
+    """The state to save for the loader of `reader`, with `cursor` as its position."""
     loader, order, loader_id = reader.loader, reader.order, reader.loader_id
     dataset = loader.dataset if isinstance(loader, DataLoader) else loader
     per_rank, workers = order is None or order.per_rank, reader.workers
     split = None
     if isinstance(dataset, Subset):
         split = digest(list(map(plain_index, itertools.islice(dataset.indices, 1024)))).hex()
-    # Indices that have changed since the loader was built are resampled, and are no split.
+    # Indices that have changed since the loader was built are resampled for each epoch. They are no split,
+    # and are not saved.
     now, first = reader.rows(), reader.first_rows
     return LoaderState(
         length=None if order is None else length_of(dataset),
@@ -48,19 +51,22 @@ def describe(reader: Reader, cursor: Cursor) -> LoaderState:
     )
 
 
-def _has_other_rows(saved: LoaderState, reader: Reader, fingerprint: str) -> bool:
-    """Where each rank has rows of its own, the fingerprints are those of rank 0."""
-    loader_id, rows, was = reader.loader_id, reader.rows(), getattr(saved, fingerprint)
+def _has_other_rows(saved: LoaderState, reader: Reader, name: str) -> bool:
+    """Whether the digest of `Rows` that `name` selects differs from the saved one.
+
+    Where each rank has rows of its own, only those of rank 0 were saved, so only that rank can tell.
+    """
+    loader_id, rows, was = reader.loader_id, reader.rows(), getattr(saved, name)
     is_own = saved.per_rank or (reader.order is not None and reader.order.per_rank)
     if not (rows and was) or (is_own and (loader_id.rank or saved.world_size != loader_id.world_size)):
         return False
-    return bool(getattr(rows, fingerprint) != was)
+    return bool(getattr(rows, name) != was)
 
 
 def data_changes(saved: LoaderState, reader: Reader) -> Iterator[str]:
-    """What must never change."""
+    """A sentence for each change to the data. No resume may go on after such a change."""
     if saved.per_rank and reader.loader_id.rank:
-        return  # the length on record is the first rank's
+        return  # The saved length is the first rank's.
     now = describe(reader, Cursor())
     if saved.length != now.length:
         yield (
@@ -75,9 +81,9 @@ def data_changes(saved: LoaderState, reader: Reader) -> Iterator[str]:
 
 
 def layout_changes(saved: LoaderState, reader: Reader, *, has_new_batch_size: bool = False) -> Iterator[str]:
-    """What may change at the end of an epoch, but not within one.
+    """A sentence for each change that is allowed at the end of an epoch, but not within one.
 
-    `has_new_batch_size`: gradient accumulation makes up for a change of the global batch size.
+    `has_new_batch_size` says that gradient accumulation makes up for a change of the global batch size.
     """
     now = describe(reader, Cursor())
     fixed = {} if has_new_batch_size else {"global_batch_size": "global batch size (batch_size times ranks)"}
@@ -94,8 +100,8 @@ def layout_changes(saved: LoaderState, reader: Reader, *, has_new_batch_size: bo
             return
     if saved.sharded_on and not now.sharded_on:
         yield (
-            f"it was saved within an epoch, when the workers of the {reader.loader_id} were dealt to logical "
-            f"ranks. Pass SeedCallback(logical_ranks={saved.world_size}), or resume from an "
+            f"it was saved within an epoch, when the workers of the {reader.loader_id} were sharded among "
+            f"logical ranks. Pass SeedCallback(logical_ranks={saved.world_size}), or resume from an "
             "epoch-end checkpoint."
         )
     done = saved.cursor_of(reader.loader_id.rank).offset

@@ -1,4 +1,8 @@
-"""Tests that a resumed loader continues the checkpoint's data, where `Epoch` cannot do so on its way."""
+"""Checks that a resumed loader continues the checkpoint's data, by reading its last batch again.
+
+Usually `Epoch` comes by that batch on its way to the cursor, and checks it there. This module is for when it
+does not: between epochs, and when the batches are cut differently than before.
+"""
 
 from collections.abc import Callable
 
@@ -12,7 +16,7 @@ from lightning_seeds.loading.state.own_state import has_own_state
 
 
 def has_same_batches(saved: LoaderState, reader: Reader) -> bool:
-    """Whether the samples are cut into batches and dealt out as they were."""
+    """Whether the samples are cut into batches and sharded as they were when `saved` was made."""
     is_consecutive = reader.order is not None and reader.order.is_consecutive
     now = global_batch_size(reader), reader.loader_id.world_size, is_consecutive
     return (saved.global_batch_size, saved.world_size, saved.is_consecutive) == now
@@ -23,10 +27,10 @@ def is_restored_by_user(reader: Reader) -> bool:
     return reader.order is not None and not reader.num_workers and has_own_state(reader.loader.dataset)
 
 
-def _way_back(
+def _way_to_read(
     saved: LoaderState, fingerprint: BatchFingerprint, reader: Reader
 ) -> Callable[[], Batches] | None:
-    """How to read the witness's batch without running a sampler of the user's, if there is a way."""
+    """A function that reads the fingerprint's batch without running a sampler of the user's, or None."""
     order, where = reader.order, (fingerprint.epoch, fingerprint.cycle, fingerprint.offset - 1)
     if order is None or ((saved.per_rank or order.per_rank) and not has_same_batches(saved, reader)):
         return None
@@ -39,6 +43,7 @@ def _way_back(
 
 
 def _first(batches: Batches) -> LazyFingerprint | None:
+    """The fingerprint of the first of `batches`, which are then closed."""
     batch, _ = next(batches, (None, None))
     lazy_fingerprint = None if batch is None or type(batch) is Failed else LazyFingerprint(batch)
     batches.close()
@@ -48,30 +53,32 @@ def _first(batches: Batches) -> LazyFingerprint | None:
 def read_again(
     saved: LoaderState, fingerprint: BatchFingerprint, reader: Reader, *, may_be_changed: bool
 ) -> None:
-    """Read the witness's batch apart from any pass, and report if it differs. All ranks read it, since a
-    collate function may wait for the others.
+    """Read the fingerprint's batch outside any pass, and report it if it differs.
 
-    `may_be_changed`: hooks may set the dataset up for each epoch, so other values alone prove nothing. It
-    remembers, though, if a second reading differs from the first.
+    All ranks read it, since a collate function may wait for the others. `may_be_changed` says that other
+    values alone prove nothing, as when hooks set the dataset up for each epoch. The batch is then read twice,
+    and a difference between those two readings shows that the dataset remembers.
     """
-    if (read := _way_back(saved, fingerprint, reader)) is None:
+    if (read := _way_to_read(saved, fingerprint, reader)) is None:
         return
     try:
         first = _first(read())
         is_same = first is None or first.shows(fingerprint)
-        # The ranks must read equally often. They know each other's verdict only if they read one batch.
+        # All ranks must read equally often. They may stop after one reading only if they all read the same
+        # batch, and so know each other's result.
         is_shared = reader.loader_id.world_size == 1 or (isinstance(reader, MapReader) and not saved.per_rank)
         if may_be_changed and first and not (is_same and is_shared):
             second = _first(read())
             is_same |= second is None or first.summary() == second.summary()
     finally:
-        reader.close()  # persistent workers must copy the dataset after the epoch's hooks
+        # Persistent workers must copy the dataset after the epoch's hooks have run, and not now.
+        reader.close()
     if not is_same and fingerprint.rank == reader.loader_id.rank:
         reader.on_mismatch(OTHER_VALUES)
 
 
 def start_twice(reader: Reader) -> None:
-    """For a loader that we can only iterate: report it if a pass depends on the passes before it."""
+    """Start the same pass of an opaque loader twice, and report it if the first batches differ."""
     first, second = (_first(reader.read(0, 0)) for _ in range(2))
     if first and (second is None or first.summary() != second.summary()):
         reader.on_mismatch(

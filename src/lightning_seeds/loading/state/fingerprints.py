@@ -1,4 +1,7 @@
-"""Keeps a trace of a batch, so that a resume can read that batch again and see whether it is the same."""
+"""Takes the fingerprint of a batch, so that a resume can read that batch again and see if it is the same.
+
+This one check of the outcome finds any dataset, collate function or loader whose memory a resume has lost.
+"""
 
 import contextlib
 import itertools
@@ -16,46 +19,52 @@ from lightning_seeds.loading.inspection.contents import SCALARS, members_of
 from lightning_seeds.loading.order.sharding import Step
 from lightning_seeds.loading.state.format import BatchFingerprint
 
-_ELEMENTS = 2048  # of an array, that stand for all of it
-_LEAVES = 512  # of a batch
-_MEMBERS = 64  # of a container
-_ROUNDINGS = 8  # by which each float may be off: a sum's last bits depend on the thread count and the CPU
+_ELEMENTS = 2048  # This many elements of an array stand for all of it.
+_LEAVES = 512  # At most this many values of a batch are looked at.
+_MEMBERS = 64  # At most this many members of a container are looked at.
+# Each float may be off by this many roundings, as the last bits of a result depend on the thread count and on
+# the CPU.
+_ROUNDINGS = 8
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-_ONCE = "the data does not continue"
+# The two warnings have one cause, so a run gives only the first of them.
+_CAUSE = "the data does not continue"
 OTHER_VALUES = with_cause(
     "The last batch before the checkpoint came out differently when it was read again, so this run's data "
     "may not be the uninterrupted run's. Most often the dataset, collate function or loader remembers what "
     "it has read, as a mosaic buffer or a patch queue does: let a sample depend on its index alone. Or the "
     "data, a transform, or a setting that training changes is not what it was.",
-    _ONCE,
+    _CAUSE,
 )
 OTHER_ORDER = with_cause(
     "It began this epoch in another order than before the checkpoint, so the rest of the epoch repeats some "
     "samples and misses others. Let its order depend only on set_epoch and on generators, and not on earlier "
     "passes or on state that training changes.",
-    _ONCE,
+    _CAUSE,
 )
 
 
 def _stride(size: int) -> int:
-    """One that shares no factor with `size`, or it might meet the same column of each row."""
+    """A stride for sampling `size` elements. It is coprime to `size`, so it cannot stay in one column."""
     return next(n for n in itertools.count(max(1, -(-size // _ELEMENTS))) if math.gcd(n, size) == 1)
 
 
 def _sampled(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """A flat copy of evenly spaced elements of `tensor`, which has `size` of them."""
     if size <= _ELEMENTS:
         return tensor.flatten().clone()
     if tensor.is_contiguous():
         return tensor.reshape(-1)[:: _stride(size)].clone()
-    # Flattening would copy all of it, and `take` lacks some types.
+    # Flattening would copy the whole tensor. `take` does not, but it lacks some types, so the elements are
+    # viewed as integers.
     like = _INTEGERS.get(tensor.element_size(), tensor.dtype)
     positions = torch.arange(0, size, _stride(size), device=tensor.device)
     return tensor.resolve_conj().view(like).take(positions).view(tensor.dtype)
 
 
 def _copied_leaves(value: Any, depth: int) -> Iterator[Any]:
+    """The shapes, scalars and sampled arrays in `value`, down to `depth` levels of containers."""
     if isinstance(value, torch.Tensor):
         if value.layout == torch.strided and not (value.is_nested or value.is_meta or value.is_quantized):
             value, size = value.detach() if value.requires_grad else value, value.numel()
@@ -70,7 +79,8 @@ def _copied_leaves(value: Any, depth: int) -> Iterator[Any]:
     elif depth:
         yield len(value) if isinstance(value, (list, tuple, dict)) else None
         members = list(itertools.islice(members_of(value), _MEMBERS))
-        if isinstance(value, Mapping):  # its keys may come from a set, in another order in each process
+        # Its keys may come from a set, in another order in each process.
+        if isinstance(value, Mapping):
             members.sort(key=lambda member: member[0])
         for _, member in members:
             yield from _copied_leaves(member, depth - 1)
@@ -89,13 +99,16 @@ def _sum(leaf: Any) -> tuple[float, float] | None:
 
 
 class LazyFingerprint:
-    """A copy of a little of each part of a batch. Taking it is quick, and waits for no device."""
+    """A copy of a little of each part of a batch, from which a fingerprint can be made later.
+
+    It is taken of every training batch, before the model can change that. So it is quick, and waits for no
+    GPU.
+    """
 
     def __init__(self, batch: Any) -> None:
         self._leaves: list[Any] = []
-        with contextlib.suppress(
-            Exception
-        ):  # a batch can hold anything, and looking at it must not end a run
+        # A batch can hold anything, and looking at it must not end a run.
+        with contextlib.suppress(Exception):
             self._leaves.extend(itertools.islice(_copied_leaves(batch, 6), _LEAVES))
 
     def summary(self) -> tuple[str, list[tuple[float, float]]]:
@@ -105,6 +118,7 @@ class LazyFingerprint:
         return digest(exact).hex(), [total for total in sums if total]
 
     def has(self, exact: str, sums: list[float]) -> bool:
+        """Whether this batch has the digest `exact`, and has `sums` up to rounding."""
         ours, our_sums = self.summary()
         if ours != exact or len(our_sums) != len(sums):
             return False
@@ -112,6 +126,7 @@ class LazyFingerprint:
         return not any(abs(total - theirs) > slack for (total, slack), theirs in pairs)
 
     def shows(self, fingerprint: BatchFingerprint) -> bool:
+        """Whether this is the batch that `fingerprint` was taken of."""
         return self.has(fingerprint.digest, fingerprint.sums)
 
 
@@ -124,7 +139,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Seen:
+class SeenBatch:
     """A batch that was handed out. The work of making its `BatchFingerprint` waits for a checkpoint."""
 
     place: Place
@@ -150,6 +165,7 @@ def _storable(index: Any) -> Any:
 
 
 def step_of(fingerprint: BatchFingerprint | None) -> Step | None:
+    """The indices of the fingerprint's batch, if they were saved."""
     if fingerprint is None or fingerprint.indices is None or fingerprint.repeats is None:
         return None
     return Step(fingerprint.indices, fingerprint.repeats)

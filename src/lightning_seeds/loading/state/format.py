@@ -1,4 +1,8 @@
-"""The saved state of loaders. docs/resume.md lists its keys."""
+"""The dataclasses that make up a loader's saved state. docs/resume.md lists their keys.
+
+Checkpoints of earlier releases must keep opening, so a key never changes, even where its field was renamed. A
+key that no field has any more, such as `is_collated_purely`, is ignored.
+"""
 
 from __future__ import annotations
 
@@ -21,54 +25,54 @@ STATE_VERSION = 2
 class WorkerCursor:
     """Where one worker stands in an iterable dataset that has a `state_dict`."""
 
-    count: int  # of the batches that it has given in this pass
-    state: Any  # the dataset's, from before the last of those. None if that was the first
-    check: str  # digests of what came of that batch, one of which it must give again
-    content: str | None = optional()  # a digest of the batch itself, which it must give too
+    count: int  # The number of batches that it has given in this pass.
+    state: Any  # The dataset's state before the last of those. It is None if that was the first.
+    check: str  # Digests of the state after that batch. A resume must arrive at one of them.
+    content: str | None = optional()  # A digest of the batch itself, which a resume must give again too.
 
 
 @dataclass(frozen=True)
 class IterableCursor:
-    """Where all workers stand, and whose batch comes next."""
+    """Where all the workers of a rank stand, and whose batch comes next."""
 
     workers: list[WorkerCursor | None] = stored_as("bookmarks")
-    turn: int = 0
+    next_worker: int = stored_as("turn", default=0)
 
     def __post_init__(self) -> None:
-        if self.turn >= len(self.workers):
-            stored.damaged("turn" if self.workers else "bookmarks", self.turn if self.workers else [])
+        if self.next_worker >= len(self.workers):
+            stored.damaged("turn" if self.workers else "bookmarks", self.next_worker if self.workers else [])
 
 
 @dataclass(frozen=True)
 class ShardedCursor:
-    """The same for each logical rank of a device, where the workers are dealt to those."""
+    """Where each logical rank of a device stands, if the workers are sharded among logical ranks."""
 
     ranks: dict[str, IterableCursor]
 
 
 @dataclass(frozen=True)
 class LogicalWorkers:
-    """The workers that each rank reads an iterable with."""
+    """The workers with which each rank reads an iterable dataset."""
 
-    count: int  # with none, the dataset itself is read, in the main process
+    count: int  # If it is 0, the dataset itself is read, in the main process.
     is_persistent: bool
     prefetch: int
-    is_inherited: bool = False  # from a checkpoint, in place of the loader's own
+    is_inherited: bool = False  # They come from a checkpoint, in place of the loader's own.
 
 
 @dataclass(frozen=True)
 class OwnPosition:
-    """The `state_dict` of an iterable's loader, after a batch."""
+    """What a loader's own `state_dict` gave after a batch of an iterable dataset."""
 
     state: Any
-    before: Any  # the state before that batch, or None if it was a pass's first
-    check: str  # a digest of the batch, which is read again to test the state
-    suffices: bool  # the state is a real position, and nothing has been drawn that it would leave out
+    before: Any  # The state before that batch, or None if it was the first of a pass.
+    check: str  # A digest of the batch, which is read again to test the state.
+    suffices: bool  # The state is a real position, and nothing was drawn that it would leave out.
 
 
 @dataclass(frozen=True)
 class SubclassCursor:
-    """Where a DataLoader subclass stands that gives one batch for each that it takes."""
+    """Where a DataLoader subclass stands. It has a cursor only if it gives one batch for each it takes."""
 
     inner: IterableCursor | ShardedCursor | None
     own: OwnPosition | None = optional()
@@ -80,7 +84,7 @@ PassCursor = IterableCursor | ShardedCursor | SubclassCursor
 
 
 def _joined(parts: list[PassCursor | None], ranks: int) -> PassCursor | None:
-    """One cursor for all `ranks` from those of the devices. None if a rank's is missing."""
+    """Join the devices' cursors into one for all `ranks` logical ranks, or return None if one is missing."""
     if outer := [part for part in parts if isinstance(part, SubclassCursor)]:
         inner = _joined([part.inner for part in outer], ranks)
         needs_fast_forward = any(part.needs_fast_forward for part in outer)
@@ -103,7 +107,7 @@ class PreviousPosition:
 
 @dataclass(frozen=True)
 class BatchFingerprint:
-    """The last batch that one rank was given. See `fingerprint.LazyFingerprint` for `digest` and `sums`."""
+    """Identifies the last batch that one rank was given. `LazyFingerprint` makes `digest` and `sums`."""
 
     epoch: int
     cycle: int
@@ -111,7 +115,8 @@ class BatchFingerprint:
     rank: int
     digest: str
     sums: list[float]
-    indices: list[Any] | None = optional()  # with these two it can be fetched under any layout
+    # With the indices and their repeat counts, the batch can be fetched under any layout.
+    indices: list[Any] | None = optional()
     repeats: list[int] | None = optional()
 
 
@@ -119,22 +124,22 @@ class BatchFingerprint:
 class Cursor:
     """What a loader needs to go on, besides its epoch and the count of batches done."""
 
-    cycle: int | None = optional()  # the pass within the epoch
-    offset: int | None = optional()  # the batches done in that pass
-    first_digest: str | None = optional(
-        key="opening", written_with="cycle"
-    )  # a digest of how that pass began
-    within: PassCursor | None = optional(key="mark", written_with="cycle")
+    cycle: int | None = optional()  # The number of the pass within the epoch.
+    offset: int | None = optional()  # The batches that are done in that pass.
+    # A digest of how that pass began.
+    first_digest: str | None = optional(key="opening", written_with="cycle")
+    within: PassCursor | None = optional(key="mark", written_with="cycle")  # What the reader needs to skip.
     previous_position: PreviousPosition | None = optional(key="tail")
-    remembers: bool = optional(False)  # starting a pass changes the dataset, as an in-place shuffle does
-    keeps_iterator: bool = optional(False)  # the loader reads on from one iterator in each epoch
+    remembers: bool = optional(False)  # Starting a pass changes the dataset, as a shuffle in place does.
+    keeps_iterator: bool = optional(False)  # The loader reads on from one iterator in each epoch.
     # Release 0.1.0 saved none of the following.
     fingerprint: BatchFingerprint | None = optional(key="witness")
-    sampler_numbers: dict[str, int] | None = optional()  # see `SamplerRunner.first_numbers`
-    even_for: int | None = optional()  # no pass so far had a worker end before so many batches
-    checksum: str | None = optional(
-        key="seal"
-    )  # of `within` and `previous_position`, since only their owner knows a state's keys
+    sampler_numbers: dict[str, int] | None = optional()  # See `SamplerRunner.first_numbers`.
+    # In every pass so far, no worker ran out before this many batches, so replay knows which worker gave each
+    # of them. It is None if none has run out yet.
+    even_for: int | None = optional()
+    # It covers `within` and `previous_position`. They hold the user's own state, which we cannot validate.
+    checksum: str | None = optional(key="seal")
 
     def __post_init__(self) -> None:
         if (self.cycle is None) != (self.offset is None):
@@ -154,26 +159,27 @@ class Cursor:
 
 @dataclass(frozen=True)
 class LoaderState:
-    """One loader's data and layout, which must stay for its cursor to mean the same, and that cursor."""
+    """One loader's cursor, and the facts about its data and layout that the cursor depends on."""
 
     length: int | None
-    split: str | None  # a digest of a Subset's first indices
+    split: str | None  # A digest of a Subset's first indices.
     global_batch_size: int | None
     world_size: int
-    per_rank: bool  # each rank reads a sequence of its own
-    shuffled: bool | None  # None: only its sampler knows the order
-    workers: int | None  # of an iterable
+    per_rank: bool  # Each rank reads a sequence of its own.
+    shuffled: bool | None  # It is None if only the sampler knows the order.
+    workers: int | None  # Only an iterable dataset has them.
     cursor: Cursor = stored_as("place")
-    own_cursors: dict[str, Cursor] = stored_as("own_places")  # by rank, in place of `cursor` if `per_rank`
+    # If `per_rank`, each rank's cursor is here, and `cursor` is empty.
+    own_cursors: dict[str, Cursor] = stored_as("own_places")
     # Release 0.1.0 saved none of the following.
-    members: str | None = optional()  # as in `Rows`. None if the indices have changed during the run
+    # This and `order` are as in `Rows`. Each is None if it has changed during the run.
+    members: str | None = optional()
     order: str | None = optional()
-    is_opaque: bool | None = optional()  # it was iterated as it is, since we cannot do its work
-    pass_length: int | None = optional()  # in batches, of a custom sampler
-    logical_workers: LogicalWorkers | None = optional()  # of an iterable
-    sharded_on: int | None = optional(
-        key="dealt_on"
-    )  # the number of devices, if those workers are dealt to logical ranks
+    is_opaque: bool | None = optional()  # The loader was iterated as it is.
+    pass_length: int | None = optional()  # A custom sampler's length, in batches.
+    logical_workers: LogicalWorkers | None = optional()  # Only an iterable dataset has them.
+    # The number of devices, if those workers were sharded among logical ranks.
+    sharded_on: int | None = optional(key="dealt_on")
     # As in `Order`. Up to release 0.2.0, every sampler's indices were interleaved.
     is_consecutive: bool = optional(False)
 
@@ -182,13 +188,14 @@ class LoaderState:
             cursor.verify_checksum()
 
     def cursor_of(self, rank: int) -> Cursor:
-        """A rank that has none is fast-forwarded."""
+        """The cursor that `rank` resumes from. If none was saved, it is empty, which means a fast-forward."""
         own, everyone = self.own_cursors.get(str(rank)), list(self.own_cursors.values())
         if not (self.sharded_on and everyone):
             return own or self.cursor
-        # The devices may have changed, and must all take the same way.
+        # The logical ranks may be on other devices now, and all devices must either skip or fast-forward. So
+        # each gets the cursors of all ranks.
         first = everyone[0]
-        tails = _joined(
+        previous = _joined(
             [cursor.previous_position.within for cursor in everyone if cursor.previous_position],
             self.world_size,
         )
@@ -197,20 +204,24 @@ class LoaderState:
             first.offset,
             own.first_digest if own else None,
             _joined([cursor.within for cursor in everyone], self.world_size),
-            first.previous_position and dataclasses.replace(first.previous_position, within=tails),
+            first.previous_position and dataclasses.replace(first.previous_position, within=previous),
             any(cursor.remembers for cursor in everyone),
             first.keeps_iterator,
             own.fingerprint if own else None,
         )
 
     def even_for(self) -> int | None:
-        """That of all ranks. It is 0 where it is not on record."""
+        """The least `Cursor.even_for` of all ranks, or 0 if it was not saved for each of them."""
         if not self.logical_workers or len(self.own_cursors) != (self.sharded_on or self.world_size):
             return 0
         return min((c.even_for for c in self.own_cursors.values() if c.even_for is not None), default=None)
 
     def workers_then(self) -> LogicalWorkers | None:
-        """Release 0.1.0 saved their count alone. A dataset that went on shows that they were persistent."""
+        """The logical workers of the run that saved this state.
+
+        Release 0.1.0 saved only their count. A dataset that went on across epochs shows that they were
+        persistent.
+        """
         if self.logical_workers or not self.workers:
             return self.logical_workers
         has_gone_on = any(
@@ -221,7 +232,7 @@ class LoaderState:
 
 @dataclass(frozen=True)
 class _Version:
-    """Read before all else, since a newer format may have none of the other keys."""
+    """The part of a state that is read first, since a newer format may have none of the other keys."""
 
     version: int
     stream_version: int = optional(0)
@@ -257,6 +268,7 @@ class DataState:
         return stored.read(cls, state)
 
     def seed_changes(self, settings: Settings) -> Iterator[str]:
+        """A sentence for each way in which `settings` would give other draws than the saved ones."""
         if self.seed != settings.seed:
             yield (
                 f"it was made with seed {self.seed}, and this run has seed {settings.seed}, whose split "

@@ -1,4 +1,4 @@
-"""Datasets and loaders that keep their own position."""
+"""Helpers for datasets and loaders that keep their own position, in `state_dict` and `load_state_dict`."""
 
 import copy
 import inspect
@@ -8,6 +8,7 @@ from lightning_seeds.errors import SeedError
 
 
 def has_own_state(dataset: Any) -> bool:
+    """Whether it has both methods, and its `state_dict` can be called with no arguments."""
     if not callable(getattr(type(dataset), "load_state_dict", None)):
         return False
     try:

@@ -1,4 +1,7 @@
-"""Turns dataclasses into the plain values that a checkpoint holds, and back. All validation is here."""
+"""Turns dataclasses into the plain values that a checkpoint holds, and back.
+
+Reading checks each value against the type of its field, so a damaged state is refused here with one message.
+"""
 
 import dataclasses
 import functools
@@ -17,13 +20,17 @@ _MISSING = object()
 
 
 def optional(default: Any = None, *, key: str | None = None, written_with: str | None = None) -> Any:
-    """A field that a state may lack. It is left out at its default, unless `written_with` has been set."""
+    """A field that a state may lack.
+
+    It is not written while it has its default, unless the field that `written_with` names is set. `key` is as
+    for `stored_as`.
+    """
     return dataclasses.field(default=default, metadata={"optional": True, "key": key, "with": written_with})
 
 
-def stored_as(key: str) -> Any:
-    """A field whose key in the stored format is another than its name."""
-    return dataclasses.field(metadata={"key": key})
+def stored_as(key: str, *, default: Any = dataclasses.MISSING) -> Any:
+    """A field that is stored under another key than its name. A state must have it."""
+    return dataclasses.field(default=default, metadata={"key": key})
 
 
 def damaged(key: str, value: object = _MISSING) -> NoReturn:
@@ -35,12 +42,13 @@ def damaged(key: str, value: object = _MISSING) -> NoReturn:
 
 @functools.cache
 def _fields(cls: Any) -> list[tuple[dataclasses.Field[Any], str, Any]]:
+    """Each field of the dataclass `cls`, with its stored key and its type."""
     kinds = typing.get_type_hints(cls)
     return [(f, f.metadata.get("key") or f.name, kinds[f.name]) for f in dataclasses.fields(cls)]
 
 
 def read(cls: type[T], state: object) -> T:
-    """An instance of the dataclass `cls`. Keys that it does not know are left to other dataclasses."""
+    """Make an instance of the dataclass `cls` from `state`. Keys that it does not know are ignored."""
     values = {}
     for field, key, kind in _fields(cls):  # type: ignore[arg-type]
         value = state.get(key, _MISSING) if isinstance(state, Mapping) else _MISSING

@@ -55,7 +55,7 @@ class StreamReplay:
         reader = IterableReader(own.loader, own.settings, loader_id, own.warn)
         reader.relations, reader.shard_check = own.relations, own.shard_check
         reader.inherit(own.workers, is_within_epoch=True)
-        rounds = reader.device_steps(epoch, 0, plan=PassPlan(unread=numbers.start))
+        rounds = reader.device_steps(epoch, 0, plan=PassPlan(dropped=numbers.start))
         self.length = 0
         with contextlib.closing(reader), contextlib.closing(rounds):
             for of_ranks, _ in itertools.islice(rounds, numbers.stop):
