@@ -172,7 +172,7 @@ def test_a_worker_init_fn_that_seeds_all_workers_alike_must_be_declared():
     assert sorted(r[0] for r in rows_of(seed_loader(plain, 1, **SHARED))) == list(range(24))
 
 
-def test_chained_members_are_no_twins():
+def test_chained_members_are_not_linked():
     chained = ChainDataset([Stream(6, seed=0), Stream(6, seed=0)])
     assert all_distinct(
         values_of(

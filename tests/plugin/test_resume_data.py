@@ -208,7 +208,7 @@ class ReadsAhead(IterableDataset):
         self.position = self.start = state["position"]
 
 
-def test_a_stream_whose_state_leaves_out_a_buffer_is_read_again():
+def test_an_iterable_whose_state_leaves_out_a_buffer_is_read_again():
     whole = fit(lambda: DataLoader(ReadsAhead(), 1), callbacks=[SaveEverywhere()], max_epochs=1)
     with pytest.warns(SeedWarning, match="buffered"):
         assert_continues(
@@ -300,7 +300,7 @@ def entries(value):
 @pytest.mark.parametrize(
     "damage", [dict.pop, lambda holder, key: holder.update({key: 1})], ids=["missing", "other"]
 )
-def test_any_damage_to_a_stream_cursor_is_refused(damage):
+def test_any_damage_to_an_iterables_cursor_is_refused(damage):
     fit(stream(StatefulStream), plugin=SHARED, callbacks=[SaveEverywhere()])
     saved = torch.load("all/03-batch_end.ckpt", weights_only=True)
 

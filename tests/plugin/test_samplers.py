@@ -94,7 +94,7 @@ def test_samplers_keep_their_meaning():
 
 
 @pytest.mark.parametrize("count", [6, 5])
-def test_a_batch_sampler_is_dealt_out_in_whole_batches(count):
+def test_a_batch_sampler_is_sharded_in_whole_batches(count):
     def train():
         return DataLoader(Draws(), batch_sampler=Buckets(count))
 
@@ -208,7 +208,7 @@ class Hidden(Sampler):
 
 
 @pytest.mark.parametrize("stage", ["train", "val"])
-def test_a_sampler_that_differs_by_rank_is_never_dealt_out_in_silence(stage):
+def test_a_sampler_that_differs_by_rank_is_never_sharded_in_silence(stage):
     options = {stage: lambda: DataLoader(Draws(), 2, sampler=Hidden())}
     errors = on_ranks(2, lambda: fit(**options), errors=True)
     assert all(isinstance(e, SeedError) and "use_distributed_sampler=False" in str(e) for e in errors)

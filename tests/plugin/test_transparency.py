@@ -127,7 +127,7 @@ def test_a_pattern_that_release_0_1_0_printed_for_such_a_loader_still_matches():
     assert len(run.rows()) == 24 and "iterator of its own" in said[0]
 
 
-def test_an_iterator_of_the_loaders_own_is_dealt_its_share_with_a_warning():
+def test_an_iterator_of_the_loaders_own_gets_its_share_with_a_warning():
     (a, b), [text] = warned(2, lambda: BuildsIterator(Draws(), 2, shuffle=True))
     assert "iterator of its own" in text and a.indices(epoch=0) != a.indices(epoch=1)
     assert sorted(a.indices(epoch=1) + b.indices(epoch=1)) == list(range(12))

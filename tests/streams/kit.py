@@ -1,4 +1,4 @@
-"""Streams that shard by `get_worker_info()` alone."""
+"""Iterable datasets that shard by `get_worker_info()` alone."""
 
 import os
 import random

@@ -1,4 +1,4 @@
-"""Real streams, with no code for ranks."""
+"""Iterable datasets of real libraries, with no code for ranks."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Streams under `logical_ranks`."""
+"""Iterable datasets under `logical_ranks`."""
 
 import random
 import time
