@@ -1,7 +1,10 @@
 """The demo, the configs and the README's example, as a user would run them."""
 
+import contextlib
+import io
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -10,18 +13,32 @@ from pathlib import Path
 
 import pytest
 
+from lightning_seeds.demo.data import images
 from lightning_seeds.tools.cli import main
-from tests.kit import ROOT, free_port
-from tests.plugin.test_launchers import started
+from tests.examples.kit import python
+from tests.kit import ROOT, in_processes
+from tests.tools.recorded import fork_every_run
 
 pytestmark = pytest.mark.slow
 
-TRAIN = [
-    "lightning_seeds.demo.train",
-    "fit",
-    "--trainer.limit_train_batches=3",
-    "--trainer.limit_val_batches=1",
-]
+
+def train(config, ranks, *arguments, nodes=1):
+    """What each rank of `python -m lightning_seeds.demo.train fit` prints.
+
+    The ranks are forks. tests/plugin/test_launchers.py covers the real launchers.
+    """
+    images()  # loaded once here, and not by each rank
+    limits = ["--trainer.limit_train_batches=3", "--trainer.limit_val_batches=1"]
+
+    def job():
+        node, local = divmod(int(os.environ["LOCAL_RANK"]), ranks // nodes)
+        os.environ.update(NODE_RANK=str(node), LOCAL_RANK=str(local))
+        sys.argv = ["train", "fit", *limits, f"--config={ROOT}/configs/{config}.yaml", *arguments]
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            runpy.run_module("lightning_seeds.demo.train", run_name="__main__")
+        return output.getvalue()
+
+    return "".join(in_processes(ranks, job))
 
 
 def run(*command, **options):
@@ -31,25 +48,15 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "pasted"), [("ddp", ""), ("study", " and SeedCallback(streams={'augment': 1})")]
+    ("name", "ranks", "pasted"), [("ddp", 2, ""), ("study", 1, " and SeedCallback(streams={'augment': 1})")]
 )
-def test_a_config(name, pasted):
-    output = run(sys.executable, "-m", *TRAIN, f"--config={ROOT}/configs/{name}.yaml")
+def test_a_config(name, ranks, pasted):
+    output = train(name, ranks)
     assert output.count(f"repeat this run with seed_everything(42){pasted}\n") == 1
 
 
 def test_the_multi_node_config():
-    torchrun = [
-        "torch.distributed.run",
-        "--nnodes=2",
-        f"--master-port={free_port()}",
-        "--master-addr=127.0.0.1",
-        "--local-addr=127.0.0.1",
-    ]
-    script = ["-m", *TRAIN, f"--config={ROOT}/configs/multi_node.yaml", "--trainer.limit_train_batches=7"]
-    script += ["--ckpt_path", "last"]
-    with started(*torchrun, "--node-rank=0", *script) as a, started(*torchrun, "--node-rank=1", *script) as b:
-        assert (a.wait(240), b.wait(240)) == (0, 0)
+    train("multi_node", 2, "--trainer.limit_train_batches=7", "--ckpt_path", "last", nodes=2)
     assert Path("checkpoints/last.ckpt").exists()
 
 
@@ -86,12 +93,13 @@ def test_the_demo_from_a_wheel_that_pip_builds_from_a_git_url():
     assert after < 0.8 * before
 
 
-def test_the_readme_example_and_its_commands():
+def test_the_readme_example_and_its_commands(monkeypatch):
+    fork_every_run(monkeypatch)
     readme = (ROOT / "README.md").read_text()
     [example] = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
     Path("train.py").write_text(example)
     Path("other.py").write_text(example.replace("num_workers=2", "num_workers=0"))
-    first, second = (run(sys.executable, name) for name in ("train.py", "other.py"))
+    first, second = run(sys.executable, "train.py"), python("other.py")
     assert "dataset.rng" in first and first.splitlines()[-1] == second.splitlines()[-1]
     audit, replay = (line.split() for line in re.findall(r"^lightning-seeds (.*?) +#", readme, re.MULTILINE))
     assert (main(audit), main(replay)) == (0, 0)

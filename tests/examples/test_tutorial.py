@@ -12,6 +12,7 @@ import pytest
 from lightning_seeds.tools import cli
 from tests.examples.kit import EXAMPLES, fingerprints, python
 from tests.kit import ROOT
+from tests.tools.recorded import fork_every_run
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()
 
@@ -45,7 +46,9 @@ def _copy(_isolated, monkeypatch):
 
 
 @pytest.fixture
-def tool(capsys):
+def tool(capsys, monkeypatch):
+    fork_every_run(monkeypatch)
+
     def call(words, shown):
         capsys.readouterr()
         status = cli.main(words)

@@ -1,4 +1,8 @@
-"""Small pipelines. Each `FAULTY` one names the finding that it must get; `SOUND` ones must be clean."""
+"""Small pipelines. Each `FAULTY` one names the finding that it must get; `SOUND` ones must be clean.
+
+A faulty one is run with no more than its fault needs: `runs` names the runs beyond the first and the
+reference, and the other options are those of `audit`.
+"""
 
 import collections
 import dataclasses
@@ -23,6 +27,7 @@ from torch.utils.data import (
 )
 
 from lightning_seeds import SeededDataMixin, current_seeds, seed_loader
+from lightning_seeds.tools.audit.run import NO_WORKERS, SECOND, STOCK
 from tests.data import shard
 from tests.kit import data
 
@@ -30,9 +35,9 @@ FAULTY, SOUND = {}, {}
 SIZE = 32
 
 
-def faulty(kind, path=None, across=None, **options):
+def faulty(kind, path=None, across=None, runs=(), **options):
     def register(target):
-        FAULTY[target.__name__] = target, (kind, path, across), options
+        FAULTY[target.__name__] = target, (kind, path, across), runs, options
         return target
 
     return register
@@ -70,7 +75,7 @@ def shuffled(dataset, **options):
     return DataLoader(dataset, 4, shuffle=True, **options)
 
 
-class Streamed(IterableDataset):
+class Iterated(IterableDataset):
     def __init__(self, indices, transform=lambda index: np.random.random(), rng=None):
         self.indices, self.transform, self.rng = indices, transform, rng
 
@@ -107,12 +112,12 @@ def mask_function_in_persistent_workers():
     return shuffled(Rows(Mask(random.Random(0))), num_workers=1, persistent_workers=True)
 
 
-@faulty("unrepeatable", "dataset.transform.rng")
+@faulty("unrepeatable", "dataset.transform.rng", runs=[SECOND], workers=0)
 def generator_from_entropy():
     return shuffled(Rows(Mask(np.random.default_rng())))
 
 
-@faulty("unrepeatable")
+@faulty("unrepeatable", runs=[SECOND], workers=0)
 def generator_inside_getitem():
     return shuffled(Rows(lambda index: np.random.default_rng().random()))
 
@@ -142,58 +147,58 @@ class CollateMask(Mask):
         return [index + self.rng.random() for index, _ in rows]
 
 
-@faulty("unsharded", across=("workers", "ranks"))
-def stream_that_nothing_shards():
-    return DataLoader(Streamed(lambda self: range(SIZE)), 4)
+@faulty("unsharded", across=("workers", "ranks"), epochs=1)
+def iterable_that_nothing_shards():
+    return DataLoader(Iterated(lambda self: range(SIZE)), 4)
 
 
-@faulty("unsharded", across=("ranks",))
-def stream_sharded_by_worker_only():
+@faulty("unsharded", across=("ranks",), epochs=1)
+def iterable_sharded_by_worker_only():
     def indices(self):
         info = get_worker_info()
         return range(SIZE)[info.id :: info.num_workers] if info else range(SIZE)
 
-    return DataLoader(Streamed(indices), 4)
+    return DataLoader(Iterated(indices), 4)
 
 
-@faulty("unsharded")
-def endless_stream_that_nothing_shards():
-    return DataLoader(Streamed(lambda self: itertools.count()), 1)
+@faulty("unsharded", epochs=1)
+def endless_iterable_that_nothing_shards():
+    return DataLoader(Iterated(lambda self: itertools.count()), 1)
 
 
-@faulty("lost")
-def stream_shuffled_differently_before_sharding():
-    return DataLoader(Streamed(lambda self: my_share(np.random.permutation(SIZE))), 4)
+@faulty("lost", epochs=1)
+def iterable_shuffled_differently_before_sharding():
+    return DataLoader(Iterated(lambda self: my_share(np.random.permutation(SIZE))), 4)
 
 
-@faulty("lost")
-def stream_that_drops_the_remainder():
+@faulty("lost", epochs=1)
+def iterable_that_drops_the_remainder():
     def indices(self):
         mine, count = shard()
         return range(mine * (35 // count), (mine + 1) * (35 // count))
 
-    return DataLoader(Streamed(indices), 4)
+    return DataLoader(Iterated(indices), 4)
 
 
-@faulty("overlap")
-def stream_whose_shards_overlap():
+@faulty("overlap", epochs=1)
+def iterable_whose_shards_overlap():
     def indices(self):
         mine, count = shard()
         return range(SIZE)[mine * SIZE // count : (mine + 1) * SIZE // count + 1]
 
-    return DataLoader(Streamed(indices), 4)
+    return DataLoader(Iterated(indices), 4)
 
 
 @faulty("repeated", "dataset.rng", ("workers", "ranks", "epochs"))
-def stream_that_augments_with_its_own_generator():
-    class Noisy(Streamed):
+def iterable_that_augments_with_its_own_generator():
+    class Noisy(Iterated):
         def __iter__(self):
             return ((index, self.rng.random()) for index in my_share(range(SIZE)))
 
     return DataLoader(Noisy(None, rng=np.random.default_rng(0)), 4)
 
 
-@faulty("lost")
+@faulty("lost", workers=0)
 def sampler_sharded_twice():
     return DataLoader(
         Rows(),
@@ -202,23 +207,23 @@ def sampler_sharded_twice():
     )
 
 
-@faulty("unsharded", use_distributed_sampler=False)
+@faulty("unsharded", use_distributed_sampler=False, workers=0)
 def no_distributed_sampler():
     return shuffled(Rows())
 
 
-@faulty("split", across=("stages",))
+@faulty("split", across=("stages",), workers=0)
 class SplitInEachStage(Split):
     pass
 
 
-@faulty("split", across=("ranks",))
+@faulty("split", across=("ranks",), workers=0)
 class SplitOnEachRank(Split):
     def split(self):
         return random_split(Rows(), [24, 8], torch.Generator().manual_seed(self.trainer.global_rank))
 
 
-@faulty("split", across=("ranks",))
+@faulty("split", across=("ranks",), workers=0)
 class FileListShuffledByEntropy(Split):
     def split(self):
         files = random.Random(os.getpid()).sample([f"{n}.png" for n in range(SIZE)], SIZE)
@@ -238,28 +243,28 @@ class Hidden(Dataset):
         return self.get(index)
 
 
-@faulty("split", across=("ranks",))
+@faulty("split", across=("ranks",), workers=0)
 class HiddenSplitOnEachRank(SplitOnEachRank):
     def split(self):
         return map(Hidden, super().split())
 
 
-@faulty("split", across=("stages",))
+@faulty("split", across=("stages",), workers=0)
 class HiddenSplitInEachStage(Split):
     def split(self):
         return map(Hidden, super().split())
 
 
 def named(first, end, **options):
-    return DataLoader(Streamed(lambda self: my_share(range(first, end)), "{}.png".format), 4, **options)
+    return DataLoader(Iterated(lambda self: my_share(range(first, end)), "{}.png".format), 4, **options)
 
 
-@faulty("split", across=("stages",))
-def validation_stream_with_training_rows():
+@faulty("split", across=("stages",), epochs=1)
+def validation_iterable_with_training_rows():
     return data(train=lambda: named(0, 32), val=lambda: named(28, 40))
 
 
-@faulty("split", across=("stages",))
+@faulty("split", across=("stages",), workers=0)
 def held_out_rows_that_are_trained_on():
     return data(train=lambda: shuffled(Rows("{}.png".format)), test=lambda: named(30, 40))
 
@@ -280,7 +285,7 @@ class Files(Dataset):
         return torch.rand(2), index * 2 // 3
 
 
-@faulty("split", across=("stages",))
+@faulty("split", across=("stages",), workers=0)
 def copies_of_training_files():
     return data(
         train=lambda: shuffled(Files("a", range(32))), val=lambda: DataLoader(Files("b", range(28, 40)), 2)
@@ -294,7 +299,7 @@ def other_files_with_the_same_names():
     )
 
 
-@faulty("split", across=("stages",))
+@faulty("split", across=("stages",), workers=0)
 def shared_rows_that_come_with_their_own_position():
     def rows(first, size):
         return DataLoader(Rows(lambda index: f"{first + index}.png", size), 4)
@@ -302,7 +307,7 @@ def shared_rows_that_come_with_their_own_position():
     return data(train=lambda: rows(0, 32), val=lambda: rows(24, 16))
 
 
-@faulty("split", across=("stages",))
+@faulty("split", across=("stages",), workers=0)
 def shared_rows_under_other_transforms():
     def rows(scale, indices):
         return DataLoader(
@@ -312,22 +317,22 @@ def shared_rows_under_other_transforms():
     return data(train=lambda: rows(1, range(32)), val=lambda: rows(-1, range(24, 40)))
 
 
-@faulty("lost", across=("workers",))
-def validation_stream_that_drops_each_workers_tail():
+@faulty("lost", across=("workers",), epochs=1)
+def validation_iterable_that_drops_each_workers_tail():
     return data(train=lambda: named(0, 32), val=lambda: named(32, 56, drop_last=True))
 
 
-@faulty("lost")
-def validation_stream_that_drops_the_remainder():
-    return data(train=no_augmentation, val=stream_that_drops_the_remainder)
+@faulty("lost", epochs=1)
+def validation_iterable_that_drops_the_remainder():
+    return data(train=no_augmentation, val=iterable_that_drops_the_remainder)
 
 
-@faulty("unrepeatable", across=("workers",), with_plugin=True)
+@faulty("unrepeatable", across=("workers",), runs=[SECOND, NO_WORKERS], with_plugin=True)
 def cache_of_draws():
     return shuffled(Rows(functools.cache(lambda index: torch.rand(()))))
 
 
-class Twins:
+class LinkedMasks:
     def __init__(self):
         self.image, self.label = Mask(random.Random(0)), Mask(random.Random(0))
 
@@ -335,19 +340,19 @@ class Twins:
         return self.image(index), self.label(index)
 
 
-@faulty("pair", with_plugin=True)
+@faulty("pair", runs=[STOCK], with_plugin=True)
 def pair_that_a_scope_parts():
-    source = data(train=lambda: shuffled(Rows(Twins())))
+    source = data(train=lambda: shuffled(Rows(LinkedMasks())))
     source.rng_scopes = {"dataset.transform.label.rng": "worker"}
     return source
 
 
-@faulty("lost", with_plugin=True)
-def stream_that_only_the_plugin_shuffles_apart():
+@faulty("lost", runs=[STOCK], with_plugin=True)
+def iterable_that_only_the_plugin_shuffles_apart():
     def indices(self):
         return my_share(self.rng.permutation(SIZE))
 
-    source = data(train=lambda: DataLoader(Streamed(indices, rng=np.random.default_rng(0)), 4))
+    source = data(train=lambda: DataLoader(Iterated(indices, rng=np.random.default_rng(0)), 4))
     source.rng_scopes = {"dataset.rng": "worker"}
     return source
 
@@ -369,19 +374,23 @@ def lisbet():
     return task_loader("cons", 1, 2, worker_init_fn=worker_init_fn)
 
 
-@faulty("repeated", "global.numpy", ("ranks",))
+@faulty("repeated", "global.numpy", ("ranks",), epochs=1)
 def bayesian_flow_networks():
     from tests.integrations.test_bfn import bfn_loader
 
     return bfn_loader()
 
 
-@faulty("unrepeatable", "global.numba")
-def jitted_transform():
+@functools.cache
+def jitter():
     import numba
 
-    jitter = numba.njit(lambda index: np.random.random())
-    return shuffled(Rows(jitter))
+    return numba.njit(lambda index: np.random.random())
+
+
+@faulty("unrepeatable", "global.numba", runs=[SECOND], workers=0)
+def jitted_transform():
+    return shuffled(Rows(jitter()))
 
 
 @sound
@@ -395,8 +404,8 @@ def duplicate_rows():
 
 
 @sound
-def duplicate_rows_in_a_stream():
-    return DataLoader(Streamed(lambda self: my_share([n // 4 for n in range(SIZE)])), 4)
+def duplicate_rows_in_an_iterable():
+    return DataLoader(Iterated(lambda self: my_share([n // 4 for n in range(SIZE)])), 4)
 
 
 @sound
@@ -415,7 +424,7 @@ def persistent_workers():
 
 
 @sound
-def deliberate_twins():
+def linked_generators():
     image, label = Mask(random.Random(0)), Mask(random.Random(0))
 
     def reseed(worker):
@@ -434,13 +443,13 @@ def fixed_validation_mask():
 
 @sound
 def shared_shuffle():
-    dataset = Streamed(lambda self: my_share(self.rng.permutation(SIZE)), rng=np.random.default_rng(0))
+    dataset = Iterated(lambda self: my_share(self.rng.permutation(SIZE)), rng=np.random.default_rng(0))
     return DataLoader(dataset, 4, num_workers=1, persistent_workers=True)
 
 
 @sound
-def sharded_stream_of_uneven_length():
-    return DataLoader(Streamed(lambda self: my_share(range(35))), 4)
+def sharded_iterable_of_uneven_length():
+    return DataLoader(Iterated(lambda self: my_share(range(35))), 4)
 
 
 @sound
@@ -501,21 +510,21 @@ class HiddenFixedSplit(FixedSplit):
 
 
 @sound
-def disjoint_streams():
+def disjoint_iterables():
     return data(train=lambda: named(0, 32), val=lambda: named(32, 43))
 
 
 @sound
-def a_list_and_a_stream_that_both_count_from_0():
+def a_list_and_an_iterable_that_both_count_from_0():
     return data(
         train=lambda: shuffled([(n, n) for n in range(SIZE)]),
-        val=lambda: DataLoader(Streamed(lambda self: my_share(range(35)), int), 4),
+        val=lambda: DataLoader(Iterated(lambda self: my_share(range(35)), int), 4),
     )
 
 
 @sound(with_plugin=True)
-def twins_with_the_plugin():
-    return shuffled(Rows(Twins()))
+def linked_generators_with_the_plugin():
+    return shuffled(Rows(LinkedMasks()))
 
 
 @sound
@@ -542,15 +551,15 @@ for _name in (
 
 DEPENDS_ON_WORKERS = {
     "other_files_with_the_same_names",
-    "a_list_and_a_stream_that_both_count_from_0",
-    "disjoint_streams",
-    "duplicate_rows_in_a_stream",
+    "a_list_and_an_iterable_that_both_count_from_0",
+    "disjoint_iterables",
+    "duplicate_rows_in_an_iterable",
     "coin_flip",
     "global_generators",
     "persistent_workers",
-    "deliberate_twins",
+    "linked_generators",
     "shared_shuffle",
-    "sharded_stream_of_uneven_length",
+    "sharded_iterable_of_uneven_length",
     "every_kind_of_batch",
 }
 

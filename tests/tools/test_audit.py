@@ -11,11 +11,14 @@ import torch
 import yaml
 from torch.utils.data import DataLoader
 
-from lightning_seeds import SeedError, audit
+from lightning_seeds import SeedError, audit, seed_loader
+from lightning_seeds.demo.data import images
+from lightning_seeds.tools.audit.run import NO_WORKERS, SECOND, STOCK
 from lightning_seeds.tools.cli import main
 from tests.integrations.test_fastmri import write_volumes
 from tests.kit import ROOT, data
 from tests.tools import gallery
+from tests.tools.recorded import fork_every_run, judged, judged_model
 
 pytestmark = pytest.mark.slow
 
@@ -24,12 +27,19 @@ def has(report, kind, path=None, across=None):
     return any((f.kind, f.path) == (kind, path) and across in (None, f.across) for f in report.findings)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _warm_caches():
+    """Do once what each forked rank and worker would do for itself: import, compile and scan the modules."""
+    images()
+    next(iter(seed_loader(gallery.jitted_transform(), 0)))
+
+
 @pytest.mark.parametrize("name", gallery.FAULTY)
 def test_a_fault_is_found(name):
-    target, expected, options = gallery.FAULTY[name]
+    target, expected, runs, options = gallery.FAULTY[name]
     if name == "fastmri":
         write_volumes()
-    report = audit(target, progress=False, **options)
+    report = judged(target, *runs, **options)
     assert has(report, *expected) and report.status == "faulty", report
     assert all(finding.evidence and finding.fix for finding in report.findings)
 
@@ -37,9 +47,11 @@ def test_a_fault_is_found(name):
 @pytest.mark.parametrize("name", gallery.SOUND)
 def test_a_sound_pipeline_is_clean(name):
     target, options = gallery.SOUND[name]
-    report = audit(target, progress=False, **options)
+    depends = name in gallery.DEPENDS_ON_WORKERS
+    runs = [NO_WORKERS, *[SECOND] * depends, *[STOCK] * ("with_plugin" in options)]
+    report = judged(target, *runs, **options)
     assert report.clean, report
-    assert any("worker count" in note for note in report.notes) == (name in gallery.DEPENDS_ON_WORKERS)
+    assert any("worker count" in note for note in report.notes) == depends
 
 
 def test_dependence_on_the_worker_count_is_a_note():
@@ -51,7 +63,7 @@ def test_dependence_on_the_worker_count_is_a_note():
 @pytest.mark.parametrize(
     ("target", "options", "reason"),
     [
-        (gallery.sharded_stream_of_uneven_length, {"batches": 2}, "did not end"),
+        (gallery.sharded_iterable_of_uneven_length, {"batches": 2}, "did not end"),
         (lambda: gallery.shuffled(gallery.Rows(), collate_fn=lambda rows: object()), {}, "object objects"),
         (lambda: iter([1, 2]), {}, "no DataLoader"),
         (lambda: data(train=gallery.no_augmentation, val=lambda: iter([1])), {}, "whether it holds rows of"),
@@ -60,7 +72,7 @@ def test_dependence_on_the_worker_count_is_a_note():
     ],
 )
 def test_what_could_not_be_checked_is_not_called_clean(target, options, reason):
-    report = audit(target, progress=False, **options)
+    report = judged(target, **options)
     assert (
         report.status == "incomplete" and reason in " ".join(report.unchecked) and "Clean" not in str(report)
     )
@@ -80,7 +92,7 @@ def test_a_crash(target, evidence, children):
 
 
 def test_a_failure_of_the_probe_is_no_fault_of_the_pipeline(monkeypatch):
-    monkeypatch.setattr("lightning_seeds.tools.audit.probe.leaves_of", None)
+    monkeypatch.setattr("lightning_seeds.tools.audit.probe.fields_of", None)
     report = audit(gallery.no_augmentation, progress=False)
     assert report.status == "incomplete" and "the audit itself failed" in report.unchecked[0]
 
@@ -163,7 +175,6 @@ class Forgetful(Plain):
 @pytest.mark.parametrize(
     ("model", "with_plugin", "expected"),
     [
-        (Plain, False, set()),
         (
             Dropping,
             False,
@@ -180,12 +191,18 @@ class Forgetful(Plain):
     ],
 )
 def test_the_models_side(model, with_plugin, expected):
-    report = audit(model=model, with_plugin=with_plugin, progress=False)
+    report = judged_model(model, with_plugin=with_plugin)
     assert {(finding.kind, finding.path) for finding in report.findings} == expected, report
     assert report.clean == (not expected), report
 
 
-def test_the_command_takes_a_model_and_a_datamodule(capfd):
+def test_a_model_alone_is_audited_with_its_own_loaders():
+    report = audit(model=Plain, progress=False)
+    assert report.clean and any("from an epoch's end" in note for note in report.notes), report
+
+
+def test_the_command_takes_a_model_and_a_datamodule(capfd, monkeypatch):
+    fork_every_run(monkeypatch)
     targets = ["lightning_seeds.demo.data:Digits", "--model", "lightning_seeds.demo.model:Reconstructor"]
     assert main(["audit", *targets, "--with-plugin", "--batches", "4"]) == 0, capfd.readouterr().out
 
@@ -213,15 +230,15 @@ def test_bad_arguments(options):
 
 def test_the_command_finds_a_split_by_set_order_in_fresh_interpreters(capfd):
     os.environ.pop("PYTHONHASHSEED", None)
-    status = main(
-        ["audit", f"{ROOT}/tests/tools/gallery.py:split_by_set_order", "--json", "--plot", "plot.png"]
-    )
+    target = f"{ROOT}/tests/tools/gallery.py:split_by_set_order"
+    status = main(["audit", target, "--workers", "0", "--json", "--plot", "plot.png"])
     report = json.loads(capfd.readouterr().out)
     assert status == 1 and {f["kind"] for f in report["findings"]} == {"split", "unrepeatable"}
     assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_command_reads_a_config(capfd):
+def test_the_command_reads_a_config(capfd, monkeypatch):
+    fork_every_run(monkeypatch)
     config = yaml.safe_load((ROOT / "configs" / "study.yaml").read_text())
     config["data"]["init_args"]["global_batch_size"] = 8
     Path("config.yaml").write_text(yaml.safe_dump(config))
@@ -234,7 +251,7 @@ def test_the_command_reads_a_config(capfd):
 
 
 def test_the_targets_output_stays_off_the_terminal(capfd):
-    assert audit(gallery.prints, progress=False).clean and "noise" not in "".join(capfd.readouterr())
+    assert judged(gallery.prints).clean and "noise" not in "".join(capfd.readouterr())
 
 
 @pytest.mark.parametrize(

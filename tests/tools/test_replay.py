@@ -1,8 +1,11 @@
+import contextlib
 import os
 from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as L
 import pytest
+import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.cli import LightningCLI
@@ -10,7 +13,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler, random_split
 
-from lightning_seeds import SeedCallback, SeededDataModule, SeedError, SeedWarning, replay
+from lightning_seeds import SeedCallback, SeededDataModule, SeedError, SeedWarning, TraceCallback, replay
 from lightning_seeds.tools.cli import main
 from tests.data import Draws, Stream, rows_of
 from tests.kit import ROOT, Model, data, ddp, fit, leaves, loader
@@ -49,6 +52,13 @@ def rows(batches):
     return rows_of(leaf for batch in batches for leaf in leaves(batch.data))
 
 
+def warns_unless_checked(source):
+    """Several devices are replayed with a warning, unless there is a checkpoint to check against."""
+    if "checkpoint" in source:
+        return contextlib.nullcontext()
+    return pytest.warns(SeedWarning, match="replay has no process group")
+
+
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_every_logged_step_of_a_two_rank_run(accumulate):
     options = {"plugin": {"streams": {"split": 4, "augment": 5}}, "accumulate_grad_batches": accumulate}
@@ -79,7 +89,8 @@ def test_every_logged_step_of_a_two_rank_run(accumulate):
                 given,
             ):
                 datamodule = Data()
-                batches = replay(datamodule, step=step, rank=rank, **source)
+                with warns_unless_checked(source):
+                    batches = replay(datamodule, step=step, rank=rank, **source)
                 assert rows(batches) == [row for seen in expected for row in seen.rows]
                 assert [(b.epoch, b.batch_idx) for b in batches] == [(s.epoch, s.batch) for s in expected]
                 named = [datamodule.train.indices[index] for batch in batches for index in batch.indices]
@@ -140,6 +151,14 @@ def test_steps_before_a_change_of_layout_are_refused_and_later_ones_right():
         replay(step=2, **source)
 
 
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    with mock.patch.dict(os.environ):
+        fit(callbacks=[SaveEverywhere(str(folder))])
+    return folder / "02-batch_end.ckpt"
+
+
 @pytest.mark.parametrize(
     ("target", "options", "message"),
     [
@@ -159,12 +178,12 @@ def test_steps_before_a_change_of_layout_are_refused_and_later_ones_right():
         (loader(), {"step": 0, "checkpoint": None}, "No seed"),
     ],
 )
-def test_refusals(target, options, message):
-    fit(callbacks=[SaveEverywhere()])
+def test_refusals(target, options, message, checkpoint):
     with pytest.raises(SeedError, match=message):
-        replay(target, **{"checkpoint": "all/02-batch_end.ckpt", **options})
+        replay(target, **{"checkpoint": checkpoint, **options})
 
 
+@pytest.mark.filterwarnings("ignore:.*replay has no process group")
 def test_a_config_gives_the_layout_also_in_quoted_numbers():
     Path("run.yaml").write_text(
         "seed_everything: '1'\ntrainer: {devices: '2', accumulate_grad_batches: '2', max_epochs: '2'}"
@@ -214,7 +233,9 @@ def test_the_datamodule_has_a_trainer_with_the_runs_layout():
         {"checkpoint": "all/02-batch_end.ckpt"},
     ):
         datamodule = ByWorldSize()
-        assert rows(replay(datamodule, step=4, rank=1, **source)) == run.steps()[8].rows + run.steps()[9].rows
+        with warns_unless_checked(source):
+            batches = replay(datamodule, step=4, rank=1, **source)
+        assert rows(batches) == run.steps()[8].rows + run.steps()[9].rows
         assert datamodule.trainer is None and "WORLD_SIZE" not in os.environ
 
 
@@ -252,14 +273,35 @@ def test_what_replay_cannot_know_is_warned_about():
             replay(target, step=0, **options)
 
 
-def test_a_datamodule_that_asks_torch_for_the_layout_is_refused():
+def test_a_datamodule_that_asks_torch_for_the_layout_is_not_replayed_in_silence():
     def train():
         return DataLoader(
-            Draws(), 4 // (torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1)
+            Draws(),
+            4 // (torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1),
+            shuffle=True,
         )
 
-    with pytest.raises(SeedError, match=r"self\.trainer\.world_size"):
+    with pytest.warns(SeedWarning, match="torch.distributed .* Pass a trace to check it"):
         replay(train, seed=1, world_size=2, step=0)
+    ddp(2, train, callbacks=[SaveEverywhere(), TraceCallback("trace")])
+    with pytest.raises(SeedError, match="other samples"):
+        replay(train, trace="trace", step=0)
+    with pytest.raises(SeedError, match="batch size was 2"):
+        replay(train, checkpoint="all/02-batch_end.ckpt", step=0)
+
+
+@pytest.mark.parametrize("pl", [L, pytorch_lightning])
+def test_the_trainer_passes_for_a_real_one_and_leaves_the_callers_rank_alone(pl):
+    class Checking(pl.LightningDataModule):
+        def train_dataloader(self):
+            assert self.trainer and isinstance(self.trainer, pl.Trainer)
+            assert (self.trainer.global_rank, self.trainer.local_rank) == (1, 1)
+            return loader()()
+
+    before = rank_zero_only.rank
+    with warns_unless_checked({}):
+        replay(Checking, seed=1, world_size=2, step=0, rank=1)
+    assert rank_zero_only.rank == before
 
 
 def test_an_accumulation_scheduler_is_followed_from_any_checkpoint():

@@ -176,7 +176,7 @@ def test_dropout_under_another_world_size_is_explained():
     ("stream", "step", "cause"),
     [(Stream([9]), 2, "data"), (Stream(order=[*range(4), *range(15, 3, -1)]), 1, "order")],
 )
-def test_a_stream_has_no_indices(stream, step, cause):
+def test_an_iterable_dataset_has_no_indices(stream, step, cause):
     traced("a", train=lambda: DataLoader(Stream(), 4))
     traced("b", train=lambda: DataLoader(stream, 4))
     result = diff("a", "b")

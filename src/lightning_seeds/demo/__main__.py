@@ -1,4 +1,4 @@
-"""Trains five times, and shows what stays equal."""
+"""Trains a small model five times, with and without the plugin, and shows what stays equal."""
 
 import argparse
 import sys

@@ -20,7 +20,9 @@ def fingerprint(chunks: Iterable[bytes]) -> str:
 
 
 class Recorder(lightning.pytorch.Callback):
-    """Writes to files, since each rank is a process of its own."""
+    """Records the samples that a rank is fed. It writes them to a file, since each rank is a process of its
+    own.
+    """
 
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
@@ -49,7 +51,7 @@ class Result:
 
     @property
     def data(self) -> str:
-        """Which samples, with which draws, each step held, whichever rank had them."""
+        """A fingerprint of each step's samples and their values, whichever rank had them."""
         steps = sorted((step, index, content) for step, _, index, content, _ in self.samples)
         return fingerprint([repr(steps).encode()])
 
@@ -62,6 +64,7 @@ class Result:
 
 
 def run(config: Path, scratch: str, *changes: str, resume: Path | None = None) -> Result:
+    """Train once. `changes` are arguments for LightningCLI, which override the config."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     logging.disable(logging.INFO)
     arguments = [f"--config={config}", f"--trainer.default_root_dir={folder}", *changes]

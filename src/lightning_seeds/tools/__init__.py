@@ -1,3 +1,4 @@
-"""The audit, the replay and the command line."""
+"""The tools that work outside a training run's seeding: audit, trace and diff, replay, and their command."""
 
-from lightning_seeds import plugin as plugin  # first, for the order in which it imports Lightning
+# The plugin must be imported first, since it chooses the order in which Lightning's two packages load.
+from lightning_seeds import plugin as plugin

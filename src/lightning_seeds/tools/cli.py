@@ -7,7 +7,7 @@ import io
 import json
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,7 +25,7 @@ _EXIT_CODES = {"clean": 0, "faulty": 1, "incomplete": 3}
 
 
 class _Parser(argparse.ArgumentParser):
-    """Says what is wrong in one line."""
+    """A parser that says in one line what is wrong, without the usage text."""
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, printable(f"{self.prog}: {message}. See --help.\n"))
@@ -38,7 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=importlib.metadata.version("lightning-seeds"))
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, summary: str, epilog: str) -> Any:
+    def command(name: str, summary: str, epilog: str) -> Callable[..., object]:
+        """Add a command that takes a TARGET, and return its `add_argument`."""
         sub = commands.add_parser(
             name, help=summary, description=summary, epilog=epilog, argument_default=argparse.SUPPRESS
         )
@@ -100,7 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     epilog = "Exit status: 0 equal, 1 not equal, 2 a wrong call."
     add = commands.add_parser("diff", help=summary, description=summary, epilog=epilog).add_argument
     add("a", metavar="A", help="a folder of TraceCallback")
-    add("b", metavar="B", help="another")
+    add("b", metavar="B", help="the folder to compare it with")
     add("--json", action="store_true", help="print the result as JSON")
     add("--plot", type=Path, metavar="FILE", help="draw both losses, and how far they are apart")
     return parser
@@ -124,6 +125,7 @@ def _audit(arguments: dict[str, Any], plot: Path | None) -> int:
 
 
 def _describe(value: Any, path: str = "data") -> Iterator[str]:
+    """A line for each field of a batch, with its type and shape or its value."""
     if (members := parts(value)) is not None and not (isinstance(value, (list, tuple)) and len(value) > 8):
         for key, member in members:
             yield from _describe(member, f"{path}[{key}]")
@@ -151,7 +153,7 @@ def _replay(arguments: dict[str, Any], plot: Path | None) -> int:
 
 
 def _save(batches: list[Replayed], path: Path) -> None:
-    """It is pickled in memory first, since that is what fails most often."""
+    """Pickle in memory first. That is the step that fails most often, and it then leaves no file."""
     names, content = ("epoch", "batch_idx", "indices", "data"), io.BytesIO()
     try:
         torch.save([{name: getattr(batch, name) for name in names} for batch in batches], content)
@@ -163,7 +165,7 @@ def _save(batches: list[Replayed], path: Path) -> None:
 
 
 def _cause(error: BaseException) -> str:
-    """One line. An error of the user's own code gets the place where it arose."""
+    """The error in one line. For an error in the user's own code, it says where that arose."""
     if isinstance(error, (SeedError, OSError)):
         return " ".join(str(error).splitlines())
     last = traceback.extract_tb(error.__traceback__)[-1]
@@ -179,6 +181,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         if plot := arguments.pop("plot", None):
             plots.check_picture(plot)
         return {"audit": _audit, "replay": _replay, "diff": _diff}[arguments.pop("command")](arguments, plot)
-    except (Exception, SystemExit) as error:  # status 1 means a finding or a difference
+    except (Exception, SystemExit) as error:  # uncaught, it would exit with 1, which means a finding
         print(printable(f"lightning-seeds: {_cause(error)}"), file=sys.stderr)
         return 2

@@ -1,4 +1,8 @@
-"""Reads a LightningCLI file with LightningCLI's own parser."""
+"""Reads the seed, the Trainer's arguments and the DataModule from a LightningCLI file.
+
+The values go through LightningCLI's own parser, so that they mean what they meant in the run. The model is
+never built.
+"""
 
 import os
 import pydoc
@@ -6,6 +10,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import lightning.pytorch
@@ -20,7 +25,7 @@ DATAMODULES = (lightning.pytorch.LightningDataModule, pytorch_lightning.Lightnin
 _SCHEDULERS = tuple(
     pl.callbacks.GradientAccumulationScheduler for pl in (lightning.pytorch, pytorch_lightning)
 )
-# These may name classes that only the training machine has, and have no bearing on the data.
+# These arguments of the Trainer cannot change the data, and may name classes that this machine lacks.
 _UNREAD = ("logger", "profiler", "plugins", "strategy")
 _OURS = {"streams", "scopes", "scheduling"}  # arguments of callbacks that decide the batches
 
@@ -30,13 +35,15 @@ class TargetError(SeedError):
 
 
 def find_modules_here() -> None:
-    """An installed command, unlike a script, does not look in the current folder."""
+    """Let imports find modules in the current folder. A script's do, and an installed command's do not."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
 
 
 def _content(path: Path) -> dict[str, Any]:
-    """Only its keys count. The parser reads the values."""
+    """The file as plain YAML, with every value as text. It shows which keys there are; the parser reads the
+    values.
+    """
     try:
         content = yaml.load(path.read_bytes(), yaml.BaseLoader)
     except (OSError, yaml.YAMLError) as error:
@@ -47,12 +54,17 @@ def _content(path: Path) -> dict[str, Any]:
 
 
 def _run_section(content: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A file may hold a section for each subcommand."""
+    """The prefix and the content of the part that applies to `fit`. A file may have a section for each
+    subcommand.
+    """
     return ("fit.", content["fit"]) if isinstance(content.get("fit"), dict) else ("", content)
 
 
 def _parsed(path: Path, section: str, add: Callable[[Any, str], object]) -> tuple[Any, Any, str]:
-    """The parser, its result, and the key of `section` there. A user's own CLI may have any other keys."""
+    """Parse one section, whose arguments `add` declares. Return the parser, its result and the section's key.
+
+    All other keys are accepted unread, since a user's own CLI class may have added any.
+    """
     try:
         from jsonargparse import ArgumentError
         from lightning.pytorch.cli import LightningArgumentParser
@@ -78,7 +90,7 @@ def _parsed(path: Path, section: str, add: Callable[[Any, str], object]) -> tupl
 
 @dataclass(frozen=True)
 class Config:
-    """What matters here of a LightningCLI file."""
+    """The parts of a LightningCLI file that decide the data. With no file, it is empty."""
 
     path: Path | None = None
     seed: int | None = None
@@ -92,7 +104,7 @@ class Config:
         return any("callbacks" in key for key in (*run, *run.get("trainer", ())))
 
     def layout(self) -> tuple[int, int]:
-        """The devices of each node, and the nodes."""
+        """The number of devices on each node, and the number of nodes."""
         devices = self.trainer.get("devices", "auto" if self.trainer else 1)
         if isinstance(devices, str) and "," in devices:
             devices = list(filter(str.strip, devices.split(",")))
@@ -117,6 +129,7 @@ class Config:
 
     @property
     def names_class(self) -> bool:
+        """Whether the `data` section names the DataModule's class, and does not only hold its arguments."""
         keys = self._data_keys()
         data = keys.get("data", {})
         if isinstance(data, str) and self.path and (self.path.parent / data).is_file():
@@ -124,7 +137,9 @@ class Config:
         return "data.class_path" in keys or isinstance(data, str) or "class_path" in data
 
     def datamodule(self, cls: type | None) -> Any:
-        """From the `data` section, which holds arguments for `cls` unless it names a class."""
+        """Build the DataModule from the `data` section, which holds arguments for `cls` unless it names a
+        class.
+        """
         assert self.path
 
         def add(parser: Any, key: str) -> None:
@@ -139,7 +154,7 @@ class Config:
         return (getattr(parser, "instantiate", None) or parser.instantiate_classes)(parsed)[key]
 
 
-def _add_trainer(pl: Any) -> Callable[[Any, str], None]:
+def _add_trainer(pl: ModuleType) -> Callable[[Any, str], None]:
     def add(parser: Any, key: str) -> None:
         parser.add_class_arguments(pl.Trainer, key, skip=set(_UNREAD), sub_configs=True, instantiate=False)
         for name in _UNREAD:
@@ -148,8 +163,10 @@ def _add_trainer(pl: Any) -> Callable[[Any, str], None]:
     return add
 
 
-def _callbacks(entries: Any, kinds: Any) -> list[Any]:
-    """Those of `kinds`, built as LightningCLI would: a subclass may set its own arguments."""
+def _callbacks(entries: Any, kinds: type | tuple[type, ...]) -> list[Any]:
+    """The config's callbacks of the given classes. They are really built, as a subclass may set its own
+    arguments.
+    """
     entries = entries if isinstance(entries, list) else [entries] if entries else []
     found = ((pydoc.locate(entry.class_path), entry) for entry in entries)
     return [
@@ -160,7 +177,7 @@ def _callbacks(entries: Any, kinds: Any) -> list[Any]:
 
 
 def data_config(path: str | os.PathLike[str] | None) -> Config:
-    """Its `data` section alone."""
+    """A config of which only the `data` section will be read."""
     return Config(None if path is None else Path(path).resolve())
 
 

@@ -1,9 +1,9 @@
-"""The pictures of the command line. They need the `plot` extra."""
+"""Draws the pictures that `--plot` asks for. They need the `plot` extra."""
 
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,11 +13,14 @@ from lightning_seeds.tools.audit.report import Report
 from lightning_seeds.tools.replay.past_run import Replayed
 from lightning_seeds.tools.trace.diff import Difference
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _MOST_PANELS = 12
 _MOST_IMAGES = 64
 
 
-def new_figure(width: float = 1, height: float = 1) -> Any:
+def new_figure(width: float = 1, height: float = 1) -> "Figure":
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -26,32 +29,35 @@ def new_figure(width: float = 1, height: float = 1) -> Any:
 
 
 def check_picture(path: Path) -> None:
+    """Refuse a file name that cannot be drawn to, before the command does its work."""
     kinds = new_figure().canvas.get_supported_filetypes()
     if path.suffix[1:].lower() not in kinds:
         raise SeedError(f"Cannot draw to {path}. End its name with .png, .svg or .pdf.")
 
 
 def draw_streams(report: Report, path: Path) -> None:
-    """A panel a generator. Cells with one number share a stream, and those that share are coloured."""
+    """A panel for each generator, with a cell for each worker and epoch. Cells that share a stream get the
+    same number and colour.
+    """
     faulty = {(finding.loader, finding.path) for finding in report.findings}
     panels = [
-        (loader, name, lanes) for loader, found in report.streams.items() for name, lanes in found.items()
+        (loader, name, cells) for loader, found in report.streams.items() for name, cells in found.items()
     ]
     panels = sorted(panels, key=lambda panel: panel[:2] not in faulty)[:_MOST_PANELS]
     columns = min(3, len(panels)) or 1
     rows = math.ceil(len(panels) / columns) or 1
     figure = new_figure(4 * columns, 2.8 * rows + 0.4)
     figure.suptitle("Cells with one number share a stream" if panels else "No draws were seen")
-    for number, (loader, name, lanes) in enumerate(panels, 1):
+    for number, (loader, name, cells) in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number)
-        places = sorted({(rank, worker) for rank, worker, _, _ in lanes})
-        epochs = 1 + max(lane[2] for lane in lanes)
-        streams = [lane[3] for lane in lanes]
-        for rank, worker, epoch, stream in lanes:
+        places = sorted({(rank, worker) for rank, worker, _, _ in cells})
+        epochs = 1 + max(epoch for _, _, epoch, _ in cells)
+        streams = [stream for *_, stream in cells]
+        for rank, worker, epoch, stream in cells:
             row = places.index((rank, worker))
             colour = f"C{(stream + 1) % 7}" if streams.count(stream) > 1 else "0.92"
             axes.barh(row, 0.96, 0.92, epoch - 0.48, color=colour, alpha=0.75)
-            axes.text(epoch, row, stream + 1, ha="center", va="center")
+            axes.text(epoch, row, str(stream + 1), ha="center", va="center")
         axes.set_xticks(range(epochs), [f"epoch {epoch}" for epoch in range(epochs)])
         axes.set_yticks(range(len(places)), [f"rank {rank}, worker {worker}" for rank, worker in places])
         axes.set_title(printable(f"{loader}\n{name}"), fontsize=9, parse_math=False)
@@ -107,6 +113,7 @@ def _image_batches(value: Any) -> Iterator[Any]:
 
 
 def _as_batch(value: Any) -> Any:
+    """One sample as a batch of one."""
     if (members := parts(value)) is not None:
         return [_as_batch(member) for _, member in members]
     return value[None] if is_tensor(value) or isinstance(value, np.ndarray) else value

@@ -1,4 +1,9 @@
-"""Builds the DataModule that a command's TARGET or config file names."""
+"""Builds the DataModule that a command's TARGET or config file names, and a strategy to run it under.
+
+Lightning comes as two packages with separate base classes, `lightning.pytorch` and `pytorch_lightning`.
+Throughout the tools, `pl` is the one that the user's code is written for. Classes that must derive from one
+of its classes are therefore defined within functions.
+"""
 
 import importlib
 import importlib.util
@@ -6,10 +11,12 @@ import inspect
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import lightning.pytorch
 import pytorch_lightning
+from lightning.pytorch import LightningDataModule, LightningModule
 
 from lightning_seeds.errors import nearest
 from lightning_seeds.tools.config import DATAMODULES, Config, TargetError, find_modules_here
@@ -17,11 +24,37 @@ from lightning_seeds.tools.config import DATAMODULES, Config, TargetError, find_
 MODULES = (lightning.pytorch.LightningModule, pytorch_lightning.LightningModule)
 
 
-class OwnedLoaders:
-    """Stands for the DataModule of a LightningModule that has loaders of its own."""
+def namespace_of(obj: object) -> ModuleType:
+    """The Lightning package that a DataModule or a LightningModule is written for."""
+    is_old = isinstance(obj, (pytorch_lightning.LightningDataModule, pytorch_lightning.LightningModule))
+    return pytorch_lightning if is_old else lightning.pytorch
 
-    module: Any
+
+def ddp_without_launcher(pl: ModuleType) -> Any:
+    """A DDP strategy class for a process that is a rank already, and must not start others."""
+
+    class DDPStrategy(pl.strategies.DDPStrategy):  # type: ignore[misc,name-defined]
+        launcher = None  # Lightning's usual launcher would also be refused in a notebook
+
+    return DDPStrategy
+
+
+def plain_environment(pl: ModuleType) -> Any:
+    """The class of Lightning's default cluster environment, which ignores a SLURM job's variables."""
+    return importlib.import_module(f"{pl.__name__}.plugins.environments").LightningEnvironment
+
+
+class OwnedLoaders:
+    """Acts as the DataModule of a LightningModule that has loaders of its own."""
+
     trainer: Any
+
+    def __init__(self, module: LightningModule) -> None:
+        super().__init__()
+        self.module = module
+        # Lightning still sees which hooks the module has overridden, since it compares their code.
+        for name in ("train_dataloader", "val_dataloader", "test_dataloader"):
+            setattr(self, name, getattr(module, name))
 
     def prepare_data(self) -> None:
         self.module.trainer = self.trainer
@@ -31,33 +64,21 @@ class OwnedLoaders:
         self.module.trainer = self.trainer
         self.module.setup(stage)
 
-    @staticmethod
-    def of(module: Any) -> Any:
-        pl = namespace_of(module)
-        names = (f"{stage}_dataloader" for stage in ("train", "val", "test"))
-        hooks = [name for name in names if pl.utilities.model_helpers.is_overridden(name, module)]
-        if "train_dataloader" not in hooks:
-            raise TargetError(
-                f"{type(module).__name__} has no train_dataloader. Name a DataModule as the TARGET."
-            )
-        members = {name: lambda self, name=name: getattr(self.module, name)() for name in hooks}
-        result = type("OwnedLoaders", (OwnedLoaders, pl.LightningDataModule), members)()
-        result.module = module
-        return result
 
+def _datamodule_of(module: Any) -> LightningDataModule:
+    pl = namespace_of(module)
+    if not pl.utilities.model_helpers.is_overridden("train_dataloader", module):
+        name = type(module).__name__
+        raise TargetError(f"{name} has no train_dataloader. Name a DataModule as the TARGET.")
 
-def namespace_of(obj: object) -> Any:
-    is_old = isinstance(obj, (pytorch_lightning.LightningDataModule, pytorch_lightning.LightningModule))
-    return pytorch_lightning if is_old else lightning.pytorch
+    class DataModule(OwnedLoaders, pl.LightningDataModule):  # type: ignore[misc,name-defined]
+        pass
 
-
-def idle_strategy(pl: Any, environment: Any, **options: Any) -> Any:
-    """DDP on the CPU, in a process that is a rank already. With no launcher, a notebook accepts it too."""
-    cls = type("DDPStrategy", (pl.strategies.DDPStrategy,), {"_configure_launcher": lambda self: None})
-    return cls(cluster_environment=environment, process_group_backend="gloo", **options)
+    return DataModule(module)
 
 
 def split_target(target: str) -> tuple[str, str]:
+    """Split "file.py:name" or "module:name" into its two parts, or say what is wrong with it."""
     place, _, name = target.rpartition(":")
     if not place or not name:
         raise TargetError(f"The target is {target!r}. Write file.py:name or module:name.")
@@ -76,13 +97,15 @@ def _import(target: str) -> Any:
     if place.endswith(".py"):
         sys.path.insert(0, str(Path(place).resolve().parent))
         stem = Path(place).stem
+        # The file is imported under its own name, unless a different module has that name already.
         known = getattr(sys.modules.get(stem), "__file__", place if stem not in sys.modules else "")
         stem = stem if Path(known or "").resolve() == Path(place).resolve() else f"_target_{stem}"
         spec = importlib.util.spec_from_file_location(stem, place)
         assert spec and spec.loader
         module = sys.modules[stem] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        sys.modules[stem] = sys.modules.pop(stem)  # as after an import, it follows what it has imported
+        # A real import also moves a module to the end of `sys.modules`, behind those that it has imported.
+        sys.modules[stem] = sys.modules.pop(stem)
     else:
         try:
             module = importlib.import_module(place)
@@ -95,19 +118,21 @@ def _import(target: str) -> Any:
     return getattr(module, name)
 
 
-class _OneLoader(lightning.pytorch.LightningDataModule):
+class OneLoader(LightningDataModule):
     """A DataModule for a target that is only a loader."""
 
     def __init__(self, loader: Any) -> None:
         super().__init__()
-        self._loader = loader
+        self.loader = loader
 
     def train_dataloader(self) -> Any:
-        return self._loader
+        return self.loader
 
 
 def make(target: Any, recorded: Mapping[str, Any] | None = None) -> Any:
-    """The object that `target` is, names or makes. A class gets those `recorded` arguments that it takes."""
+    """The object that `target` is, names or makes. A class is given those of the `recorded` hyperparameters
+    that it accepts.
+    """
     obj = _import(target) if isinstance(target, str) else target
     if not callable(obj) or isinstance(obj, (*DATAMODULES, *MODULES)):
         return obj
@@ -125,7 +150,7 @@ def make(target: Any, recorded: Mapping[str, Any] | None = None) -> Any:
 def build(target: Any, config: Config, recorded: Mapping[str, Any] | None = None) -> Any:
     """A DataModule from a name, class, factory, instance or loader, or from the config alone.
 
-    A LightningModule that owns its loaders stands for one.
+    A LightningModule that has its own loaders is accepted too.
     """
     obj = _import(target) if isinstance(target, str) else target
     if obj is None and not config.names_class:
@@ -135,7 +160,7 @@ def build(target: Any, config: Config, recorded: Mapping[str, Any] | None = None
     is_configured = inspect.isclass(obj) and not issubclass(obj, MODULES) and config.has_data
     obj = config.datamodule(obj) if obj is None or is_configured else make(obj, recorded)
     if isinstance(obj, (*DATAMODULES, *MODULES)):
-        return obj if isinstance(obj, DATAMODULES) else OwnedLoaders.of(obj)
+        return obj if isinstance(obj, DATAMODULES) else _datamodule_of(obj)
     if not hasattr(obj, "__iter__") or isinstance(obj, str):
         raise TargetError(f"The target gave a {type(obj).__name__}. It must give a DataModule or a loader.")
-    return _OneLoader(obj)
+    return OneLoader(obj)

@@ -1,1 +1,1 @@
-"""Which rows a dataset holds, read from its attributes without fetching a sample."""
+"""Finds out which rows a dataset holds, and how to recognize them, without changing the dataset."""

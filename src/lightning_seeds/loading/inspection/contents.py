@@ -1,10 +1,12 @@
 """Reads what a sample, an index or a dataset holds, without fetching anything and in bounded time.
 
-These digests are for comparing. Unlike `keys.digest` they look inside any object, and sample what is large.
+A "column" is a list, array or table that a dataset holds. The digests here serve to compare such things.
+Unlike `keys.digest`, they look inside any object, and read only a sample of what is large.
 """
 
 import collections
 import itertools
+import math
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,7 +23,8 @@ SCALARS = (str, int, float, bytes, os.PathLike, type(None))
 DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _ARRAYS = (np.ndarray, torch.Tensor)
 _SMALL = 16  # items; a larger container is data, and is not searched for columns
-_ELEMENTS = 256  # of an array, that stand for all of it
+_ELEMENTS = 256  # so many evenly spaced elements stand for a large array
+_MOST_FIELDS = 64  # a longer list in a row is one value, and not a record with fields
 _PATHS = (str, os.PathLike)
 
 
@@ -45,11 +48,19 @@ def members_of(value: Any) -> Iterator[tuple[str, Any]]:
     return members or iter(())
 
 
-def leaves(value: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
-    """The numbers, texts and arrays in `value`, with their paths. A small array gives each number apart,
-    since it may hold a row's id beside its noise.
+def _is_large(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return len(value) > _MOST_FIELDS
+    return isinstance(shape := getattr(value, "shape", None), tuple) and math.prod(shape) > _SMALL
+
+
+def leaves(value: Any, path: str = "", depth: int = 4, *, whole: bool = False) -> Iterator[tuple[str, Any]]:
+    """The numbers, texts and arrays in `value`, with their paths.
+
+    A small array gives each of its numbers separately, since it may hold a row's id beside its noise. Of a
+    large array or list only a sample is given, unless `whole` is set.
     """
-    if isinstance(value, SCALARS):
+    if isinstance(value, SCALARS) or (whole and _is_large(value)):
         yield path, value
     elif isinstance(value, _ARRAYS) and value.dtype != object:
         if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested):
@@ -65,16 +76,17 @@ def leaves(value: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, An
         yield path, value[:: spaced(len(value), _ELEMENTS).step]
     elif depth:
         for key, member in itertools.islice(members_of(value), _ELEMENTS):
-            yield from leaves(member, f"{path}/{key}", depth - 1)
+            yield from leaves(member, f"{path}/{key}", depth - 1, whole=whole)
 
 
 def content_digest(value: Any) -> bytes | None:
-    """None if nothing in `value` can be read."""
+    """A digest of the `leaves` of `value`, or None if nothing in it can be read."""
     found = [leaf for _, leaf in leaves(value, depth=6)]
     return digest(found) if found else None
 
 
 def _is_kind(value: Any, package: str, *names: str) -> bool:
+    """An `isinstance` that does not import the package, which may not be installed."""
     return any(package_of(cls) == package and cls.__name__ in names for cls in type(value).__mro__)
 
 
@@ -96,6 +108,7 @@ def is_column(value: Any) -> bool:
 
 
 def is_dataset(value: Any) -> bool:
+    """Whether `value` looks like a map-style dataset, which need not derive from torch's class."""
     kind = type(value)
     has_methods = hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
     is_container = isinstance(value, (*SCALARS, Mapping, list, tuple)) or is_inert(kind) or is_column(value)
@@ -103,7 +116,9 @@ def is_dataset(value: Any) -> bool:
 
 
 def held(obj: Any, path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """The columns and the torch datasets that `obj` holds, also in small containers and in helper objects."""
+    """The columns and the datasets that `obj` holds, with their paths. It also looks into small containers
+    and helper objects.
+    """
     if is_column(obj):
         yield path, obj
         size = len(obj)
@@ -113,7 +128,7 @@ def held(obj: Any, path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
     for name, value in members or () if depth else ():
         if isinstance(value, SCALARS) or callable(value) or adapter_for(type(value)):
             continue
-        if hasattr(type(value), "train_dataloader"):  # its DataModule, which holds the other splits
+        if hasattr(type(value), "train_dataloader"):  # a DataModule holds the other splits too
             continue
         if isinstance(value, torch.utils.data.Dataset) or (is_dataset(value) and not _is_storage(value)):
             yield f"{path}.{name}", value
@@ -122,12 +137,15 @@ def held(obj: Any, path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
 
 
 def _is_storage(value: Any) -> bool:
-    """A thin cover over one table, such as Hugging Face's, is read as that table."""
+    """Whether `value` is a thin wrapper around one Arrow table, as Hugging Face's are. It is then read as
+    that table.
+    """
     tables = [v for v in _attributes(value).values() if is_arrow(v)]
     return len(tables) == 1 and len(tables[0]) == length_of(value)
 
 
 def rows_at(column: Any, positions: range) -> list[Any]:
+    """The rows of a column at `positions`, which must come from `spaced`."""
     if isinstance(column, dict):
         return list(itertools.islice(column.items(), 0, None, positions.step))
     if is_arrow(column):  # `take` would join all chunks in memory
@@ -144,8 +162,9 @@ def first_leaves(column: Any) -> list[Any]:
 
 
 def row_digests(column: Any, most: int, *, relative: bool = False) -> list[bytes]:
-    """A digest for each of at most `most` rows. With `relative`, paths lose the folder that they share,
-    which may differ from node to node.
+    """A digest for each of at most `most` evenly spaced rows.
+
+    With `relative`, file paths lose the folder that they share, which may differ from node to node.
     """
     rows = [
         [leaf for _, leaf in itertools.islice(leaves(row), _ELEMENTS)]

@@ -1,4 +1,9 @@
-"""Which rows of which base dataset a map-style loader reads, wherever indices show it."""
+"""Works out which rows of which base dataset a map-style loader reads.
+
+It follows the indices of samplers, subsets, concatenations and the user's own wrappers down to the datasets
+that have rows of their own. The result shows training rows that leak into validation, and a split that has
+changed since a checkpoint.
+"""
 
 import copy
 from collections.abc import Iterator
@@ -21,14 +26,15 @@ from torch.utils.data import (
 
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.inspection import contents
+from lightning_seeds.loading.inspection.fields import column_names_rows, tells_rows_apart
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.memo import ObjectMemo
 
 Positions = NDArray[np.int64]
 
 _MOST_INDICES = 50_000_000
-_PROBES = 64  # rows that tell one base dataset from another
-# By size. A dataset may fill caches and counters as it is read, so it is known by how it first looked.
+_PROBES = 64  # so many rows are read to tell one base dataset from another
+# A dataset may fill caches and counters as it is read, so we keep its first identity for each size.
 _IDENTITIES: ObjectMemo[dict[int, str]] = ObjectMemo()
 
 
@@ -36,10 +42,11 @@ _IDENTITIES: ObjectMemo[dict[int, str]] = ObjectMemo()
 class Part:
     """Some rows of one base dataset."""
 
-    base: str | None  # equal for two datasets with the same rows. None if the positions only suggest a split
-    size: int
-    positions: Positions | None  # in reading order. None if no index selects or arranges them
-    is_member: bool = False  # of a concatenation
+    # Equal for two datasets with the same rows. None if we only suspect that `positions` select rows.
+    base: str | None
+    size: int  # the number of rows in the base dataset
+    positions: Positions | None  # in reading order; None if no index selects or arranges the rows
+    is_member: bool = False  # the base dataset is a whole member of a concatenation
 
     @property
     def count(self) -> int:
@@ -53,6 +60,7 @@ def distinct(positions: Positions) -> Positions:
 
 
 def _as_positions(value: Any) -> Positions | None:
+    """`value` as an array of indices, or None if it is anything but a flat column of integers."""
     if not contents.is_column(value) or isinstance(value, dict) or not 0 < len(value) <= _MOST_INDICES:
         return None
     first = contents.first_leaves(value)
@@ -66,24 +74,21 @@ def _as_positions(value: Any) -> Positions | None:
     return array.astype(np.int64).reshape(-1) if is_flat else None
 
 
-def _tells_rows_apart(digests: list[bytes]) -> bool:
-    """As file names and indices do. Labels and empty caches repeat themselves."""
-    return 2 * len(set(digests)) > len(digests)
-
-
 def _counts_up(positions: Positions | None) -> bool:
     return positions is not None and np.array_equal(positions, np.arange(len(positions)))
 
 
 def _identity(dataset: Any, size: int, columns: list[Any]) -> str:
-    """From the columns that tell its rows apart. One with none is known by its class and what it holds."""
+    """A digest that is equal for two datasets with the same rows, whatever their transforms.
+
+    It comes from the columns that name the rows. A dataset with no such column is identified by its class,
+    its settings and whatever else it holds.
+    """
 
     def first_look() -> str:
         read = [(len(column), contents.row_digests(column, _PROBES)) for column in columns]
-        numbering = [digest([position]) for position in contents.spaced(size, _PROBES)] if read else []
-        telling = {
-            digest(rows) for n, rows in read if n == size and _tells_rows_apart(rows) and rows != numbering
-        }
+        probed = contents.spaced(size, _PROBES)
+        telling = {digest(rows) for n, rows in read if n == size and column_names_rows(rows, probed)}
         settings = [v for v in getattr(dataset, "__dict__", {}).values() if isinstance(v, contents.SCALARS)]
         return digest([size, telling or [type(dataset).__name__, settings, read]]).hex()
 
@@ -92,16 +97,19 @@ def _identity(dataset: Any, size: int, columns: list[Any]) -> str:
 
 
 def _own_indices(columns: list[Any]) -> Positions | None:
-    """Of a dataset's columns, the one that points into something else. If another one tells its rows apart
-    too, it has rows of its own, and the numbers may be their ids.
+    """The column that holds indices into something else, as the `indices` of a hand-written subset do.
+
+    It must be the only column that tells the rows apart. If another does too, the dataset has rows of its
+    own, and the numbers may be their ids.
     """
     read = ((contents.row_digests(column, _PROBES), column) for column in columns)
-    telling = {digest(rows): column for rows, column in read if _tells_rows_apart(rows)}
+    telling = {digest(rows): column for rows, column in read if tells_rows_apart(rows)}
     indices = _as_positions(*telling.values()) if len(telling) == 1 else None
     return indices if indices is not None and indices.min() >= 0 else None
 
 
 def _through(indices: Positions, positions: Positions | None) -> Positions:
+    """Translate positions in a subset into positions in the dataset that it was taken from."""
     return indices if positions is None else indices[positions[positions < len(indices)]]
 
 
@@ -119,7 +127,10 @@ def _concatenated(members: list[Any], positions: Positions | None, above: frozen
 
 
 def _parts(dataset: Any, positions: Positions | None, above: frozenset[int] = frozenset()) -> Iterator[Part]:
-    """Follow `positions` down through subsets, concatenations and wrappers. `above` has those on the way."""
+    """Follow `positions` down through subsets, concatenations and wrappers.
+
+    `above` has the ids of the datasets on the way here, since a dataset may refer back to its owner.
+    """
     if id(dataset) not in above:
         yield from _parts_within(dataset, positions, above | {id(dataset)})
 
@@ -138,7 +149,9 @@ def _parts_within(dataset: Any, positions: Positions | None, above: frozenset[in
 
 
 def _own_class(dataset: Any, size: int, positions: Positions | None, above: frozenset[int]) -> Iterator[Part]:
-    """Tell from the lengths of what `dataset` holds whether it selects, joins, wraps or has its own rows."""
+    """For a dataset class of the user's, tell from the lengths of what it holds whether it selects from
+    another dataset, joins several, wraps one, or has rows of its own.
+    """
     held = list({id(value): value for _, value in contents.held(dataset)}.values())
     columns = [value for value in held if contents.is_column(value)]
     inner = [v for v in held if not contents.is_column(v) and id(v) not in above and length_of(v)]
@@ -157,13 +170,14 @@ def _own_class(dataset: Any, size: int, positions: Positions | None, above: froz
         yield from (part for member in inner for part in _parts(member, positions, above))
     else:
         yield Part(_identity(dataset, size, columns), size, positions)
-        # These may point into a file that it reads, or into the table that its own was cut from.
+        # Its indices may point into a file that it reads, and a DataFrame's index into a larger table.
         tables = (_as_positions(c.index) for c in own if contents.is_pandas(c) and hasattr(c, "iloc"))
         for hint in (indices if len(own) == 1 and reach < 100 * size else None, *tables):
             yield from () if hint is None else (Part(None, size, hint),)
         beside = above.union(map(id, inner))
         for member in inner:
-            # One that repeats or windows a shorter dataset reads all of it. Of a longer one, we cannot tell.
+            # A dataset that repeats a shorter one, or cuts it into windows, reads all of it. We cannot tell
+            # which rows it reads of a longer one.
             covers = positions is None and len(member) <= size
             for part in _parts_within(member, None, beside):
                 if part.positions is not None:
@@ -171,7 +185,7 @@ def _own_class(dataset: Any, size: int, positions: Positions | None, above: froz
 
 
 def _held_choice(sampler: Any, size: int) -> Positions | None:
-    """The indices that a sampler of the user's holds, if there are as many as it says that it gives."""
+    """The indices that a sampler of the user's holds, if their number matches its length."""
     lists = (_as_positions(v) for _, v in contents.held(sampler) if contents.is_column(v) and len(v) < size)
     found = [
         p for p in lists if p is not None and 0 <= p.min() <= p.max() < size and len(distinct(p)) == len(p)
@@ -213,7 +227,11 @@ def _sampled(sampler: Any, size: int) -> tuple[Positions | None, bool]:
 
 @dataclass(frozen=True)
 class Rows:
-    """What a loader may read in an epoch. `members` and `order` are fingerprints of all its indices."""
+    """The rows that a loader may read in an epoch.
+
+    `members` is a digest of which indices select them, and `order` of their sequence. Checkpoints store
+    `members`, so the way it is computed must not change.
+    """
 
     parts: tuple[Part, ...]
     members: str

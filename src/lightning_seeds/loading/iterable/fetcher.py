@@ -25,6 +25,7 @@ from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
 from lightning_seeds.loading.inspection.contents import content_digest
+from lightning_seeds.loading.inspection.fields import fields_of
 from lightning_seeds.loading.iterable import first_row, scopes, shuffles
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.sequences import take, unchanged
@@ -235,7 +236,7 @@ class IterableFetcher(Fetcher):
         # Shards may overlap where the user or an adapter has said that the workers draw their own rows.
         own = (ref for ref in self.sets[0].refs if ref.is_global or not ref.in_transform)
         samples = any(ref.scope == "worker" and (ref.pattern or ref.declared) for ref in own)
-        self._rows_to_report = shuffles.NOTED_ROWS if self._checks_order and not samples else 0
+        self._rows_to_report = shuffles.COMPARED_ROWS if self._checks_order and not samples else 0
         # It is enough to watch one shard's first rows. A library that has an adapter is not watched: it draws
         # from its own generators, and reads ahead.
         is_first = not (self.loader_id.rank or self.worker or adapter_for(type(self.dataset)))
@@ -396,7 +397,7 @@ class IterableFetcher(Fetcher):
             self._live_guesses.moved(), self._worker_count()
         )
         if self._rows_to_report > 0:
-            self._report.rows += map(shuffles.fields_of, rows[: self._rows_to_report])
+            self._report.rows += map(fields_of, rows[: self._rows_to_report])
             self._rows_to_report -= len(rows)
         if len(rows) < wanted:
             close = getattr(self._live_rows, "close", None) if self._is_opaque else None

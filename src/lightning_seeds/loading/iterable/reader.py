@@ -61,7 +61,7 @@ class ShardCheck:
         shard.add(report.rows, ignores_workers=report.ignores_workers)
         # A pass that is cut off after a few rows, as the sanity check's is, shows too little.
         self._is_settled |= is_last or shard.count > first_row.LATER_ROWS
-        if not is_last and any(shard.count < shuffles.NOTED_ROWS for shard in self.shards):
+        if not is_last and any(shard.count < shuffles.COMPARED_ROWS for shard in self.shards):
             return True
         if text := shuffles.overlap(self.shards):
             self._warn(text)

@@ -1,24 +1,22 @@
-"""The warnings for an iterable that orders its rows with a generator of each worker's own, and then shards.
+"""Warns about an iterable dataset that shuffles differently in each worker, and then shards.
 
-The shards of different orders overlap and leave gaps. Two things show that, whatever call shuffles: draws at
-the start of a pass, which `first_row` finds, and one row that turns up in two shards.
+Shards that are cut from different orders overlap and leave gaps. Two signs show this, whatever call does the
+shuffling: draws at the start of a pass, and the same rows in two shards.
 """
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 from lightning_seeds.errors import with_cause
-from lightning_seeds.keys.digest import digest
-from lightning_seeds.loading.inspection.contents import leaves
-from lightning_seeds.loading.sequences import take
+from lightning_seeds.loading.inspection.fields import Row, are_unique
 
-NOTED_ROWS = 2048  # of each shard: enough for two orders of a million rows to have some in common
-_MOST_FIELDS = 8
+# So many rows of each shard are compared. Two orders of a million rows then have some in common.
+COMPARED_ROWS = 2048
 _CAUSE = "an iterable shuffles apart"
 
 
 def shuffles_apart(path: str, where: str) -> str:
+    """The warning for a generator that a dataset draws from at the start of a pass."""
     return with_cause(
         f"The dataset probably shuffles with {path}: it uses that at the start of a pass, {where}, and each "
         f"rank and worker has its own. If it shards after that, rows are lost: declare "
@@ -28,20 +26,15 @@ def shuffles_apart(path: str, where: str) -> str:
     )
 
 
-def fields_of(row: Any) -> dict[str, bytes]:
-    """A digest for each of a row's first fields. One of them may be its id, which no augmentation changes."""
-    return {path: digest(leaf)[:8] for path, leaf in take(leaves(row), _MOST_FIELDS)}
-
-
 @dataclass
 class Shard:
     """The first rows that one worker of one rank has read."""
 
     fields: dict[str, list[bytes]] = field(default_factory=dict)
     count: int = 0
-    ignores_workers: bool = False  # it is a logical worker's, whose dataset has not asked how many there are
+    ignores_workers: bool = False  # it is a logical worker, and the dataset never read `num_workers`
 
-    def add(self, rows: list[dict[str, bytes]], *, ignores_workers: bool) -> None:
+    def add(self, rows: list[Row], *, ignores_workers: bool) -> None:
         self.count += len(rows)
         self.ignores_workers = ignores_workers if rows else self.ignores_workers
         for row in rows:
@@ -50,7 +43,7 @@ class Shard:
 
 
 def _are_copies(a: Shard, b: Shard) -> bool:
-    """Whether a field that changes from row to row is the same in both."""
+    """Whether two workers that do not shard agree, row by row, in a field that varies."""
     pairs = (list(zip(values, b.fields.get(path, ()), strict=False)) for path, values in a.fields.items())
     is_alike = any(len(set(both)) > 1 and all(x == y for x, y in both) for both in pairs)
     return is_alike and a.ignores_workers and b.ignores_workers
@@ -67,13 +60,14 @@ def overlap(shards: list[Shard]) -> str | None:
         )
     for path in {path for shard in shards for path in shard.fields}:
         lists = [shard.fields[path] for shard in shards if path in shard.fields]
-        if any(len(set(values)) < len(values) for values in lists):
-            continue  # a label, or a sample with replacement
+        if not all(map(are_unique, lists)):
+            continue  # the field is a label, or the dataset samples with replacement
         across = sum(map(len, lists)) - len({value for values in lists for value in values})
+        # A field that counts each shard's rows repeats across shards too, but always at the same position.
         in_place = sum(
             n - 1 for n in Counter(item for values in lists for item in enumerate(values)).values()
         )
-        # By chance, so many repeats across shards would come with some within one.
+        # If chance had caused so many repeats across the shards, there would be some within a shard too.
         if across - in_place >= 3 * len(lists) and across > 2 * in_place:
             return with_cause(
                 f"{across} of the first {sum(map(len, lists))} rows came up in more than one rank or worker. "

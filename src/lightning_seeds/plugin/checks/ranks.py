@@ -153,7 +153,7 @@ def check_own_rows(trainer: Trainer, reader: Reader) -> None:
     if order is None:
         ours: Hashable = next(iter(reader.first_digests.values()), None)
     else:
-        columns = {path: column for path, column in _columns(reader).items() if column.has_a_row_a_sample}
+        columns = {path: column for path, column in _columns(reader).items() if column.has_row_per_sample}
         ours = digest(columns) if columns else None
     if set(distributed.gather(trainer, ours)) == {ours} != {None}:
         reader.warn(

@@ -1,63 +1,75 @@
-"""Judges the draws: repeated between lanes, or different between two runs of one seed.
+"""Judges the draws: whether workers, ranks or epochs repeat each other's, and whether two runs of one seed
+differ.
 
-It compares generator states and not samples, so a repeat shows although the samples differ.
+It compares the generators' states and not the samples, so a repeat shows even though the samples differ.
 """
 
 import itertools
 from collections.abc import Iterator
 
-from lightning_seeds.tools.audit.records import Draw, Fetch, Lane, LoaderLog, Run
+from lightning_seeds.tools.audit.records import Draw, Fetch, LoaderLog, Run, WorkerEpoch
 from lightning_seeds.tools.audit.report import ADD_PLUGIN, Finding, Report
 from lightning_seeds.tools.audit.shards import has_fixed_order
 
-Draws = dict[Lane, list[tuple[Fetch, Draw]]]
+Draws = dict[WorkerEpoch, list[tuple[Fetch, Draw]]]
 _AXES = ("workers", "ranks", "epochs")
 
 
 def _by_path(run: Run, loader: str) -> dict[str, Draws]:
     paths: dict[str, Draws] = {}
-    for lane, fetches in run.lanes(loader).items():
+    for worker, fetches in run.by_worker(loader).items():
         for fetch in fetches:
             for path, draw in fetch.draws.items():
-                paths.setdefault(path, {}).setdefault(lane, []).append((fetch, draw))
+                paths.setdefault(path, {}).setdefault(worker, []).append((fetch, draw))
     return dict(sorted(paths.items()))
 
 
-def _axis(a: Lane, b: Lane) -> str:
+def _axis(a: WorkerEpoch, b: WorkerEpoch) -> str:
     return "epochs" if a.epoch != b.epoch else "ranks" if a.rank != b.rank else "workers"
 
 
-def _repeats(draws: Draws, is_training: bool, lengths: dict[Lane, int]) -> Iterator[tuple[Lane, Lane]]:
-    """Pairs of lanes that started from one state, or came to one."""
-    tokens, runs_on = {}, {}
-    for lane, seen in draws.items():
+def _repeats(
+    draws: Draws, is_training: bool, lengths: dict[WorkerEpoch, int]
+) -> Iterator[tuple[WorkerEpoch, WorkerEpoch]]:
+    """Pairs of workers whose generator started from the same state, or came to the same state.
+
+    `lengths` has each worker's number of fetches, including those that did not draw.
+    """
+    states, is_continuous = {}, {}
+    for worker, seen in draws.items():
         first = seen[0][1]
-        runs_on[lane] = seen[-1][1].runs_on
-        if not is_training and len(seen) == 1 and lengths[lane] > 1:
-            runs_on[lane] = False  # each later fetch came back to the same state
-        tokens[lane] = {("after", draw.after) for _, draw in seen}
-        if runs_on[lane] and first.before:
-            tokens[lane].add(("before", first.before))
-    constant = len(set().union(*tokens.values())) == 1
+        is_continuous[worker] = seen[-1][1].is_continuous
+        if not is_training and len(seen) == 1 and lengths[worker] > 1:
+            is_continuous[worker] = False  # each later fetch has reseeded it, and ended in the same state
+        states[worker] = {("after", draw.after) for _, draw in seen}
+        if is_continuous[worker] and first.before:
+            states[worker].add(("before", first.before))
+    constant = len(set().union(*states.values())) == 1
     for a, b in itertools.combinations(draws, 2):
-        # Code that seeds for each call means some sharing: a mask fixed for a file, or for validation.
-        meant = not (runs_on[a] and runs_on[b]) and not (is_training and (constant or a.epoch != b.epoch))
-        if tokens[a] & tokens[b] and not meant:
+        # Code that reseeds in each call shares draws on purpose, as for a mask that is fixed for each file
+        # or for validation. That is a fault only if training then draws the same in each epoch or sample.
+        meant = not (is_continuous[a] and is_continuous[b]) and not (
+            is_training and (constant or a.epoch != b.epoch)
+        )
+        if states[a] & states[b] and not meant:
             yield a, b
 
 
-def _stream_numbers(lanes: list[Lane], pairs: list[tuple[Lane, Lane]]) -> list[list[int]]:
-    number = {lane: n for n, lane in enumerate(lanes)}
+def _stream_numbers(
+    workers: list[WorkerEpoch], pairs: list[tuple[WorkerEpoch, WorkerEpoch]]
+) -> list[list[int]]:
+    """The entry of `Report.streams` for one generator. Workers that repeat each other get the same number."""
+    number = {worker: n for n, worker in enumerate(workers)}
     for a, b in pairs:
         low, high = sorted((number[a], number[b]))
-        number = {lane: low if n == high else n for lane, n in number.items()}
+        number = {worker: low if n == high else n for worker, n in number.items()}
     dense = {n: i for i, n in enumerate(sorted(set(number.values())))}
-    return [[*lane, dense[number[lane]]] for lane in lanes]
+    return [[*worker, dense[number[worker]]] for worker in workers]
 
 
 def _fix(path: str, log: LoaderLog, draws: Draws, across: tuple[str, ...]) -> str:
     latest = [seen[-1][1] for seen in draws.values()]
-    if not all(draw.runs_on for draw in latest):
+    if not all(draw.is_continuous for draw in latest):
         return "Remove the fixed seed that the code sets at each call, and add SeedCallback()."
     if (
         latest[0].may_order
@@ -70,13 +82,15 @@ def _fix(path: str, log: LoaderLog, draws: Draws, across: tuple[str, ...]) -> st
 
 
 def judge_repeats(report: Report, run: Run, reference: Run, loader: str, rows_overlap: bool) -> None:
+    """Report each generator whose draws repeat, unless a scope or a shared shuffle accounts for that."""
     log = run.ranks[0].loaders[loader]
-    lengths = {lane: len(fetches) for lane, fetches in run.lanes(loader).items()}
+    lengths = {worker: len(fetches) for worker, fetches in run.by_worker(loader).items()}
     for path, draws in _by_path(run, loader).items():
         pairs = list(_repeats(draws, loader.startswith("train"), lengths))
         report.streams.setdefault(loader, {})[path] = _stream_numbers(list(draws), pairs)
         first = next(iter(draws.values()))[0][1]
         scope = log.scopes.get(path) or first.scope
+        # These are the axes across which the generator is meant to repeat.
         meant = {"shared": {"workers", "ranks"}, "rank": {"workers"}}.get(scope or "", set())
         if first.may_order and not rows_overlap and not meant:
             only_at_start = all(fetch.number == 0 for seen in draws.values() for fetch, _ in seen)
@@ -92,10 +106,10 @@ def judge_repeats(report: Report, run: Run, reference: Run, loader: str, rows_ov
         faults = {_axis(*pair): pair for pair in reversed(pairs) if _axis(*pair) not in meant}
         if across := tuple(axis for axis in _AXES if axis in faults):
             a, b = faults[across[0]]
-            streams = len({lane[3] for lane in report.streams[loader][path]})
+            streams = len({stream for *_, stream in report.streams[loader][path]})
             evidence = (
                 f"Its draws repeat across {', '.join(across)}: {a} and {b} draw the same numbers. "
-                f"{len(draws)} (rank, worker, epoch) lanes hold {streams} distinct "
+                f"{len(draws)} combinations of rank, worker and epoch have {streams} distinct "
                 f"stream{'s' * (streams > 1)}."
             )
             report.findings.append(
@@ -104,6 +118,7 @@ def judge_repeats(report: Report, run: Run, reference: Run, loader: str, rows_ov
 
 
 def first_difference(a: Run, b: Run, loader: str) -> str | None:
+    """Where the batches of two runs first differ, in words, or None if they are equal."""
     for rank, (ours, theirs) in enumerate(zip(a.ranks, b.ranks, strict=True)):
         epochs = zip(ours.loaders[loader].batches, theirs.loaders[loader].batches, strict=True)
         for epoch, (left, right) in enumerate(epochs):
@@ -114,20 +129,25 @@ def first_difference(a: Run, b: Run, loader: str) -> str | None:
 
 
 def judge_rerun(report: Report, run: Run, rerun: Run, loader: str) -> None:
+    """If two runs of one seed differ, name the generators that are to blame, or else the likely cause."""
     if (where := first_difference(run, rerun, loader)) is None:
         return
     evidence = f"Two runs with one seed differ from {where} on."
     again = _by_path(rerun, loader)
     culprits = []
     for path, draws in _by_path(run, loader).items():
-        lane, seen = next(iter(draws.items()))
-        ours, theirs = seen[0][1], again.get(path, {}).get(lane, seen)[0][1]
+        worker, seen = next(iter(draws.items()))
+        ours, theirs = seen[0][1], again.get(path, {}).get(worker, seen)[0][1]
         if ours.before != theirs.before or (
-            not (ours.runs_on and ours.before) and ours.after != theirs.after
+            not (ours.is_continuous and ours.before) and ours.after != theirs.after
         ):
-            culprits.append((path, ours.runs_on))
-    for path, runs_on in culprits:
-        fix = ADD_PLUGIN if runs_on else "Remove the code that seeds it at each call, and add SeedCallback()."
+            culprits.append((path, ours.is_continuous))
+    for path, is_continuous in culprits:
+        fix = (
+            ADD_PLUGIN
+            if is_continuous
+            else "Remove the code that seeds it at each call, and add SeedCallback()."
+        )
         detail = f"{evidence} This generator does not start from the seed."
         report.findings.append(Finding("unrepeatable", loader, path, detail, fix, ("runs",)))
     if culprits:

@@ -1,74 +1,69 @@
-"""Tells which row a sample is, from the parts of it that no augmentation touches."""
+"""Recognizes the rows that a run has read, so that two loaders or two runs can be compared by their rows."""
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from lightning_seeds.keys.digest import digest
-from lightning_seeds.tools.audit.records import Row, Run
+from lightning_seeds.loading.inspection import fields
+from lightning_seeds.loading.inspection.fields import Row, values_of
+from lightning_seeds.tools.audit.records import Run
 
+DUPLICATES = 0.1  # real data has duplicates, so this share of the rows may have another row's name
 _MOST_NUMBERS = 200_000
 
 
-class Seen(NamedTuple):
-    """The rows that a run has read of one loader."""
+class RowsRead(NamedTuple):
+    """The rows that a run has read from one loader."""
 
     rows: list[Row]
-    leaves: frozenset[str]  # the parts that tell them apart
-    numbering: frozenset[str]  # of those, the ones that only count the rows from 0
-    is_whole: bool
-    is_stream: bool
+    naming: frozenset[str]  # the fields that name them
+    numbering: frozenset[str]  # those naming fields that only count the rows from 0
+    is_whole: bool  # the loader was read to its end
+    is_iterable: bool
 
-    def identities(self, leaves: Iterable[str]) -> set[tuple[bytes | None, ...]]:
-        order = sorted(leaves)
+    def names(self, by: Iterable[str]) -> set[tuple[bytes | None, ...]]:
+        order = sorted(by)
         return {tuple(map(row.get, order)) for row in self.rows}
 
 
-def is_unique(values: Collection[Hashable]) -> bool:
-    """Nearly, as data has duplicates. An age or a price repeats more, and matches another row's by chance."""
-    return len(set(values)) >= 0.9 * len(values)
-
-
 def rows_in(run: Run, loader: str, epoch: int | None = None) -> list[Row]:
-    fetches = (fetch for fetch in run.fetches if fetch.loader == loader and epoch in (None, fetch.lane.epoch))
+    """The rows of all ranks and workers, in one epoch or in all."""
+    fetches = (f for f in run.fetches if f.loader == loader and epoch in (None, f.worker.epoch))
     plain = [row for rank in run.ranks for row in rank.loaders[loader].rows]
     return plain or [row for fetch in fetches for row in fetch.rows]
 
 
-def _values(rows: list[Row], leaf: str) -> set[bytes | None]:
-    return {row.get(leaf) for row in rows}
-
-
-def _steady(reference: Run, loader: str, first: list[Row]) -> set[str]:
-    """The parts that stay when the draws change."""
-    log, leaves = reference.ranks[0].loaders[loader], set(first[0] if first else ())
-    if log.members and log.members.samples:
-        return {leaf for leaf in leaves if leaf not in log.members.drawn}
+def _steady(reference: Run, loader: str, first: list[Row]) -> list[str]:
+    """The fields that no draw changes, from the best evidence that the reference run has."""
+    contents, every_field = reference.ranks[0].loaders[loader].contents, list(first[0] if first else ())
+    if contents and contents.samples:
+        return [field for field in every_field if field not in contents.drawn]
     if not any(fetch.draws for fetch in reference.fetches if fetch.loader == loader):
-        return leaves
-    second = rows_in(reference, loader, 1)
-    return {
-        leaf
-        for leaf in leaves
-        if 2 * len(_values(first, leaf) & _values(second, leaf)) > len(_values(first, leaf))
-    }
+        return every_field
+    return fields.steady_fields(first, rows_in(reference, loader, 1))
 
 
-def seen(run: Run, reference: Run, loader: str) -> Seen:
-    """`reference` shows what a row is known by."""
+def _naming(reference: Run, loader: str, first: list[Row]) -> list[str]:
+    distinct = list({tuple(row.values()): row for row in first}.values())
+    naming = [f for f in _steady(reference, loader, first) if fields.tells_rows_apart(values_of(distinct, f))]
+    # A sampler that draws with replacement repeats names, through no fault of the fields.
+    indices = [index for batch in reference.ranks[0].loaders[loader].indices or () for index in batch]
+    if not fields.are_unique(indices, duplicates=DUPLICATES):
+        return naming
+    names = [tuple(map(row.get, naming)) for row in distinct]
+    return naming if fields.are_unique(names, duplicates=DUPLICATES) else []
+
+
+def rows_read(run: Run, reference: Run, loader: str) -> RowsRead:
+    """The rows of `run`. The `reference` shows which fields name them."""
     first, log = rows_in(reference, loader, 0), reference.ranks[0].loaders[loader]
-    kinds = len({tuple(row.values()) for row in first})
-    leaves = {leaf for leaf in _steady(reference, loader, first) if 2 * len(_values(first, leaf)) > kinds}
-    count = min(_MOST_NUMBERS, log.length or len(first))
-    numbers = {digest(kind(number)) for number in range(count) for kind in (int, float)} if leaves else set()
-    numbering = {leaf for leaf in leaves if _values(first, leaf) <= numbers}
-    distinct = {tuple(row.values()): tuple(map(row.get, sorted(leaves))) for row in first}
-    repeats = log.indices is not None and not is_unique([index for batch in log.indices for index in batch])
-    leaves = leaves if repeats or is_unique(distinct.values()) else set()
-    is_whole = all(rank.loaders[loader].ended for rank in run.ranks)
-    return Seen(
+    naming = _naming(reference, loader, first)
+    count = min(_MOST_NUMBERS, log.length or len(first)) if naming else 0
+    numbers = {digest(kind(number)) for number in range(count) for kind in (int, float)}
+    return RowsRead(
         rows_in(run, loader),
-        frozenset(leaves),
-        frozenset(numbering & leaves),
-        is_whole,
-        log.kind == "iterable",
+        frozenset(naming),
+        frozenset(field for field in naming if numbers.issuperset(values_of(first, field))),
+        is_whole=all(rank.loaders[loader].ended for rank in run.ranks),
+        is_iterable=log.kind == "iterable",
     )

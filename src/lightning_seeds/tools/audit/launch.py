@@ -1,4 +1,12 @@
-"""Starts the ranks of one run, watches for a crash or a stall, and ends every process that it started."""
+"""Starts the ranks of one run, watches for a crash or a hang, and ends every process that it started.
+
+The ranks report through files in a temporary folder, which outlast a process that dies:
+
+    RANK.doing      what the rank is doing, for the progress bar and for the message if it fails
+    RANK.outcome    its `RankLog`, or its error
+    RANK.output     what it has printed
+    PID.fetches     the probe's records, from each rank and worker
+"""
 
 import contextlib
 import functools
@@ -13,6 +21,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +42,7 @@ class Failure(Exception):
 
 
 def _die_with(parent: int) -> None:
+    """End this rank and its workers if the audit itself is killed."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os.killpg(0, signal.SIGKILL)
@@ -43,6 +53,7 @@ def _rank_main(job: Job, rank: int, folder: Path, parent: int) -> None:
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     # On Python 3.10, a worker that is forked while gloo's threads finish a collective can deadlock.
     os.register_at_fork(before=lambda: time.sleep(0.02))
+    # Whatever the pipeline prints would garble the report, so it goes to a file.
     log = os.open(folder / f"{rank}.output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for descriptor in (1, 2):
         os.dup2(log, descriptor)
@@ -50,7 +61,7 @@ def _rank_main(job: Job, rank: int, folder: Path, parent: int) -> None:
     layout = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": job.ranks, "LOCAL_WORLD_SIZE": job.ranks}
     os.environ.update({name: str(value) for name, value in layout.items()}, NODE_RANK="0", GROUP_RANK="0")
     os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
-    outcome: Any
+    outcome: RankLog | TargetError | str
     try:
         torch.set_num_threads(1)
         store = f"file://{folder / 'store'}"
@@ -66,6 +77,7 @@ def _rank_main(job: Job, rank: int, folder: Path, parent: int) -> None:
 
 
 def _write(path: Path, value: Any) -> None:
+    """Write through a draft, so that the reader never sees half a file."""
     draft = path.with_name(path.name + ".draft")
     draft.write_bytes(pickle.dumps(value))
     draft.replace(path)
@@ -76,13 +88,17 @@ def _read(path: Path) -> Any:
 
 
 def _records(folder: Path) -> Iterator[Any]:
+    """What the probes have written. A worker may have been killed in the middle of its last record."""
     for path in sorted(folder.glob("*.fetches")):
         with path.open("rb") as file, contextlib.suppress(EOFError, pickle.UnpicklingError):
             while True:
                 yield pickle.load(file)
 
 
-def _wait(processes: list[Any], folder: Path, timeout: float, show: Callable[[str], None]) -> list[RankLog]:
+def _wait(
+    processes: list[BaseProcess], folder: Path, timeout: float, show: Callable[[str], None]
+) -> list[RankLog]:
+    """Wait for each rank's log. Raise `Failure` if one crashes, or nothing happens for `timeout` seconds."""
     logs: dict[int, RankLog] = {}
     activity, deadline = None, 0.0
     while True:
@@ -105,7 +121,7 @@ def _wait(processes: list[Any], folder: Path, timeout: float, show: Callable[[st
             return [logs[rank] for rank in sorted(logs)]
         now = doing, sum(path.stat().st_size for path in folder.glob("*.fetches"))
         if now != activity:
-            # Before its first word a process is importing torch, which is no fault of the pipeline.
+            # A rank that has reported nothing yet is importing torch, which is no fault of the pipeline.
             activity, deadline = now, time.monotonic() + (timeout if all(doing) else max(timeout, 120))
             show(doing[0] or "starting")
         elif time.monotonic() > deadline:
@@ -134,5 +150,6 @@ def launch(job: Job, timeout: float, show: Callable[[str], None], *, fresh: bool
                 process.kill()
                 process.join()
         records = list(_records(folder))
-    logs[0].unchecked += [note for record in records if not isinstance(record, Fetch) for note in record]
+    # The other records are warnings of the probe's search, about generators that it may have missed.
+    logs[0].unchecked += [text for record in records if not isinstance(record, Fetch) for text in record]
     return Run(logs, [record for record in records if isinstance(record, Fetch)])

@@ -1,6 +1,8 @@
-"""Watches the generators around each fetch, in whichever process fetches. It changes no draw.
+"""Records the generators' states around each fetch, in whichever process fetches. It changes no draw.
 
-It alters the dataset's class, so it runs only in the audit's own processes.
+The probe replaces methods on the dataset's class. A wrapper around the dataset would not do: the user's code
+would meet it in `get_worker_info().dataset`, and every generator would get another path. The class is changed
+only in the audit's own processes, which end with the run.
 """
 
 import functools
@@ -12,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_seeds.generators.edges import Transparent
 from lightning_seeds.generators.generator_set import GeneratorSet, Rule, SearchContext
@@ -20,25 +22,14 @@ from lightning_seeds.generators.origins import words_drawn
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.digest import digest, is_tensor, parts
-from lightning_seeds.loading.inspection.contents import content_digest
+from lightning_seeds.loading.inspection.fields import fields_of
 from lightning_seeds.loading.mapped.members import Members
-from lightning_seeds.tools.audit.records import Draw, Fetch, Lane
+from lightning_seeds.tools.audit.records import Draw, Fetch, WorkerEpoch
 
-_SPLIT_UP_TO = 16  # elements: a small array may hold a row's number beside its noise
-_VERDICTS = 3  # a seed set in the call may by chance be the one that the generator was built with
-_active: "Probe | None" = None
-
-
-def leaves_of(value: Any, path: str = "") -> Iterator[tuple[str, bytes]]:
-    if (is_tensor(value) or isinstance(value, np.ndarray)) and 0 < np.prod(value.shape) <= _SPLIT_UP_TO:
-        value = value.reshape(-1).tolist()
-    if (members := parts(value)) is None and hasattr(value, "__dict__") and not hasattr(value, "shape"):
-        yield path, content_digest(value) or b""
-    elif members is None or len(value if hasattr(value, "__len__") else ()) > 64:
-        yield path, digest(value)
-    else:
-        for key, member in members:
-            yield from leaves_of(member, f"{path}/{key}")
+# So many fetches are tested for reseeding. One is not enough, since the seed that a call sets may be the one
+# that the generator was built with.
+_VERDICTS = 3
+_active: "Probe | None" = None  # the probe of the loader that this process is reading
 
 
 def _arrays(value: Any) -> list[Any]:
@@ -48,13 +39,20 @@ def _arrays(value: Any) -> list[Any]:
 
 
 def _unbatched(item: Any) -> list[Any]:
-    """The rows of what may be a batch: a dataset that makes its own groups them anew in each epoch."""
+    """Split an item that may be a whole batch into its rows.
+
+    A dataset that makes its own batches groups the rows anew in each epoch, so only the rows can be compared.
+    """
     arrays = _arrays(item)
     return list(zip(*arrays, strict=True)) if len({len(array) for array in arrays}) == 1 else [item]
 
 
 class _Spy(staticmethod):  # type: ignore[type-arg]
-    """Stands in for a method. As a staticmethod, it still shows the search the user's own function."""
+    """Takes the place of a dataset's method, and sends calls on the probed dataset through the probe.
+
+    It is a staticmethod so that the search for generators still finds the user's function in it, with that
+    function's closure and defaults.
+    """
 
     def __init__(self, function: Any, name: str) -> None:
         super().__init__(function)
@@ -71,15 +69,21 @@ class _Spy(staticmethod):  # type: ignore[type-arg]
 
 
 class Probe:
-    """Also serves as the loader's `worker_init_fn`."""
+    """Watches one loader, and appends a `Fetch` for each fetch to a file of this process.
 
-    def __init__(self, folder: Path, label: str, rank: int, loader: Any, init: Any) -> None:
+    It is also the loader's `worker_init_fn`, which is how it gets into the workers.
+    """
+
+    def __init__(
+        self, folder: Path, label: str, rank: int, loader: DataLoader[Any], init: Callable[[int], None] | None
+    ) -> None:
         self._folder, self._label, self._rank, self._init = folder, label, rank, init
         self._collate_fn, self._yields_batches = loader.collate_fn, loader.batch_size is None
+        # The epoch is in shared memory, so that it reaches persistent workers.
         self.epoch = torch.zeros((), dtype=torch.int64).share_memory_()
         self.dataset: Any = None
         self.is_watching = False
-        self._lane: Lane | None = None
+        self._worker: WorkerEpoch | None = None
 
     def __call__(self, worker: int) -> None:
         if self._init:
@@ -101,11 +105,12 @@ class Probe:
         global _active
         _active = None
 
-    def _enter_lane(self) -> Lane:
+    def _enter_epoch(self) -> WorkerEpoch:
+        """Search for the generators at a worker's first fetch of each epoch. None of them is seeded."""
         info = get_worker_info()
-        lane = Lane(self._rank, info.id if info else 0, int(self.epoch))
-        if lane != self._lane:
-            self._lane, self._number, self._verdicts = lane, 0, dict[str, list[bool]]()
+        worker = WorkerEpoch(self._rank, info.id if info else 0, int(self.epoch))
+        if worker != self._worker:
+            self._worker, self._number, self._verdicts = worker, 0, dict[str, list[bool]]()
             search_context, rule = SearchContext(Settings(0), prepare=False), Rule("augment", "sample")
             self._members = Members(self.dataset)
             self._sets = [
@@ -117,7 +122,7 @@ class Probe:
                 search_context, {"collate_fn": self._collate_fn}, lambda _: rule, skip_data=True
             )
             self._write(search_context.take_warnings())
-        return lane
+        return worker
 
     def _write(self, record: Fetch | list[str]) -> None:
         with (self._folder / f"{os.getpid()}.fetches").open("ab") as file:
@@ -131,6 +136,12 @@ class Probe:
         is_row: bool,
         takes_many: bool = False,
     ) -> Any:
+        """Run `call`, and record the generators of `sets` that it changes and the rows that it returns.
+
+        `key` is the digest of a map-style index, which is a list if the call `takes_many`. `is_row` is set
+        for an item of an iterable dataset. With neither, the call is a collation.
+        """
+
         def states() -> dict[str, tuple[GeneratorRef, Any, bytes]]:
             readable = (
                 s for generators in (*sets, self._globals) for s in generators.refs if s.adapter.get_state
@@ -138,8 +149,8 @@ class Probe:
             read = ((s, s.adapter.get_state(s.obj)) for s in readable)  # type: ignore[misc]
             return {ref.path: (ref, state, digest(state)) for ref, state in read}
 
-        assert self._lane
-        lane, before = self._lane, states()
+        assert self._worker
+        worker, before = self._worker, states()
         self.is_watching = True
         try:
             result = call()
@@ -156,22 +167,20 @@ class Probe:
                     verdicts.append(words_drawn(ref, earlier, state) is not None)
                 may_order = is_row and (ref.is_global or not ref.in_transform)
                 draws[path] = Draw(was, after, all(verdicts), may_order, ref.declared)
-        items = [] if not is_row else _unbatched(result) if self._yields_batches else [result]
-        if key is not None:
-            items = (
-                result
-                if takes_many and isinstance(result, list)
-                else _unbatched(result)
-                if takes_many
-                else [result]
-            )
-        rows = [dict(leaves_of(item)) for item in items]
-        self._write(Fetch(self._label, lane, self._number, key, draws, rows))
+        if key is None and not is_row:
+            items = []
+        elif takes_many:
+            items = result if isinstance(result, list) else _unbatched(result)
+        else:
+            items = _unbatched(result) if is_row and self._yields_batches else [result]
+        rows = [fields_of(item, whole=True) for item in items]
+        self._write(Fetch(self._label, worker, self._number, key, draws, rows))
         self._number += 1
         return result
 
     def item(self, method: Callable[[Any], Any], index: Any) -> Any:
-        self._enter_lane()
+        """Watch `__getitem__` or `__getitems__`. In a concatenation, only the members that it reads."""
+        self._enter_epoch()
         members = {self._members.route(i).leaf for i in (index if isinstance(index, list) else [index])}
         sets = [generators for number, generators in enumerate(self._sets) if members & {number, None}]
         return self._watch(
@@ -179,25 +188,27 @@ class Probe:
         )
 
     def rows(self, method: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        """Watch `__iter__`, row by row."""
+
         def lazily() -> Iterator[Any]:  # so that what `__iter__` itself draws counts for the first row
             iterator = method()
             while (row := next(iterator, _Spy)) is not _Spy:
                 yield row
 
-        lane, rows = self._enter_lane(), lazily()
-        while lane == self._lane:
+        worker, rows = self._enter_epoch(), lazily()
+        while worker == self._worker:
             try:
                 yield self._watch(self._sets, rows.__next__, None, is_row=True)
             except StopIteration:
                 return
 
     def collate(self, rows: Any) -> Any:
-        self._enter_lane()
+        self._enter_epoch()
         return self._watch([self._collates], lambda: self._collate_fn(rows), None, is_row=False)
 
 
 class Collate(Transparent):
-    """The user's collate function, under the probe."""
+    """Calls the user's collate function through the probe. The search for generators looks through it."""
 
     def __init__(self, probe: Probe, function: Any) -> None:
         self._probe, self.inner = probe, function

@@ -1,4 +1,8 @@
-"""One rank of an audit run. A real Trainer sets the loaders up, and this reads them, with no model."""
+"""The work of one rank in an audit run.
+
+A real Trainer sets the loaders up, so that they get the samplers and the seeding of a real run. It is stopped
+before its first step, and the loaders are read here, with no model.
+"""
 
 import contextlib
 import functools
@@ -7,20 +11,23 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.seed import pl_worker_init_function
+from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.inspection.contents import is_column
+from lightning_seeds.loading.inspection.fields import fields_of
 from lightning_seeds.loading.loader import SeededLoader, driver_of, unwrap
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.plugin.lightning_private.combined import combine
 from lightning_seeds.tools.audit import membership
-from lightning_seeds.tools.audit.host import datamodule_for, noting_warnings, trainer_for
-from lightning_seeds.tools.audit.probe import Collate, Probe, leaves_of
+from lightning_seeds.tools.audit.probe import Collate, Probe
+from lightning_seeds.tools.audit.rank_trainer import collecting_warnings, datamodule_for, trainer_for
 from lightning_seeds.tools.audit.records import Job, LoaderLog, RankLog
 from lightning_seeds.tools.targets import namespace_of
 
@@ -30,15 +37,13 @@ MOST_INDICES = 2_000_000
 class _Finished(Exception):
     """Ends `fit` once the loaders have been read."""
 
-    pass
-
 
 def _label(stage: str, number: int) -> str:
     return f"{stage} loader" + (f" {number}" if number else "")
 
 
-def _idle_module(pl: Any, on_start: Callable[[], None]) -> Any:
-    class Idle(pl.LightningModule):  # type: ignore[misc]
+def _idle_module(pl: ModuleType, on_start: Callable[[], None]) -> LightningModule:
+    class Idle(pl.LightningModule):  # type: ignore[misc,name-defined]
         """Gets a Trainer as far as its first step, and no further."""
 
         def __init__(self) -> None:
@@ -73,14 +78,15 @@ class Rank:
         counts: Counter[str] = Counter()
 
         def capture(loader: Any) -> list[int]:
+            """Keep the finished loader, and give the Trainer a dummy, so that it starts no workers."""
             stage = "train" if trainer.training else "val"
             self._loaders[_label(stage, counts[stage])] = loader
             counts[stage] += 1
             return [0]
 
-        trainer.strategy.process_dataloader = capture
+        trainer.strategy.process_dataloader = capture  # type: ignore[method-assign,assignment]
         self._say("setup() and the dataloader hooks")
-        with noting_warnings(self._log.notes):
+        with collecting_warnings(self._log.warnings):
             with contextlib.suppress(_Finished):
                 trainer.fit(_idle_module(pl, self._read_all), datamodule=datamodule)
             if job.other_stages:
@@ -91,30 +97,33 @@ class Rank:
         loaders = self._loaders.items()
         logs = {label: self._read(label, loader) for label, loader in loaders}
         for label, loader in loaders:
-            self._note(label, loader, logs[label])
+            self._finish(label, loader, logs[label])
 
-    def _note(self, label: str, loader: Any, log: LoaderLog) -> None:
+    def _finish(self, label: str, loader: Any, log: LoaderLog) -> None:
+        """Add a few samples to the log. That may change a dataset, so it waits until the loaders that may
+        share it have been read.
+        """
         Probe.detach()
         self._say(f"{label}, a few samples")
-        log.members = log.members and membership.with_samples(log.members, unwrap(loader).dataset)
+        log.contents = log.contents and membership.with_samples(log.contents, unwrap(loader).dataset)
         self._log.loaders[label] = log
 
     def _read(self, label: str, loader: Any) -> LoaderLog:
         job, original = self._job, unwrap(loader)
         log, probe = LoaderLog("other"), None
         if isinstance(original, DataLoader):
-            kind = "iterable" if isinstance(original.dataset, IterableDataset) else "map"
-            log = LoaderLog(kind, length_of(original.dataset))
+            is_map = not isinstance(original.dataset, IterableDataset)
+            log = LoaderLog("map" if is_map else "iterable", length_of(original.dataset))
             log.drop_last = bool(original.drop_last or getattr(original.batch_sampler, "drop_last", False))
             log.batch_size = original.batch_size or 1
             log.is_plain = is_column(original.dataset)
-            log.members = membership.look_at(original.dataset) if kind == "map" and not job.is_bare else None
+            log.contents = membership.look_at(original.dataset) if is_map and not job.is_bare else None
             probe = self._instrument(label, original, isinstance(loader, SeededLoader))
         if (driver := driver_of(loader)) and not job.is_bare:
             log.seeded = True
             log.scopes = {s.path: s.scope for s in driver.reader.inventory()[0] if not s.guessed}
         unread: set[str] = set()
-        # A second pass of one process shows which parts of a stream's rows stay the same.
+        # The reference reads an iterable dataset twice, which shows the fields that no draw changes.
         is_twice = job.other_stages and log.kind == "iterable"
         for epoch in range(job.epochs if label.startswith("train") or is_twice else 1):
             self._say(f"{label}, epoch {epoch}")
@@ -135,17 +144,18 @@ class Rank:
         if log.kind == "map" and not job.is_bare:
             batches = _indices(loader)
             log.indices = None if batches is None else [list(map(_key, batch)) for batch in batches]
-            if log.members and job.other_stages:
-                log.members = membership.with_parts(log.members, original, batches)
+            if log.contents and job.other_stages:
+                log.contents = membership.with_parts(log.contents, original, batches)
             if log.is_plain:  # the probe has seen none of its rows
                 read = itertools.chain.from_iterable((batches or [])[: job.batches + 1])
-                log.rows = [dict(leaves_of(original.dataset[index])) for index in read]
+                log.rows = [fields_of(original.dataset[index], whole=True) for index in read]
         return log
 
-    def _instrument(self, label: str, loader: Any, seeded: bool) -> Probe | None:
+    def _instrument(self, label: str, loader: DataLoader[Any], seeded: bool) -> Probe | None:
+        """Give the loader the job's number of workers, and a probe unless the job is bare."""
         workers = self._job.workers
         init = loader.worker_init_fn
-        if init is None and not seeded:
+        if init is None and not seeded:  # Lightning adds this one under `seed_everything(workers=True)`
             init = functools.partial(pl_worker_init_function, rank=self._rank)
         probe = None if self._job.is_bare else Probe(self._folder, label, self._rank, loader, init)
         context = loader.multiprocessing_context or ("fork" if sys.platform == "linux" else None)
@@ -164,7 +174,8 @@ class Rank:
             probe.attach(loader.dataset)
         return probe
 
-    def _read_other_stages(self, pl: Any, datamodule: Any) -> None:
+    def _read_other_stages(self, pl: ModuleType, datamodule: LightningDataModule) -> None:
+        """Call `setup` again as `validate` and `test` would. A random split may then come out differently."""
         for stage, prefix in (("validate", "val"), ("test", "test")):
             if not pl.utilities.model_helpers.is_overridden(f"{prefix}_dataloader", datamodule):
                 continue
@@ -177,13 +188,13 @@ class Rank:
                     label = _label(prefix, number) + " after setup('validate')" * (prefix == "val")
                     # The hook may give the loader of `fit` again, which has a probe already.
                     if not any(unwrap(loader) is unwrap(known) for known in self._loaders.values()):
-                        self._note(label, loader, self._read(label, loader))
+                        self._finish(label, loader, self._read(label, loader))
             except Exception as error:  # test data is often absent from a training machine
                 self._log.unchecked.append(f"The split in {stage}: reading its data raised {error!r}.")
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:
-    """As a Trainer does: it tells samplers, and never datasets."""
+    """Tell a loader its epoch as a Trainer does, which tells samplers and never datasets."""
     if driver := driver_of(loader):
         driver.clock = lambda: epoch
         return
@@ -205,7 +216,7 @@ def _indices(loader: Any) -> list[list[Any]] | None:
     if driver := driver_of(loader):
         if (order := driver.reader.order) is None:
             return None
-        batches: Any = (step.indices for step in order.steps(0, 0, 0, lambda note: None))
+        batches: Any = (step.indices for step in order.steps(0, 0, 0, lambda warning: None))
     else:
         batches = loader.batch_sampler or ([index] for index in loader.sampler)
     result, total = [], 0

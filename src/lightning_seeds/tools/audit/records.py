@@ -1,14 +1,13 @@
-"""What a run is asked to do, and what it brings back."""
+"""What one run of the audit is asked to do, and the records that it brings back for the judges."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from lightning_seeds.loading.inspection.copies import Column
+from lightning_seeds.loading.inspection.fields import Row
 from lightning_seeds.loading.inspection.rows import Part
 from lightning_seeds.tools.config import Config
-
-Row = dict[str, bytes]  # a digest for each part of a sample
 
 
 @dataclass(frozen=True)
@@ -26,16 +25,17 @@ class Job:
     use_distributed_sampler: bool
     other_stages: bool = False  # also run setup() for validate and test
     is_bare: bool = False  # run the pipeline alone, with no probe and no trace
-    name: str = ""  # these three are for a run that trains
+    # The remaining fields are set only for a run that trains the model.
+    name: str = ""
     model: Any = None
-    work: Path | None = None
+    work: Path | None = None  # the folder that these runs share for their traces and the checkpoint
 
     @property
     def has_plugin(self) -> bool:
         return self.with_plugin or self.config.options is not None
 
 
-class Lane(NamedTuple):
+class WorkerEpoch(NamedTuple):
     """One worker of one rank in one epoch."""
 
     rank: int
@@ -47,63 +47,64 @@ class Lane(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """One generator's states around one fetch."""
+    """Digests of one generator's state before and after a fetch that changed it."""
 
-    before: bytes | None
+    before: bytes | None  # None if the generator was created within the fetch
     after: bytes
-    runs_on: bool  # so far, fetches have drawn from the state that they met, and not seeded for themselves
-    may_order: bool  # an iterable dataset could be shuffling with it
-    scope: str | None  # what an adapter declared
+    is_continuous: bool  # so far each fetch has gone on from the state that it found, and has not reseeded
+    may_order: bool  # an iterable dataset could be shuffling with this generator
+    scope: str | None  # the scope that a library's adapter has declared for it
 
 
 class Fetch(NamedTuple):
-    """What the probe saw of one sample, row or collation."""
+    """What the probe saw while one sample was read, or one batch was collated."""
 
     loader: str
-    lane: Lane
-    number: int  # within the lane
-    key: bytes | None  # of the index
-    draws: dict[str, Draw]
-    rows: list[Row]  # none for a collation
+    worker: WorkerEpoch
+    number: int  # counts the fetches of that worker in that epoch
+    key: bytes | None  # a digest of the index, for a map-style dataset
+    draws: dict[str, Draw]  # by the generator's path
+    rows: list[Row]  # empty for a collation
 
 
 @dataclass(frozen=True)
-class Members:
-    """What shows which rows a map-style dataset holds. Any of it may be empty."""
+class Contents:
+    """The evidence of which rows a map-style dataset holds. Any part of it may be empty."""
 
-    order: str  # as in `Rows`, for the dataset alone
+    order: str  # `Rows.order` of the dataset, without its sampler
     columns: dict[str, Column]
-    parts: tuple[Part, ...] = ()  # these two, of one process only
-    listed: frozenset[bytes] = frozenset()
-    samples: list[Row] = field(default_factory=list)  # at the same indices and seeds on each rank
-    unsteady: frozenset[str] = frozenset()  # their parts that differ in a second reading
-    drawn: frozenset[str] = frozenset()  # and those that differ under another seed
+    # Only the reference run fills in `parts` and `listed`.
+    parts: tuple[Part, ...] = ()
+    listed: frozenset[bytes] = frozenset()  # a name for each row, from its file or the dataset's lists
+    samples: list[Row] = field(default_factory=list)  # read at the same indices and seeds on each rank
+    unsteady: frozenset[str] = frozenset()  # the samples' fields that change even under the same seed
+    drawn: frozenset[str] = frozenset()  # the samples' fields that change under another seed
 
 
 @dataclass
 class LoaderLog:
-    """One rank's view of one loader."""
+    """What one rank has seen of one loader."""
 
-    kind: str  # "map", "iterable" or "other"
+    kind: Literal["map", "iterable", "other"]
     length: int | None = None
     drop_last: bool = False
     batch_size: int = 1
-    seeded: bool = False
-    is_plain: bool = False  # its dataset is a list, an array or the like
-    rows: list[Row] = field(default_factory=list)  # of the first epoch, for such a dataset
-    batches: list[list[bytes]] = field(default_factory=list)  # for each epoch
-    ended: bool = True
-    indices: list[list[bytes]] | None = None  # a whole epoch's batches
-    scopes: dict[str, str] = field(default_factory=dict)  # those that the user or an adapter declared
-    members: Members | None = None
+    seeded: bool = False  # the plugin runs this loader
+    is_plain: bool = False  # its dataset is a list, an array or the like, with no code to probe
+    rows: list[Row] = field(default_factory=list)  # the first epoch's rows, if it `is_plain`
+    batches: list[list[bytes]] = field(default_factory=list)  # for each epoch, a digest of each batch
+    ended: bool = True  # every epoch came to its end within the limit of batches
+    indices: list[list[bytes]] | None = None  # the indices of each batch of a whole epoch
+    scopes: dict[str, str] = field(default_factory=dict)  # as the user or an adapter has declared them
+    contents: Contents | None = None
 
 
 @dataclass
 class RankLog:
     """All that one rank reports."""
 
-    loaders: dict[str, LoaderLog] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    loaders: dict[str, LoaderLog] = field(default_factory=dict)  # by a label such as "val loader 1"
+    warnings: list[str] = field(default_factory=list)  # the plugin's, which become the report's notes
     unchecked: list[str] = field(default_factory=list)
 
 
@@ -114,9 +115,9 @@ class Run:
     ranks: list[RankLog]
     fetches: list[Fetch]
 
-    def lanes(self, loader: str) -> dict[Lane, list[Fetch]]:
-        lanes: dict[Lane, list[Fetch]] = {}
+    def by_worker(self, loader: str) -> dict[WorkerEpoch, list[Fetch]]:
+        grouped: dict[WorkerEpoch, list[Fetch]] = {}
         for fetch in self.fetches:
             if fetch.loader == loader:
-                lanes.setdefault(fetch.lane, []).append(fetch)
-        return dict(sorted(lanes.items()))
+                grouped.setdefault(fetch.worker, []).append(fetch)
+        return dict(sorted(grouped.items()))

@@ -13,25 +13,26 @@ _WIDTH = 100
 
 @dataclass(frozen=True)
 class Finding:
-    """docs/audit.md lists each `kind`."""
+    """One fault, with its evidence and its fix. docs/audit.md lists each `kind`."""
 
     kind: str
     loader: str
-    path: str | None  # of the generator
+    path: str | None  # the path of the generator that is to blame, if there is one
     evidence: str
     fix: str
-    across: tuple[str, ...] = ()  # of "workers", "ranks", "epochs", "runs" and "stages"
+    across: tuple[str, ...] = ()  # any of "workers", "ranks", "epochs", "runs" and "stages"
 
 
 @dataclass
 class Report:
-    """Print it, or assert that it is `clean`."""
+    """The result of an audit. Print it, or assert that it is `clean`."""
 
     settings: dict[str, Any]
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # For each loader and generator: [rank, worker, epoch, stream]. Lanes with one stream number share draws.
+    # For each loader and generator, a list of [rank, worker, epoch, stream]. Entries with the same stream
+    # number share their draws.
     streams: dict[str, dict[str, list[list[int]]]] = field(default_factory=dict)
 
     @property
@@ -49,11 +50,11 @@ class Report:
     def _table(self) -> list[str]:
         rows = [("loader", "generator", "distinct streams", "repeats across")]
         for loader, generators in self.streams.items():
-            for path, lanes in generators.items():
+            for path, entries in generators.items():
                 mine = (f for f in self.findings if (f.kind, f.loader, f.path) == ("repeated", loader, path))
                 across = ", ".join(axis for finding in mine for axis in finding.across)
                 rows.append(
-                    (loader, path, f"{len({lane[3] for lane in lanes})} of {len(lanes)}", across or "-")
+                    (loader, path, f"{len({entry[3] for entry in entries})} of {len(entries)}", across or "-")
                 )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -82,11 +83,8 @@ class Report:
             ]
             lines += [*wrapped(finding.evidence, "   "), *wrapped(finding.fix, "   Fix: ")]
         for title, entries in (("Not checked:", self.unchecked), ("Notes:", self.notes)):
-            lines += (
-                ["", title, *(line for entry in entries for line in wrapped(entry, "  - "))]
-                if entries
-                else []
-            )
+            if entries:
+                lines += ["", title, *(line for entry in entries for line in wrapped(entry, "  - "))]
         count = len(self.findings)
         verdicts = {
             "faulty": f"{count} finding{'s' * (count > 1)}.",

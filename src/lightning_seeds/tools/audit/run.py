@@ -1,10 +1,11 @@
-"""`audit`: a few short runs of a pipeline, and the judging of them."""
+"""The public `audit` function. It makes a few short runs of a pipeline, and has their records judged."""
 
 import dataclasses
 import functools
 import os
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,19 +24,18 @@ from lightning_seeds.tools.audit.report import Finding, Report
 from lightning_seeds.tools.config import Config, read_config
 from lightning_seeds.tools.targets import split_target
 
-_FIRST, _SECOND, _SINGLE = "first run", "second run", "one-process run"
-_INLINE, _STOCK = "run without workers", "run without the plugin"
+# The runs that read the data, by the names that the user sees. The one-process run is the reference.
+FIRST, SECOND, REFERENCE = "first run", "second run", "one-process run"
+NO_WORKERS, STOCK = "run without workers", "run without the plugin"
 _FAILURE_FIXES = {
     "crash": "Correct that error. If the pipeline needs no workers or ranks, pass --workers 0 or --ranks 1.",
     "hang": "Look for a wait or an endless loop there. If it is only slow, raise --timeout.",
 }
-
-
 _NO_MEMORY = "Let a sample depend on its index alone: cache nothing that was drawn, and keep no buffer."
 
 
 def _was_probed(run: Run, loader: str) -> bool:
-    """A list, a range or a tensor has no code to watch, and none that draws."""
+    """Whether the probe saw the loader's fetches. A list or a tensor needs no probe, as it cannot draw."""
     log = run.ranks[0].loaders[loader]
     return (
         log.is_plain
@@ -44,14 +44,16 @@ def _was_probed(run: Run, loader: str) -> bool:
     )
 
 
-def _judge(report: Report, job: Job, run: Run, rerun: Run, inline: Run | None, reference: Run) -> None:
+def judge_data(report: Report, job: Job, runs: Mapping[str, Run]) -> None:
+    """Add the findings on the data to `report`. `runs` may lack NO_WORKERS and STOCK."""
+    run, rerun, reference, inline = runs[FIRST], runs[SECOND], runs[REFERENCE], runs.get(NO_WORKERS)
     for loader, log in run.ranks[0].loaders.items():
         overlap = False
         if log.kind == "map":
             shards.judge_indices(report, run, reference, loader)
         elif log.kind == "iterable":
-            overlap = shards.judge_stream(report, run, reference, loader)
-            shards.judge_tails(report, run, reference, loader)
+            overlap = shards.judge_iterable(report, run, reference, loader)
+            shards.judge_dropped_batches(report, run, reference, loader)
         else:
             report.unchecked.append(
                 f"{loader}: its draws and shards, as it is no DataLoader. Only a rerun was compared."
@@ -73,39 +75,46 @@ def _judge(report: Report, job: Job, run: Run, rerun: Run, inline: Run | None, r
     splits.judge_leaks(report, [run], reference)
     for rank in (*run.ranks, *reference.ranks):
         report.unchecked += rank.unchecked
-    report.notes += run.ranks[0].notes
+    report.notes += run.ranks[0].warnings
     for axis, count in (("ranks", job.ranks), ("workers", job.workers), ("epochs", job.epochs)):
         if count < 2:
             report.unchecked.append(f"Faults between {axis}, as the audit ran with {axis}={count}.")
+    if STOCK in runs:
+        stock.judge(report, run, runs[STOCK], reference)
 
 
 def _was_built_with_generators(target: Any) -> bool:
+    """Whether the target is an instance that holds generators. Every run gets a copy of their states."""
     if target is None or isinstance(target, str) or callable(target):
         return False
     return bool(Search(Settings(0), set(), prepare=False).run({"target": target}).found)
 
 
-def _jobs(job: Job, model: Any, work: Path) -> dict[str, Job]:
-    batches = (job.batches + 1) * job.ranks
-    jobs = {_FIRST: job, _SECOND: job}
-    jobs[_SINGLE] = dataclasses.replace(job, ranks=1, workers=0, epochs=2, batches=batches, other_stages=True)
+def data_jobs(job: Job) -> dict[str, Job]:
+    """The runs that read the data, by name, in the order in which they are made."""
+    batches = (job.batches + 1) * job.ranks  # the reference reads as much as all ranks together
+    jobs = {FIRST: job, SECOND: job}
+    jobs[REFERENCE] = dataclasses.replace(
+        job, ranks=1, workers=0, epochs=2, batches=batches, other_stages=True
+    )
     if job.workers:
-        jobs[_INLINE] = dataclasses.replace(job, workers=0)
+        jobs[NO_WORKERS] = dataclasses.replace(job, workers=0)
     if job.with_plugin:
-        jobs[_STOCK] = dataclasses.replace(
+        jobs[STOCK] = dataclasses.replace(
             job, with_plugin=False, config=dataclasses.replace(job.config, options=None)
         )
-    for name in () if model is None else (training.FIRST, training.SECOND, training.RESUMED):
-        jobs[name] = dataclasses.replace(job, name=name, model=model, work=work)
     return jobs
 
 
-def _sound_loader() -> Any:
+def _sound_loader() -> DataLoader[Any]:
     return DataLoader(TensorDataset(torch.arange(8)), 2)
 
 
-def _is_own(failure: Failure, job: Job, timeout: float) -> bool:
-    """Whether a failure is the audit's: the pipeline runs with no probe, or not even a sound one does."""
+def _is_audits_fault(failure: Failure, job: Job, timeout: float) -> bool:
+    """Whether the audit has caused a failure, and the pipeline has not.
+
+    That is so if the pipeline runs without the probe, or if even a pipeline that is known to be sound fails.
+    """
 
     def fails(other: Job) -> bool:
         try:
@@ -117,29 +126,30 @@ def _is_own(failure: Failure, job: Job, timeout: float) -> bool:
     if not job.work and any(
         name in str(failure) for name in ("'Idle' object", ".lightning_module", ".trainer.model")
     ):
-        return True  # the DataModule has asked for the model, and a stand-in was there
+        return True  # the DataModule has asked for the model, and found the audit's dummy
     control = dataclasses.replace(job, target=_sound_loader, config=Config(), work=None)
     return fails(control) or (failure.kind == "crash" and not fails(dataclasses.replace(job, is_bare=True)))
 
 
 def _run_all(report: Report, jobs: dict[str, Job], timeout: float, bar: Any) -> dict[str, Run]:
-    """Up to the first run that must succeed and fails."""
+    """Make the runs in order. Stop at the first that fails, unless the audit can do without it."""
     runs: dict[str, Run] = {}
     for name, job in jobs.items():
-        fresh = name == _SECOND and (job.target is None or isinstance(job.target, str))
+        # A fresh interpreter can build only a target that is given by name or by the config.
+        fresh = name == SECOND and (job.target is None or isinstance(job.target, str))
         try:
             runs[name] = launch(job, timeout, functools.partial(_show, bar, name), fresh=fresh)
         except Failure as failure:
-            if name == _INLINE:
+            if name == NO_WORKERS:
                 report.notes.append(f"It does not run without workers. {failure}")
                 continue
-            if name == _STOCK:
+            if name == STOCK:
                 report.unchecked.append(
                     f"The comparison with stock Lightning, where it does not run. {failure}"
                 )
                 continue
             rest = "The model" if job.work else "Everything else"
-            if _is_own(failure, job, timeout):
+            if _is_audits_fault(failure, job, timeout):
                 report.unchecked.append(f"{rest}, as the audit itself failed in its {name}. {failure}")
                 break
             evidence, fix = f"In the audit's {name}: {failure}", _FAILURE_FIXES[failure.kind]
@@ -208,19 +218,19 @@ def audit(
         tempfile.TemporaryDirectory(prefix="lightning-seeds-") as work,
         tqdm(desc="Auditing", unit="run", leave=False, disable=not progress) as bar,
     ):
-        jobs = _jobs(job, model, Path(work))
+        jobs = data_jobs(job) | ({} if model is None else training.jobs(job, model, Path(work)))
         bar.reset(len(jobs))
         runs = _run_all(report, jobs, timeout, bar)
-        if _SINGLE not in runs:
+        if REFERENCE not in runs:
             return report
-        _judge(report, job, runs[_FIRST], runs[_SECOND], runs.get(_INLINE), runs[_SINGLE])
-        if _STOCK in runs:
-            stock.judge(report, runs[_FIRST], runs[_STOCK], runs[_SINGLE])
+        judge_data(report, job, runs)
         if training.RESUMED in runs:
             training.judge(report, jobs[training.FIRST])
-            report.notes += [note for name in runs if jobs[name].work for note in runs[name].ranks[0].notes]
+            report.notes += [
+                text for name in runs if jobs[name].work for text in runs[name].ranks[0].warnings
+            ]
     if _was_built_with_generators(target) and not all(
-        log.seeded for log in runs[_FIRST].ranks[0].loaders.values()
+        log.seeded for log in runs[FIRST].ranks[0].loaders.values()
     ):
         report.unchecked.append(
             "Whether the generators that the target already holds follow the seed, as every run got a copy "

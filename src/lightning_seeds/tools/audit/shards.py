@@ -4,7 +4,8 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable
 
-from lightning_seeds.tools.audit.records import Lane, Row, Run
+from lightning_seeds.loading.inspection.fields import Row, tells_rows_apart, values_of
+from lightning_seeds.tools.audit.records import Run, WorkerEpoch
 from lightning_seeds.tools.audit.report import Finding, Report
 
 _SHARD = "In __iter__, keep every (world_size * num_workers)-th row, from row rank * num_workers + worker id."
@@ -12,70 +13,77 @@ _SHARE = "Shuffle alike everywhere before sharding, and split the whole list: se
 _SAMPLER = "Pass shuffle=True in place of the sampler, or let it take indices[rank::world_size]."
 
 
-def _rows(run: Run, loader: str, epoch: int) -> dict[Lane, list[Row]]:
-    lanes = {lane: fetches for lane, fetches in run.lanes(loader).items() if lane.epoch == epoch}
-    return {lane: [row for fetch in fetches for row in fetch.rows] for lane, fetches in lanes.items()}
+def _rows(run: Run, loader: str, epoch: int) -> dict[WorkerEpoch, list[Row]]:
+    shards = {worker: fetches for worker, fetches in run.by_worker(loader).items() if worker.epoch == epoch}
+    return {worker: [row for fetch in fetches for row in fetch.rows] for worker, fetches in shards.items()}
 
 
-def _joined(lanes: dict[Lane, list[Row]]) -> list[Row]:
-    return list(itertools.chain.from_iterable(lanes.values()))
+def _joined(shards: dict[WorkerEpoch, list[Row]]) -> list[Row]:
+    return list(itertools.chain.from_iterable(shards.values()))
 
 
-def _column(rows: Iterable[Row], leaf: str) -> list[bytes | None]:
-    return [row.get(leaf) for row in rows]
+def _two_epochs(reference: Run, loader: str) -> tuple[list[Row], list[Row]]:
+    return _joined(_rows(reference, loader, 0)), _joined(_rows(reference, loader, 1))
 
 
-def _fixed_leaves(reference: Run, loader: str) -> list[str]:
-    """The parts of a row that vary between rows, and come in the same sequence in each epoch."""
-    first, second = (_joined(_rows(reference, loader, epoch)) for epoch in (0, 1))
+def _fixed_fields(reference: Run, loader: str) -> list[str]:
+    """The fields that name the rows, and come in the same sequence in each epoch."""
+    first, second = _two_epochs(reference, loader)
     count = min(len(first), len(second))
-    columns = {leaf: _column(first[:count], leaf) for leaf in (first[0] if count else ())}
+    columns = {field: values_of(first[:count], field) for field in (first[0] if count > 1 else ())}
     return [
-        leaf
-        for leaf, c in columns.items()
-        if len(set(c)) > count // 2 + 1 and c == _column(second[:count], leaf)
+        field
+        for field, values in columns.items()
+        if tells_rows_apart(values) and values == values_of(second[:count], field)
     ]
 
 
 def has_fixed_order(reference: Run, loader: str) -> bool:
-    return bool(_fixed_leaves(reference, loader))
+    """Whether an iterable dataset is seen not to shuffle."""
+    return bool(_fixed_fields(reference, loader))
 
 
-def _identifying_leaf(reference: Run, loader: str, seen: list[Row]) -> str | None:
-    """The part of a row that tells most rows apart, among those that no augmentation touches."""
-    first, second = (_joined(_rows(reference, loader, epoch)) for epoch in (0, 1))
-    best, most = None, (False, min(2, len(first) - 1))
-    for leaf in first[0] if first else ():
-        values, now = Counter(_column(first, leaf)), set(_column(seen, leaf))
-        # Sharding may bring in some rows that one process skips. Noise would share far fewer.
-        is_stable = values == Counter(_column(second, leaf)) and len(now & set(values)) > 0.6 * len(now)
-        if (
-            is_stable
-            and len(values) > min(2, len(first) - 1)
-            and (score := (now <= set(values), len(values))) > most
-        ):
-            best, most = leaf, score
-    return best
+def _field_to_count(reference: Run, loader: str, seen: list[Row]) -> str | None:
+    """The field by which the rows of all shards, `seen`, can be counted against those of one process.
+
+    It need not name the rows. Any field will do that varies and has the same values in each epoch, since a
+    lost or repeated row changes how often one of them comes. The most varied field shows that best.
+    """
+    first, second = _two_epochs(reference, loader)
+    scores = {}
+    for field in first[0] if first else ():
+        values, now = Counter(values_of(first, field)), set(values_of(seen, field))
+        # Sharding may bring in some rows that one process skips. Noise would have far fewer values in common.
+        is_steady = values == Counter(values_of(second, field)) and len(now & set(values)) > 0.6 * len(now)
+        if is_steady and len(values) > min(2, len(first) - 1):
+            scores[field] = now <= set(values), len(values)
+    return max(scores, key=scores.__getitem__, default=None)
 
 
-def _copies(lanes: dict[Lane, list[Row]], leaves: list[str]) -> list[tuple[Lane, Lane]]:
-    """Pairs of lanes that yield the same rows in the same order."""
+def _copies(shards: dict[WorkerEpoch, list[Row]], fixed: list[str]) -> list[tuple[WorkerEpoch, WorkerEpoch]]:
+    """Pairs of workers that yield the same rows in the same order. This needs no end, so it serves for
+    endless datasets.
+    """
     pairs = []
-    for a, b in itertools.combinations(lanes, 2):
-        count = min(len(lanes[a]), len(lanes[b]))
-        left, right = lanes[a][:count], lanes[b][:count]
+    for a, b in itertools.combinations(shards, 2):
+        count = min(len(shards[a]), len(shards[b]))
+        left, right = shards[a][:count], shards[b][:count]
         varied = len({tuple(row.values()) for row in left}) >= 4
-        if varied and (left == right or any(_column(left, leaf) == _column(right, leaf) for leaf in leaves)):
+        if varied and (
+            left == right or any(values_of(left, field) == values_of(right, field) for field in fixed)
+        ):
             pairs.append((a, b))
     return pairs
 
 
-def _across(pairs: Iterable[tuple[Lane, Lane]]) -> tuple[str, ...]:
+def _across(pairs: Iterable[tuple[WorkerEpoch, WorkerEpoch]]) -> tuple[str, ...]:
     return tuple(sorted({"workers" if a.rank == b.rank else "ranks" for a, b in pairs}, reverse=True))
 
 
-def judge_tails(report: Report, run: Run, reference: Run, loader: str) -> None:
-    """Under `drop_last`, each worker of an evaluation stream drops a short batch of its own."""
+def judge_dropped_batches(report: Report, run: Run, reference: Run, loader: str) -> None:
+    """Under `drop_last`, each worker of an iterable dataset drops a short batch of its own. In evaluation,
+    that is a fault.
+    """
     log = run.ranks[0].loaders[loader]
     if log.drop_last and not loader.startswith("train") and all(r.loaders[loader].ended for r in run.ranks):
         ours, single = (
@@ -92,24 +100,24 @@ def judge_tails(report: Report, run: Run, reference: Run, loader: str) -> None:
             )
 
 
-def judge_stream(report: Report, run: Run, reference: Run, loader: str) -> bool:
-    """Return whether lanes yield the same rows."""
+def judge_iterable(report: Report, run: Run, reference: Run, loader: str) -> bool:
+    """Judge the shards of an iterable dataset by their rows. Return whether some rows come more than once."""
     ended = all(rank.loaders[loader].ended for rank in (*run.ranks, *reference.ranks))
     whole = _joined(_rows(reference, loader, 0))
     for epoch in range(len(run.ranks[0].loaders[loader].batches)):
-        lanes = _rows(run, loader, epoch)
-        seen = _joined(lanes)
-        leaf = _identifying_leaf(reference, loader, seen) if ended else None
-        if leaf is None:
-            if pairs := _copies(lanes, _fixed_leaves(reference, loader)):
+        shards = _rows(run, loader, epoch)
+        seen = _joined(shards)
+        field = _field_to_count(reference, loader, seen) if ended else None
+        if field is None:
+            if pairs := _copies(shards, _fixed_fields(reference, loader)):
                 evidence = f"{pairs[0][0]} and {pairs[0][1]} yield the same rows in the same order."
                 fix = _SHARD + " If it samples at random, give its generator the 'worker' scope."
                 report.findings.append(Finding("unsharded", loader, None, evidence, fix, _across(pairs)))
                 return True
-            cause = "no part of a row tells which it is" if ended else "it did not end within --batches"
+            cause = "no field of a row tells which it is" if ended else "it did not end within --batches"
             report.unchecked.append(f"{loader}: whether its shards overlap or lose rows, as {cause}.")
             return False
-        expected, got = Counter(_column(whole, leaf)), Counter(_column(seen, leaf))
+        expected, got = Counter(values_of(whole, field)), Counter(values_of(seen, field))
         lost, extra = (expected - got).total(), (got - expected).total()
         if not lost and not extra:
             continue
@@ -117,7 +125,7 @@ def judge_stream(report: Report, run: Run, reference: Run, loader: str) -> bool:
             f"One process yields {len(whole)} rows. In epoch {epoch}, all ranks and workers together "
             f"yield {len(seen)}: {extra} are repeats, and {lost} are missing."
         )
-        shares = {lane: Counter(_column(rows, leaf)) for lane, rows in lanes.items()}
+        shares = {worker: Counter(values_of(rows, field)) for worker, rows in shards.items()}
         same = [(a, b) for a, b in itertools.combinations(shares, 2) if shares[a] and shares[a] == shares[b]]
         if not lost and len(seen) % len(whole) == 0:
             finding = Finding("unsharded", loader, None, evidence, _SHARD, _across(same))
@@ -131,6 +139,7 @@ def judge_stream(report: Report, run: Run, reference: Run, loader: str) -> bool:
 
 
 def judge_indices(report: Report, run: Run, reference: Run, loader: str) -> None:
+    """Judge the shards of a map-style dataset by the indices of a whole epoch."""
     logs, single = [rank.loaders[loader] for rank in run.ranks], reference.ranks[0].loaders[loader]
     if single.indices is None or any(log.indices is None for log in logs):
         report.unchecked.append(

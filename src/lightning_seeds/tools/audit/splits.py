@@ -1,39 +1,43 @@
-"""Judges the split: the same rows on all ranks, and no training row in the evaluation data."""
+"""Judges the split: all ranks must hold the same rows, and no training row may be in the evaluation data."""
 
 import numpy as np
 
 from lightning_seeds.loading.inspection.copies import differences
+from lightning_seeds.loading.inspection.fields import values_of
 from lightning_seeds.tools.audit import identity
-from lightning_seeds.tools.audit.identity import Seen
-from lightning_seeds.tools.audit.records import Members, Run
+from lightning_seeds.tools.audit.identity import RowsRead
+from lightning_seeds.tools.audit.records import Contents, Run
 from lightning_seeds.tools.audit.report import Finding, Report
 
 _FIX = "Subclass SeededDataModule, and split in setup() with the global generators, from a sorted list."
-_FIX_LEAK = "Take both from one split, made from a fixed seed. Cut a stream before you shuffle or shard it."
+_FIX_LEAK = (
+    "Take both from one split with a fixed seed. Split an iterable dataset before you shuffle or shard it."
+)
 
 
-def _differ(ours: Members, theirs: Members) -> bool | None:
-    """None if nothing shows which rows they hold."""
+def _differ(ours: Contents, theirs: Contents) -> bool | None:
+    """Whether two ranks hold different rows, or None if nothing shows which rows they hold."""
     if ours.order != theirs.order or any(differences(ours.columns, theirs.columns)):
         return True
-    leaves = (ours.samples[0].keys() if ours.samples and theirs.samples else set()) - ours.unsteady
-    columns = [[[row.get(leaf) for row in side.samples] for side in (ours, theirs)] for leaf in leaves]
-    # One part that tells the rows apart must agree. Another may well name the rank.
+    steady = (ours.samples[0].keys() if ours.samples and theirs.samples else set()) - ours.unsteady
+    columns = [(values_of(ours.samples, field), values_of(theirs.samples, field)) for field in steady]
+    # Of the most varied fields, one must agree. Another may differ rightly, as by holding the rank.
     most = max((len(set(left)) for left, _ in columns), default=0)
     if telling := [left == right for left, right in columns if len(set(left)) == most > 1]:
         return not any(telling)
-    return False if any(column.has_a_row_a_sample for column in ours.columns.values()) else None
+    return False if any(column.has_row_per_sample for column in ours.columns.values()) else None
 
 
 def judge_ranks(report: Report, runs: list[Run], is_sharded: bool) -> None:
-    """Unless the samples are dealt out by index, each rank may hold rows of its own."""
-    for loader, log in runs[0].ranks[0].loaders.items() if is_sharded else ():
-        verdicts = [
-            (number, _differ(first, theirs) if first and theirs else None)
-            for run in (runs if log.kind == "map" else ())
-            for number, rank in enumerate(run.ranks[1:], 1)
-            for first, theirs in [(run.ranks[0].loaders[loader].members, rank.loaders[loader].members)]
-        ]
+    """Check that the ranks hold the same rows. If they are not sharded by index, each may have its own."""
+    if not is_sharded:
+        return
+    for loader, log in runs[0].ranks[0].loaders.items():
+        verdicts = []
+        for run in runs if log.kind == "map" else ():
+            first, *rest = (rank.loaders[loader].contents for rank in run.ranks)
+            for number, theirs in enumerate(rest, 1):
+                verdicts.append((number, _differ(first, theirs) if first and theirs else None))
         if others := [number for number, verdict in verdicts if verdict]:
             evidence = (
                 f"Ranks 0 and {others[0]} hold other rows in this dataset, or hold them in another order."
@@ -45,18 +49,23 @@ def judge_ranks(report: Report, runs: list[Run], is_sharded: bool) -> None:
             )
 
 
-def _shared_by_value(trained: Seen, held_out: Seen) -> int | None:
-    """None if the values cannot tell. Two datasets may each number their rows from 0."""
-    if not (leaves := trained.leaves & held_out.leaves):
+def _shared_by_value(trained: RowsRead, held_out: RowsRead) -> int | None:
+    """How many of the rows that were read are in both loaders, or None if their values cannot tell."""
+    if not (naming := trained.naming & held_out.naming):
         return None
-    leaves = leaves - trained.numbering - held_out.numbering or leaves  # a row may come with its own position
-    ours, theirs = trained.identities(leaves), held_out.identities(leaves)
-    is_cut = trained.is_stream and held_out.is_stream and ours != theirs
-    return None if leaves <= trained.numbering & held_out.numbering and not is_cut else len(ours & theirs)
+    # A row's position in its own dataset would hide that the rest of the row is shared.
+    naming = naming - trained.numbering - held_out.numbering or naming
+    ours, theirs = trained.names(naming), held_out.names(naming)
+    # Two unrelated datasets may each number their rows from 0, so such numbers prove nothing. But two
+    # iterable datasets with different numbers are taken for parts of one.
+    are_parts = trained.is_iterable and held_out.is_iterable and ours != theirs
+    return None if naming <= trained.numbering & held_out.numbering and not are_parts else len(ours & theirs)
 
 
-def _shared_by_index(trained: Members | None, held_out: Members | None) -> int | None:
-    """None unless indices select both from one dataset, or both list their rows."""
+def _shared_by_index(trained: Contents | None, held_out: Contents | None) -> int | None:
+    """How many rows are in both datasets. It is None unless indices select both from one dataset, or both
+    list their rows.
+    """
     if trained is None or held_out is None:
         return None
     pairs = [(a, b) for a in trained.parts for b in held_out.parts if a.base == b.base]
@@ -71,19 +80,23 @@ def _shared_by_index(trained: Members | None, held_out: Members | None) -> int |
 
 
 def judge_leaks(report: Report, runs: list[Run], reference: Run) -> None:
-    """Only `reference` has the loaders of later stages. In `runs`, sharding may have moved rows."""
+    """Look for training rows in each evaluation loader.
+
+    Only the `reference` has the loaders of later stages. The other `runs` are searched too, since sharding
+    may have moved rows across the split.
+    """
     logs = reference.ranks[0].loaders
     training = [name for name in logs if name.startswith("train")]
     for loader, source in ((name, source) for name in logs if name not in training for source in training):
         both = [
-            (identity.seen(run, reference, source), identity.seen(run, reference, loader))
+            (identity.rows_read(run, reference, source), identity.rows_read(run, reference, loader))
             for run in (reference, *runs)
             if loader in run.ranks[0].loaders
         ]
         counts, (trained, held_out) = [_shared_by_value(*pair) for pair in both], both[0]
         is_read = trained.is_whole and held_out.is_whole
         shared = max(filter(None, counts), default=0 if is_read and counts[0] == 0 else None)
-        by_index = _shared_by_index(logs[source].members, logs[loader].members)
+        by_index = _shared_by_index(logs[source].contents, logs[loader].contents)
         shared = by_index if shared is None else max(shared, by_index or 0)
         if shared:
             evidence = f"At least {shared} of its rows are ones that `fit` trains on, through the {source}."
@@ -93,11 +106,11 @@ def judge_leaks(report: Report, runs: list[Run], reference: Run) -> None:
             shared is None
             and trained.numbering
             and held_out.numbering
-            and trained.leaves | held_out.leaves == trained.numbering | held_out.numbering
+            and trained.naming | held_out.naming == trained.numbering | held_out.numbering
         ):
             report.notes.append(
                 f"{loader}: its rows and the {source}'s are only numbered from 0, and count as other data."
             )
         elif shared is None:
-            cause = "no part of a row tells which it is" if is_read else "they did not end within --batches"
+            cause = "no field of a row tells which it is" if is_read else "they did not end within --batches"
             report.unchecked.append(f"{loader}: whether it holds rows of the {source}, as {cause}.")

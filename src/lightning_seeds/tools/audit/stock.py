@@ -1,34 +1,37 @@
-"""Judges the plugin against stock Lightning: it may change draws, but not rows or pairs."""
+"""Compares a run with the plugin to one in stock Lightning. The plugin may change draws, but it must keep the
+rows, and keep together what was drawn alike, such as an image's crop and its label's.
+"""
 
 import itertools
 from collections.abc import Iterator
 
 from lightning_seeds.tools.audit import identity
-from lightning_seeds.tools.audit.records import Fetch, Lane, Run
+from lightning_seeds.tools.audit.records import Fetch, Run, WorkerEpoch
 from lightning_seeds.tools.audit.report import Finding, Report
 
 _FIX_LOST = (
     "If it shuffles and then shards, give that generator the 'shared' scope. See the plugin's warnings."
 )
 _FIX_PAIR = "Give both generators one seed and one scope, or draw for both from one generator."
-_MOST_LEAVES = 64
-Source = tuple[str, str]  # a loader, and a part of its rows, its index, or a generator's path
+_MOST_FIELDS = 64
+Source = tuple[str, str]  # a loader's label, and a field of its rows, "the index" or a generator's path
+Series = dict[tuple[WorkerEpoch, int], bytes]  # a source's value at each fetch of each worker
 
 
-def _columns(run: Run) -> dict[Source, dict[tuple[Lane, int], bytes]]:
+def _columns(run: Run) -> dict[Source, Series]:
     """What each source gave, by its place in the run."""
-    result: dict[Source, dict[tuple[Lane, int], bytes]] = {}
+    result: dict[Source, Series] = {}
     for loader in run.ranks[0].loaders:
-        for lane, fetches in run.lanes(loader).items():
+        for worker, fetches in run.by_worker(loader).items():
             for number, fetch in enumerate(fetch for fetch in fetches if fetch.rows):
                 for name, value in _values(fetch):
-                    result.setdefault((loader, name), {})[lane, number] = value
+                    result.setdefault((loader, name), {})[worker, number] = value
     return result
 
 
 def _values(fetch: Fetch) -> Iterator[tuple[str, bytes]]:
     yield from (
-        (f"row{leaf}", value) for leaf, value in itertools.islice(fetch.rows[0].items(), _MOST_LEAVES)
+        (f"row{field}", value) for field, value in itertools.islice(fetch.rows[0].items(), _MOST_FIELDS)
     )
     yield from ((path, draw.after) for path, draw in fetch.draws.items() if not path.startswith("global"))
     if fetch.key:
@@ -36,12 +39,12 @@ def _values(fetch: Fetch) -> Iterator[tuple[str, bytes]]:
 
 
 def _judge_pairs(report: Report, run: Run, stock: Run) -> None:
-    """Two sources that were equal throughout, and varied, were meant to go together."""
-    ours, groups = _columns(run), dict[tuple[tuple[tuple[Lane, int], bytes], ...], list[Source]]()
+    """Two sources that varied and were always equal in stock Lightning are meant to go together."""
+    ours, groups = _columns(run), dict[tuple[tuple[tuple[WorkerEpoch, int], bytes], ...], list[Source]]()
     for source, column in _columns(stock).items():
         if len(set(column.values())) > 1 and len(column) >= 16:
             groups.setdefault(tuple(column.items()), []).append(source)
-    # Only training loaders are read side by side.
+    # A pair may span two loaders only if both are for training, as no others are read side by side.
     broken = {
         (a[0], b[0]): (a, b)
         for group in groups.values()
@@ -52,20 +55,20 @@ def _judge_pairs(report: Report, run: Run, stock: Run) -> None:
     for a, b in broken.values():
         evidence = (
             f"Without the plugin, {a[1]} of the {a[0]} always equals {b[1]} of the {b[0]}. With it, they "
-            "part."
+            "differ."
         )
         report.findings.append(Finding("pair", a[0], None, evidence, _FIX_PAIR))
 
 
 def _judge_rows(report: Report, run: Run, stock: Run, reference: Run, loader: str) -> None:
-    """The split may be another, so the rows are counted."""
-    ours, theirs = (identity.seen(each, reference, loader) for each in (run, stock))
-    if not (ours.is_stream and ours.is_whole and theirs.is_whole and ours.leaves):
+    """Compare the number of distinct rows. The rows themselves may differ, as the split may be another."""
+    ours, theirs = (identity.rows_read(each, reference, loader) for each in (run, stock))
+    if not (ours.is_iterable and ours.is_whole and theirs.is_whole and ours.naming):
         return  # the check of the shards has judged a sampler's indices, or has said why it could not
     now, was = (
         seen._replace(rows=identity.rows_in(each, loader, 0)) for seen, each in ((ours, run), (theirs, stock))
     )
-    count, before = len(now.identities(ours.leaves)), len(was.identities(ours.leaves))
+    count, before = len(now.names(ours.naming)), len(was.names(ours.naming))
     if count < before == len(was.rows):
         evidence = f"Without the plugin an epoch has {before} distinct rows, and with it {count}."
         report.findings.append(Finding("lost", loader, None, evidence, _FIX_LOST))

@@ -1,12 +1,15 @@
-"""Audits the model's side: it trains a few steps twice and once across a resume, and compares the traces."""
+"""Audits the model: it trains a few steps twice, and once across a resume, and compares the traces."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import Trainer
+
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.tools.audit.host import datamodule_for, noting_warnings, trainer_for
+from lightning_seeds.tools.audit.rank_trainer import collecting_warnings, datamodule_for, trainer_for
 from lightning_seeds.tools.audit.records import Job, RankLog
 from lightning_seeds.tools.audit.report import ADD_PLUGIN, Finding, Report
 from lightning_seeds.tools.config import TargetError
@@ -16,7 +19,13 @@ from lightning_seeds.tools.trace.diff import Difference, diff
 from lightning_seeds.tools.trace.format import IN_UPDATE, Trace
 
 FIRST, SECOND, RESUMED = "first training", "second training", "resumed training"
-_BATCHES = 4  # of each epoch
+_BATCHES = 4  # the most that are trained on in each epoch
+
+
+def jobs(job: Job, model: Any, work: Path) -> dict[str, Job]:
+    """The three runs, by name. They must be made in this order, as the first saves what the last resumes."""
+    names = FIRST, SECOND, RESUMED
+    return {name: dataclasses.replace(job, name=name, model=model, work=work) for name in names}
 
 
 def train(job: Job, folder: Path, say: Callable[[str], None]) -> RankLog:
@@ -34,14 +43,18 @@ def train(job: Job, folder: Path, say: Callable[[str], None]) -> RankLog:
     pl = namespace_of(model)
 
     class Saver(pl.callbacks.Checkpoint):  # type: ignore[misc,name-defined]
-        """Stock Lightning starts an interrupted epoch's data again, so there it saves at the end."""
+        """Saves the checkpoint that the resumed run starts from.
 
-        def on_train_batch_end(self, trainer: Any, *args: Any) -> None:
+        With the plugin that is within the first epoch. Stock Lightning would start an interrupted epoch's
+        data again, so without the plugin it is at that epoch's end.
+        """
+
+        def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
             say(f"training step {trainer.global_step}")
             if job.name == FIRST and job.has_plugin and trainer.current_epoch == 0 and args[-1] < 2:
                 trainer.save_checkpoint(checkpoint)
 
-        def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
             if job.name == FIRST and not job.has_plugin and trainer.current_epoch == 0:
                 trainer.save_checkpoint(checkpoint)
 
@@ -56,9 +69,9 @@ def train(job: Job, folder: Path, say: Callable[[str], None]) -> RankLog:
         limit_val_batches=2,
     )
     owns_loaders = isinstance(datamodule, OwnedLoaders) and datamodule.module is model
-    with noting_warnings(log.notes):
+    with collecting_warnings(log.warnings):
         trainer.fit(
-            model,
+            model,  # type: ignore[arg-type]
             datamodule=None if owns_loaders else datamodule,
             ckpt_path=checkpoint if job.name == RESUMED else None,
         )
@@ -75,6 +88,7 @@ def _finding(kind: str, what: str, result: Difference, fix: str | None, across: 
 
 
 def _judge_ranks(report: Report, trace: Trace) -> None:
+    """Within one run, the ranks must draw different numbers, and keep equal weights."""
     repeated: dict[str, str] = {}
     for number, ranks in trace.steps.items():
         scopes = Settings(0, {}, ranks[0][0].settings.get("scopes") or {})
@@ -104,6 +118,7 @@ def _judge_ranks(report: Report, trace: Trace) -> None:
 
 
 def judge(report: Report, job: Job) -> None:
+    """Judge the traces that the three runs have left in `job.work`."""
     assert job.work
     first = Trace.read(job.work / FIRST)
     _judge_ranks(report, first)

@@ -1,4 +1,4 @@
-"""`replay`: works out which run is meant from its arguments."""
+"""The public `replay` function. It checks its arguments, and works out from them which run is meant."""
 
 import contextlib
 import dataclasses

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_seeds.errors import SeedError, Warner, nearest
 from lightning_seeds.generators.settings import Settings
@@ -25,9 +26,9 @@ from lightning_seeds.plugin.lightning_private.combined import mode_of, recombine
 from lightning_seeds.plugin.loaders import DriverFactory
 from lightning_seeds.plugin.resume.step_map import StepMap
 from lightning_seeds.plugin.seeding.model import ModelStream
+from lightning_seeds.tools.replay.iterables import IterableReplay
 from lightning_seeds.tools.replay.run_spec import RunSpec
 from lightning_seeds.tools.replay.stand_in import StandIn
-from lightning_seeds.tools.replay.streams import StreamReplay
 from lightning_seeds.tools.trace.format import Batch
 from lightning_seeds.tools.trace.recording import part_of
 
@@ -40,7 +41,8 @@ class Replayed:
     batch_idx: int | None
     indices: Any
     data: Any
-    _source: tuple[Settings, int] | None = field(default=None, repr=False, compare=False)  # with the rank
+    # The run's settings and the rank, which `model_seeds` needs.
+    _source: tuple[Settings, int] | None = field(default=None, repr=False, compare=False)
 
     @contextlib.contextmanager
     def model_seeds(self, model: torch.nn.Module, datamodule: Any = None) -> Iterator[None]:
@@ -62,7 +64,7 @@ class Replayed:
 
 
 def _reader(driver: LoaderDriver, spec: RunSpec) -> Reader:
-    """The driver's reader, if its batches can be rebuilt and it is the run's."""
+    """The driver's reader, unless its batches cannot be rebuilt or it does not fit the checkpoint."""
     reader, loader_id = driver.reader, driver.loader_id
     saved = spec.loaders.get(loader_id.name)
     if reader.is_opaque or not isinstance(reader, (MapReader, IterableReader)):
@@ -97,6 +99,7 @@ def _reader(driver: LoaderDriver, spec: RunSpec) -> Reader:
 
 
 def _batch(reader: MapReader, epoch: int, number: int, cycles: bool) -> tuple[Any, Any]:
+    """The indices and the data of a batch. A short loader among several starts again only if it `cycles`."""
     cycle, within = divmod(number, len(reader))
     return (None, None) if cycle and not cycles else reader.rebuild(epoch, cycle, within)
 
@@ -123,6 +126,7 @@ def _sample(readers: list[Reader], loader: str | int | None, epoch: int, step: S
 
 
 def _check_against(traced: Batch, readers: list[Reader], indices: Any, data: Any) -> None:
+    """Refuse a rebuilt batch that is not the one in the trace."""
     for reader, ours, batch in zip(readers, indices, data, strict=True):
         theirs = traced.parts.get(reader.loader_id.name)
         part = part_of(reader.loader, batch, ours, with_data=bool(theirs and theirs.data))
@@ -144,13 +148,13 @@ def _check_against(traced: Batch, readers: list[Reader], indices: Any, data: Any
 
 
 class PastRun:
-    """A past run's loaders, built as often as it built them."""
+    """Finds steps and samples in a past run's loaders, which it builds at the same epochs as the run did."""
 
     def __init__(self, stand_in: StandIn, spec: RunSpec, rank: int) -> None:
         self._stand_in, self._spec, self._rank = stand_in, spec, rank
         self._built_at = functools.lru_cache(maxsize=2)(self._build)
 
-    def _build(self, first: int) -> tuple[Any, list[Reader], Settings]:
+    def _build(self, first: int) -> tuple[CombinedLoader, list[Reader], Settings]:
         spec = self._spec
         combined, settings = self._stand_in.training_loaders(first)
         like = LoaderId("train", "", self._rank, spec.step_map.world_size, first_epoch=first)
@@ -159,7 +163,7 @@ class PastRun:
         drivers = itertools.starmap(factory.driver, enumerate(combined.flattened))
         return combined, [_reader(driver, spec) for driver in drivers], settings
 
-    def loaders(self, epoch: int) -> tuple[Any, list[Reader], Settings]:
+    def loaders(self, epoch: int) -> tuple[CombinedLoader, list[Reader], Settings]:
         every = self._spec.step_map.reload_every
         built = self._built_at(epoch // every * every if every else 0)
         self._stand_in.enter_epoch(epoch)
@@ -174,6 +178,7 @@ class PastRun:
         return self._spec.step_map_for(self._lengths(base), mode_of(combined), has_iterable=has_iterable)
 
     def _refuse_other_lengths(self, step: int, epoch: int) -> None:
+        """The map from steps to batches assumes that reloading leaves the loaders' lengths as they were."""
         base, every = self._spec.step_map.first_epoch, self._spec.step_map.reload_every
         lengths = self._lengths(base)
         for later in range(base // every * every + every, epoch + 1, every) if every else ():
@@ -184,7 +189,11 @@ class PastRun:
                 )
 
     def step(self, step: int) -> list[Replayed]:
-        """Where an iterable's epoch ends is seen only by reading it."""
+        """The batches of an optimizer step.
+
+        The length of an iterable dataset's epoch shows only by reading it. So if the epoch ends before the
+        step, its length is added to the map, and the step is looked up again.
+        """
         step_map, epochs = self._step_map(), self._spec.limits.get("max_epochs")
         while True:
             epoch, numbers = step_map.batches_of(step)
@@ -207,11 +216,15 @@ class PastRun:
         return _sample(self.loaders(epoch)[1], loader, epoch, Step([index], [repeat]))
 
     def traced_step(self, epoch: int, traced: list[Batch]) -> list[Replayed]:
-        """The trace shows whether an iterable's batches came from the workers in turn."""
+        """The batches of a step that a trace has recorded.
+
+        The trace refuses a wrong batch, so the cheapest way can be tried first: that is to assume that no
+        worker of an iterable dataset had run out.
+        """
         numbers = range(traced[0].number, traced[-1].number + 1)
         with contextlib.suppress(SeedError):
-            return self._batches(epoch, numbers, traced, guesses=True)[0]
-        # A trace of release 0.2.0 has each sampler's indices interleaved.
+            return self._batches(epoch, numbers, traced, assumes_even=True)[0]
+        # Release 0.2.0 interleaved each sampler's indices among the ranks, and the trace may be one of its.
         orders = [r.order for r in self.loaders(epoch)[1] if r.order is not None and r.order.is_consecutive]
         for order in orders:
             order.is_consecutive = False
@@ -222,33 +235,36 @@ class PastRun:
             order.is_consecutive = True
         return self._batches(epoch, numbers, traced)[0]
 
-    def _of_stream(
-        self, reader: IterableReader, epoch: int, numbers: range, *, guesses: bool
+    def _of_iterable(
+        self, reader: IterableReader, epoch: int, numbers: range, *, assumes_even: bool
     ) -> tuple[list[Any], int]:
+        """The batches of an iterable dataset, and how many its epoch was seen to have."""
         spec = self._spec
         saved, is_cut = (
             spec.loaders.get(reader.loader_id.name),
             bool((spec.trainer or {}).get("limit_train_batches")),
         )
         even_for = saved.even_for() if saved and (epoch, numbers.stop) <= spec.reached else 0
-        stream = StreamReplay(reader, saved, is_cut=is_cut)
-        batches = stream.batches(
-            epoch, numbers, is_even=guesses or even_for is None or numbers.stop <= even_for
+        iterable = IterableReplay(reader, saved, is_cut=is_cut)
+        batches = iterable.batches(
+            epoch, numbers, is_even=assumes_even or even_for is None or numbers.stop <= even_for
         )
-        return batches, numbers.stop if len(batches) == len(numbers) else stream.length
+        return batches, numbers.stop if len(batches) == len(numbers) else iterable.length
 
     def _batches(
-        self, epoch: int, numbers: range, traced: list[Batch] | None = None, *, guesses: bool = False
+        self, epoch: int, numbers: range, traced: list[Batch] | None = None, *, assumes_even: bool = False
     ) -> tuple[list[Replayed], int]:
-        """Those of `numbers` that the epoch has, and how many batches it was seen to have."""
+        """The batches with these numbers, as far as the epoch has them, and how many it was seen to have."""
         combined, readers, settings = self.loaders(epoch)
         cycles, length, columns = mode_of(combined) == "max_size_cycle", numbers.stop, []
         for reader in readers:
             if isinstance(reader, MapReader):
                 columns.append([_batch(reader, epoch, number, cycles) for number in numbers])
             elif isinstance(reader, IterableReader):
-                is_checked = guesses and all(part.data for b in traced or () for part in b.parts.values())
-                batches, seen = self._of_stream(reader, epoch, numbers, guesses=is_checked)
+                is_checked = assumes_even and all(
+                    part.data for b in traced or () for part in b.parts.values()
+                )
+                batches, seen = self._of_iterable(reader, epoch, numbers, assumes_even=is_checked)
                 columns.append([(None, batch) for batch in batches])
                 length = min(length, seen)
         if length < numbers.stop and (traced or len(readers) > 1):

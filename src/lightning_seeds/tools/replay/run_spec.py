@@ -1,4 +1,4 @@
-"""The seed and layout of a past run, from its checkpoint or from what the user says of it."""
+"""The seed and layout of a past run, from its checkpoint, its trace, or what the user says of it."""
 
 import dataclasses
 import math
@@ -27,11 +27,11 @@ def _loaded(checkpoint: Any) -> Any:
             cause = (
                 error.strerror
                 if isinstance(error, OSError)
-                else "it is none, or holds other objects than tensors"
+                else "it is not a checkpoint, or holds objects other than tensors"
             )
             raise SeedError(
-                f"Cannot read the checkpoint {checkpoint} with weights_only=True: {cause}. If it is one and "
-                "you trust it, load it yourself and pass the dict to replay()."
+                f"Cannot read the checkpoint {checkpoint} with weights_only=True: {cause}. If you trust "
+                "the file, load it yourself and pass the dict to replay()."
             ) from None
     return checkpoint
 
@@ -60,21 +60,22 @@ class RunSpec:
 
     settings: Settings
     step_map: StepMap
-    loaders: Mapping[str, LoaderState] = field(default_factory=dict)  # a checkpoint's record of each
-    trainer: Mapping[str, Any] | None = None  # without a checkpoint: the Trainer's arguments
+    loaders: Mapping[str, LoaderState] = field(default_factory=dict)  # what a checkpoint has saved of each
+    trainer: Mapping[str, Any] | None = None  # the Trainer's arguments, if there is no checkpoint
     trace: Trace | None = None
-    arguments: Mapping[str, Any] = field(default_factory=dict)  # the DataModule's hyperparameters on record
-    limits: Mapping[str, Any] = field(default_factory=dict)  # the Trainer's, as far as they are known
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # the DataModule's recorded hyperparameters
+    limits: Mapping[str, Any] = field(default_factory=dict)  # `max_epochs` and `max_steps`, where known
     logical_workers: int | None = None
-    reached: tuple[int, int] = (0, 0)  # the epoch and the batch up to which `loaders` know the run
-
-    @property
-    def nodes(self) -> int:
-        return self.step_map.nodes
+    reached: tuple[int, int] = (0, 0)  # the epoch and the batch at which `loaders` were saved
 
     @property
     def devices(self) -> int:
+        """The number of real devices, which under `logical_ranks` may be below the world size."""
         return self.step_map.devices or self.step_map.world_size
+
+    @property
+    def devices_per_node(self) -> int:
+        return max(1, self.devices // self.step_map.nodes)
 
     @classmethod
     def from_trace(cls, trace: Trace, start: Start) -> "RunSpec":
@@ -85,7 +86,7 @@ class RunSpec:
         given = {
             name: run.get(name) for name in ("seed", "streams", "scopes", "max_epochs", "max_steps", *names)
         }
-        given |= {"logical_workers": run.get("logical_workers"), "played_on": run.get("devices")}
+        given |= {"logical_workers": run.get("logical_workers"), "real_devices": run.get("devices")}
         arguments = {
             name.removeprefix("data."): value for name, value in run.items() if name.startswith("data.")
         }
@@ -127,7 +128,7 @@ class RunSpec:
             raise SeedError("No seed is given. Pass the run's checkpoint, config or seed.")
         streams, scopes = check_streams(run.get("streams")), check_scopes(run.get("scopes"))
         logical = options and options.logical_ranks
-        played_on = run.get("played_on") or (1 if logical else None)
+        real_devices = run.get("real_devices") or (1 if logical else None)
         world_size = run["world_size"] if "world_size" in run else logical or math.prod(config.layout())
         accumulate = run.get("accumulate_grad_batches")
         accumulate = 1 if accumulate is None else accumulate
@@ -146,8 +147,8 @@ class RunSpec:
             [],
             every,
             accumulate_from=schedule or None,
-            nodes=1 if (played_on or world_size) % nodes else nodes,
-            devices=played_on,
+            nodes=1 if (real_devices or world_size) % nodes else nodes,
+            devices=real_devices,
         )
         limits = {name: run[name] for name in ("max_epochs", "max_steps") if run.get(name) is not None}
         settings = Settings(check_seed(run["seed"]), streams, scopes)
@@ -155,7 +156,9 @@ class RunSpec:
         return cls(settings, step_map, trainer=run, limits=limits, logical_workers=workers)
 
     def step_map_for(self, lengths: list[int | None], mode: str, *, has_iterable: bool) -> StepMap:
-        """The schedule, given the loaders' lengths. A checkpoint's already has them."""
+        """The map from steps to batches, completed with the loaders' lengths. A checkpoint's map has them
+        already.
+        """
         step_map = self.step_map
         if has_iterable and step_map.later_epochs is None:
             step_map = dataclasses.replace(step_map, later_epochs=[], end_step=None)
@@ -172,13 +175,14 @@ class RunSpec:
             counts = [
                 min(n, int(limit)) if isinstance(limit, int) or limit > 1 else int(n * limit) for n in counts
             ]
-        is_open = has_iterable and 0 in counts
-        batches = None if is_open else (min if mode == "min_size" else max)(counts)
+        is_unknown = has_iterable and 0 in counts
+        batches = None if is_unknown else (min if mode == "min_size" else max)(counts)
         step_map = dataclasses.replace(step_map, epoch_batches=batches)
         return step_map.until(self.trainer.get("max_steps"), self.trainer.get("max_epochs"))
 
 
 def traced_step(trace: Trace, step: int, rank: int) -> tuple[Start, Step]:
+    """What a trace has recorded of one step on one data-parallel rank."""
     if step not in trace.steps:
         span = f"steps {min(trace.steps)} to {max(trace.steps)}" if trace.steps else "no steps"
         raise SeedError(f"Step {step} is not in the trace, which has {span}.")

@@ -1,17 +1,22 @@
-"""Builds a past run's training loaders in this process, for one of that run's ranks."""
+"""Builds a past run's training loaders in this process, as one of that run's ranks built them.
+
+A DataModule often reads its Trainer, say to divide the batch size by the world size. So it gets a real
+Trainer that has the run's layout and never runs. Wherever the result may still differ from the run's, the
+user is told to pass a trace.
+"""
 
 import contextlib
 import dataclasses
-import importlib
 import logging
 import os
-import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
 import lightning.pytorch
-import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import Subset
 
@@ -19,6 +24,7 @@ from lightning_seeds.errors import SeedError, Warner
 from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.search import global_generators
 from lightning_seeds.generators.settings import Settings, check_scopes
+from lightning_seeds.loading.views import View
 from lightning_seeds.plugin.lightning_private.combined import combine
 from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.mixin import SeededDataMixin
@@ -26,48 +32,55 @@ from lightning_seeds.plugin.options import pinned
 from lightning_seeds.plugin.seeding.data_hooks import split_stream
 from lightning_seeds.tools.config import Config
 from lightning_seeds.tools.replay.run_spec import RunSpec
-from lightning_seeds.tools.targets import build, idle_strategy, namespace_of
+from lightning_seeds.tools.targets import build, ddp_without_launcher, namespace_of, plain_environment
 
-_HOSTS = (
-    "torch",
-    "lightning",
-    "pytorch_lightning",
-    "lightning_fabric",
-    "lightning_utilities",
-    "lightning_seeds",
-)
-# What the stand-in's Trainer has as the run's had it, or what has no bearing on a batch.
+# These attributes of the Trainer either have the values that they had in the run, or cannot change a batch.
 _KNOWN = (
     *("world_size", "num_devices", "num_nodes", "device_ids", "distributed_sampler_kwargs", "strategy"),
     *("global_rank", "local_rank", "node_rank", "is_global_zero", "accumulate_grad_batches", "current_epoch"),
     *("state", "training", "validating", "testing", "predicting", "evaluating", "sanity_checking"),
     *("datamodule", "reload_dataloaders_every_n_epochs", "print", "logger", "loggers", "log_dir"),
 )
-_OF_THE_MACHINE = ("worker", "pin_memory", "prefetch")  # in the names of arguments that change no batch
+# A hyperparameter with one of these words in its name suits the machine, and changes no batch.
+_MACHINE_WORDS = ("worker", "pin_memory", "prefetch")
 
 
-def _trainer(pl: Any, spec: RunSpec, rank: int) -> Any:
-    """One that reads as the run's did on `rank`. It starts no process, and never runs."""
-    size, devices = spec.devices, max(1, spec.devices // spec.nodes)
-    environments = importlib.import_module(f"{pl.__name__}.plugins.environments")
-    environment = environments.LightningEnvironment()
-    answers = {
-        "world_size": size,
-        "global_rank": rank,
-        "local_rank": rank % devices,
-        "node_rank": rank // devices,
-    }
-    vars(environment).update({name: lambda value=value: value for name, value in answers.items()})
-    environment.set_global_rank = lambda rank: None  # it would silence this process's logging
-    with (
-        mock.patch.object(pl.utilities.rank_zero_only, "rank", 0),
-        mock.patch.object(logging.getLogger(f"{pl.__name__}.utilities.rank_zero"), "disabled", True),
-    ):
-        trainer = pl.Trainer(
+@contextlib.contextmanager
+def _silenced(logger: logging.Logger) -> Iterator[None]:
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def _trainer(pl: ModuleType, spec: RunSpec, rank: int) -> Trainer:
+    """A Trainer with the layout that the run's had on `rank`. It starts no process."""
+    devices = spec.devices_per_node
+
+    class Environment(plain_environment(pl)):  # type: ignore[misc]
+        def world_size(self) -> int:
+            return spec.devices
+
+        def global_rank(self) -> int:
+            return rank
+
+        def local_rank(self) -> int:
+            return rank % devices
+
+        def node_rank(self) -> int:
+            return rank // devices
+
+    class Strategy(ddp_without_launcher(pl)):  # type: ignore[misc]
+        def set_world_ranks(self) -> None:
+            """Lightning would make `rank` that of the whole process, and so silence the caller's logging."""
+
+    with _silenced(logging.getLogger(f"{pl.__name__}.utilities.rank_zero")):  # it would list the hardware
+        trainer: Trainer = pl.Trainer(
             accelerator="cpu",
             devices=devices,
-            num_nodes=size // devices,
-            strategy=idle_strategy(pl, environment),
+            num_nodes=spec.devices // devices,
+            strategy=Strategy(cluster_environment=Environment(), process_group_backend="gloo"),
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
@@ -81,68 +94,51 @@ def _trainer(pl: Any, spec: RunSpec, rank: int) -> Any:
     return trainer
 
 
-@contextlib.contextmanager
-def _as_rank(spec: RunSpec, rank: int) -> Iterator[None]:
-    """Set what a launcher would, and leave this process as it was."""
-    size, askers = spec.devices, list[str]()
-    layout = (
-        {"WORLD_SIZE": size, "RANK": rank, "LOCAL_RANK": rank % max(1, size // spec.nodes)}
-        if size > 1
-        else {}
-    )
-    real = torch.distributed.is_initialized
+class _WarningTrainer(View):
+    """Passes for the Trainer, and warns when an attribute is read that may have differed in the run."""
 
-    def is_initialized() -> bool:
-        askers.append(sys._getframe(1).f_globals.get("__name__", ""))
-        return real()
-
-    with (
-        isolate_rng(include_cuda=False),
-        mock.patch.dict(os.environ, {name: str(value) for name, value in layout.items()}),
-        mock.patch.object(torch.distributed, "is_initialized", is_initialized),
-    ):
-        lightning.pytorch.seed_everything(spec.settings.seed, verbose=False)
-        yield
-    asker = next((name for name in askers if name.partition(".")[0] not in _HOSTS), None)
-    if asker and size > 1 and not (spec.loaders or spec.trace):
-        raise SeedError(
-            f"{asker} asks torch.distributed for the layout, and there is no process group here. Read "
-            "self.trainer.world_size in its place, or pass a checkpoint or a trace to check the batch "
-            "against."
-        )
-
-
-def _watch_reads(trainer: Any, known: Collection[str]) -> None:
-    """Warn when the user's code reads something of `trainer` that may have been otherwise in the run."""
-    cls, warn = type(trainer), Warner()
-
-    def read(self: Any, name: str) -> Any:
-        caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        if not (name in known or name.startswith("_") or caller in _HOSTS):
-            warn(
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self)["_known"] and not name.startswith("_"):
+            vars(self)["_warn"](
                 f"The DataModule reads trainer.{name}, which replay cannot know, so the batch may not be the "
                 "run's. Pass a trace to check it."
             )
-        return object.__getattribute__(self, name)
+        return super().__getattr__(name)
 
-    trainer.__class__ = type(cls.__name__, (cls,), {"__getattribute__": read})
+    def __bool__(self) -> bool:
+        return True
 
 
-def _doubts(datamodule: Any, combined: Any, spec: RunSpec, *, has_drawn: bool) -> Iterator[str]:
+@contextlib.contextmanager
+def _as_rank(spec: RunSpec, rank: int) -> Iterator[None]:
+    """Set the variables and seeds that a launcher and a script would, and put both back afterwards."""
+    layout = {"WORLD_SIZE": spec.devices, "RANK": rank, "LOCAL_RANK": rank % spec.devices_per_node}
+    variables = {name: str(value) for name, value in layout.items()} if spec.devices > 1 else {}
+    with isolate_rng(include_cuda=False), mock.patch.dict(os.environ, variables):
+        lightning.pytorch.seed_everything(spec.settings.seed, verbose=False)
+        yield
+
+
+def _warnings(
+    datamodule: LightningDataModule, combined: CombinedLoader, spec: RunSpec, *, has_drawn: bool
+) -> Iterator[str]:
+    """The reasons why these loaders may not be the run's. `has_drawn` means outside the seeded hooks."""
+    if spec.devices > 1 and not (spec.loaders or spec.trace):
+        yield (
+            f"The run had {spec.devices} devices, and replay has no process group. If the DataModule asks "
+            "torch.distributed for the layout, and not self.trainer, the batch is not the run's. Pass a "
+            "trace to check it, or a checkpoint."
+        )
     is_split = any(isinstance(getattr(leaf, "dataset", None), Subset) for leaf in combined.flattened)
-    is_open = is_split and not isinstance(datamodule, SeededDataMixin)
-    if (is_open or has_drawn) and not (is_split and spec.loaders):
+    has_unseeded_split = is_split and not isinstance(datamodule, SeededDataMixin)
+    if (has_unseeded_split or has_drawn) and not (is_split and spec.loaders):
         yield (
             "The DataModule draws where nothing seeds it, so its data or a random split may differ from the "
             "run's. Pass a trace to check the batch, or a checkpoint, which has a split on record."
         )
     for name, was in spec.arguments.items():
         now = datamodule.hparams.get(name, was)
-        if (
-            type(was) in (int, float, bool)
-            and now != was
-            and not any(word in name for word in _OF_THE_MACHINE)
-        ):
+        if type(was) in (int, float, bool) and now != was and not any(w in name for w in _MACHINE_WORDS):
             yield (
                 f"The run's DataModule had {name}={was!r}, and this one has {now!r}, so the batch may differ."
             )
@@ -152,30 +148,37 @@ class StandIn:
     """A DataModule as the run had it on one rank. Until `close`, it has a Trainer with the run's layout."""
 
     def __init__(self, target: Any, config: Config, spec: RunSpec, rank: int, *, is_checked: bool) -> None:
-        """`is_checked`: a trace will show whether the batch is the run's."""
+        """If `is_checked`, a trace will show whether the batch is the run's, so no warning is needed."""
         self._target, self._config, self._spec, self._rank = target, config, spec, rank % spec.devices
-        self._is_checked, self._patches = is_checked, contextlib.ExitStack()
+        self._is_checked, self._undo = is_checked, contextlib.ExitStack()
         self._loops: list[Loops] = []
+        self._warn = Warner()
 
     def close(self) -> None:
-        self._patches.close()
+        """Give the DataModule its own Trainer back, as it may be an instance that the caller goes on with."""
+        self._undo.close()
 
     def enter_epoch(self, epoch: int) -> None:
+        """Set `trainer.current_epoch`, which a dataset or a collate function may read."""
         for loops in self._loops:
             loops.start_epoch_afresh(epoch, 0, 0)
 
-    def _build(self, epoch: int) -> tuple[Any, Settings]:
+    def _attach_trainer(self, datamodule: Any, epoch: int) -> None:
+        trainer: Any = _trainer(namespace_of(datamodule), self._spec, self._rank)
+        trainer.datamodule = datamodule
+        self._loops.append(Loops(trainer))
+        if not self._is_checked:
+            known = {*_KNOWN, *self._spec.limits, *(() if epoch else ("global_step",))}
+            trainer = _WarningTrainer(trainer, _known=known, _warn=self._warn)
+        self._undo.callback(setattr, datamodule, "trainer", getattr(datamodule, "trainer", None))
+        datamodule.trainer = trainer
+
+    def _build(self, epoch: int) -> tuple[CombinedLoader, Settings]:
         spec, activity = self._spec, Activity(global_generators(""))
         datamodule = build(self._target, self._config, spec.arguments)
         own = check_scopes(getattr(datamodule, "rng_scopes", None))
         settings = dataclasses.replace(spec.settings, scopes={**own, **spec.settings.scopes})
-        with mock.patch.dict(os.environ):
-            trainer = _trainer(namespace_of(datamodule), spec, self._rank)
-        trainer.datamodule = datamodule
-        self._loops.append(Loops(trainer))
-        if not self._is_checked:
-            _watch_reads(trainer, {*_KNOWN, *spec.limits, *(() if epoch else ("global_step",))})
-        self._patches.enter_context(mock.patch.object(datamodule, "trainer", trainer, create=True))
+        self._attach_trainer(datamodule, epoch)
         with pinned(settings, epoch):
             datamodule.prepare_data()
             datamodule.setup("fit")
@@ -183,12 +186,13 @@ class StandIn:
             self.enter_epoch(epoch)
             with split_stream(settings, datamodule, "loaders", epoch):
                 combined = combine(datamodule.train_dataloader(), "train")
-        for text in () if self._is_checked else _doubts(datamodule, combined, spec, has_drawn=has_drawn):
-            Warner()(text)
+        if not self._is_checked:
+            for text in _warnings(datamodule, combined, spec, has_drawn=has_drawn):
+                self._warn(text)
         return combined, settings
 
-    def training_loaders(self, epoch: int) -> tuple[Any, Settings]:
-        """As a script would after `seed_everything`. The settings come back with the DataModule's scopes."""
+    def training_loaders(self, epoch: int) -> tuple[CombinedLoader, Settings]:
+        """The loaders as the run built them in `epoch`, and its settings with the DataModule's scopes."""
         try:
             with _as_rank(self._spec, self._rank):
                 return self._build(epoch)

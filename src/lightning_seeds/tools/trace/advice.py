@@ -1,4 +1,4 @@
-"""The likely fix for a difference, from its cause and the settings of both runs."""
+"""Chooses the likely fix for a difference between two runs, from its cause and the runs' settings."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +22,8 @@ _UNSEEDED = {
 
 
 def fix_for(found: Mismatch, a: Mapping[str, Any], b: Mapping[str, Any]) -> str:
+    """`a` and `b` are the settings of the two runs. The first explanation that fits is given."""
+
     def differing(*names: str) -> str:
         return " and ".join(name for name in names if a.get(name) != b.get(name))
 
@@ -43,7 +45,7 @@ def fix_for(found: Mismatch, a: Mapping[str, Any], b: Mapping[str, Any]) -> str:
         if layout or differing("devices", "exact_weights"):
             return f"The gradients are summed in another order. {_ANY_COUNT}"
         if differing(*_MACHINE):
-            return f"Sums are rounded otherwise under another {differing(*_MACHINE)}. Keep that the same."
+            return f"Sums are rounded differently under another {differing(*_MACHINE)}. Keep that the same."
         if not (a.get("deterministic") and b.get("deterministic")) and a.get("device") != "cpu":
             return "Pass Trainer(deterministic=True). If they still differ, the model's code has changed."
         return (

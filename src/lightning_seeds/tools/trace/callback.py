@@ -1,4 +1,4 @@
-"""TraceCallback."""
+"""The public `TraceCallback`. It opens a `Recording` for each `fit`, and passes Lightning's hooks to it."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ from lightning_seeds.tools.trace.recording import Recording
 
 
 class TraceCallback(ReportingCallback, lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
-    """Records digests of each optimizer step, so that `diff` can say where two runs part, and why.
+    """Records digests of each optimizer step, so that `diff` can say where two runs differ, and why.
 
     It needs no SeedCallback, and changes no draw. Give each run a folder of its own: a run that starts in a
     used one takes the place of the earlier run's steps, as a resume must.

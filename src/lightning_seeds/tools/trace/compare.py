@@ -1,4 +1,8 @@
-"""Compares one step of two traces, by its samples, whichever rank and batch had them."""
+"""Compares one step of two traces, A and B, and names the earliest cause of a difference.
+
+The runs may have had different layouts, so a step is compared by its samples, whichever rank and batch had
+them.
+"""
 
 import collections
 import math
@@ -10,11 +14,15 @@ from lightning_seeds.tools.trace.format import Batch, Part, Start, Step
 
 Cause = Literal["order", "data", "draws", "weights"]
 Ranks = list[tuple[Start, Step]]
-_ROUNDING = 1e-4  # of a loss that is the mean of other batches' means
+# Under another layout a step's loss is a mean over other batches, so it may differ by this share.
+_ROUNDING = 1e-4
+OTHER_START = "the weights differ before this step"
 
 
 class Sample(NamedTuple):
-    """`digest` is None at a step whose data was not digested."""
+    """One sample of a step. `key` is its index, if known. `digest` is None if the step's data was not
+    digested.
+    """
 
     key: Any
     digest: str | None
@@ -35,11 +43,11 @@ class Mismatch:
 
 
 class Side:
-    """One trace's step."""
+    """One step of one trace, with the batches of all its ranks."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, (self.start, self.step) = ranks, ranks[0]
-        # Model-parallel peers have one batch between them.
+        # Model-parallel ranks share a batch, so only the first of each data-parallel rank counts.
         steps = {start.data_rank: step for start, step in reversed(ranks)}
         self.batches = [(rank, batch) for rank, step in sorted(steps.items()) for batch in step.batches]
         self.loaders = sorted({name for _, batch in self.batches for name in batch.parts})
@@ -57,6 +65,9 @@ class Side:
         return [sample for rank, part in self.parts(loader) for sample in _samples(rank, part)]
 
     def sums(self, loader: str, kind: Literal["fields", "whole"]) -> dict[str, int]:
+        """For each field, the sum of its checksums over the step. For "fields", it does not depend on the
+        layout.
+        """
         totals: collections.Counter[str] = collections.Counter()
         for _, part in self.parts(loader):
             totals.update(getattr(part.data, kind))
@@ -64,11 +75,12 @@ class Side:
 
     @property
     def layout(self) -> list[tuple[int, int | None]]:
+        """The rank and the size of each batch."""
         return [(rank, _size(batch)) for rank, batch in self.batches]
 
     @property
     def loss(self) -> float | None:
-        """The mean over the samples."""
+        """The mean loss over the step's samples."""
         known = [
             (_size(batch) or 1, sum(map(float, batch.losses))) for _, batch in self.batches if batch.losses
         ]
@@ -86,7 +98,7 @@ def _size(batch: Batch) -> int | None:
 
 
 def _surplus(ours: list[Sample], theirs: list[Sample], key: Callable[[Sample], Any]) -> list[Sample]:
-    """Those of `ours` that `theirs` has no match for."""
+    """The samples of `ours` for which `theirs` has no match. Each of theirs can match only once."""
     counts, result = collections.Counter(map(key, theirs)), []
     for sample in ours:
         counts[key(sample)] -= 1
@@ -95,6 +107,7 @@ def _surplus(ours: list[Sample], theirs: list[Sample], key: Callable[[Sample], A
 
 
 def _other_fields(a: Side, b: Side, loader: str) -> list[str]:
+    """The fields that differ. One with no row for each sample is compared only under the same layout."""
     kinds: list[Any] = ["fields", "whole"] if a.layout == b.layout else ["fields"]
     ours, theirs = (
         {path: n for kind in kinds for path, n in side.sums(loader, kind).items()} for side in (a, b)
@@ -137,7 +150,11 @@ def _data(a: Side, b: Side, loader: str, *, by_index: bool) -> Mismatch | None:
 def _without_indices(
     a: Side, b: Side, loader: str, is_elsewhere: Callable[[str, set[Any]], bool]
 ) -> Mismatch | None:
-    """Rows are the same ones if an id or a label is equal."""
+    """Tell other samples from other values, for a loader that shows no indices.
+
+    The cause is the order if B has the missing samples at another step. Otherwise the samples count as the
+    same ones, with other values, if an id or a label is equal.
+    """
     order, data = _order(a, b, loader, lambda sample: sample.digest), _data(a, b, loader, by_index=False)
     ours, theirs = a.samples(loader), b.samples(loader)
     missing = {sample.digest for sample in _surplus(ours, theirs, lambda sample: sample.digest)}
@@ -155,6 +172,7 @@ def _without_indices(
 
 
 def _inputs(a: Side, b: Side, is_elsewhere: Callable[[str, set[Any]], bool]) -> Iterator[Mismatch | None]:
+    """Compare what each loader gave."""
     if a.loaders != b.loaders:
         yield Mismatch("order", f"A has the loaders {a.loaders} and B {b.loaders}")
         return
@@ -210,9 +228,6 @@ def _weights(a: Side, b: Side, before: tuple[str | None, str | None]) -> Mismatc
                 "weights", "equal inputs and an equal loss give another update", a.ranks[rank][0].data_rank
             )
     return None
-
-
-OTHER_START = "the weights differ before this step"
 
 
 def mismatch(

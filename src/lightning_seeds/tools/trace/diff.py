@@ -1,4 +1,4 @@
-"""`diff`: the first step at which two traces differ, and what to do about it."""
+"""The public `diff` function, which finds the first step at which two traces differ, and its result."""
 
 import dataclasses
 import math
@@ -19,7 +19,10 @@ _SHOWN = 12  # indices
 
 @dataclass(frozen=True)
 class Difference:
-    """Print it, or assert that it is `equal`. If one trace merely lacks `step`, there is no `cause`."""
+    """The result of `diff`. Print it, or assert that it is `equal`.
+
+    If one trace merely lacks `step`, there is no `cause`.
+    """
 
     equal: bool
     summary: str
@@ -27,13 +30,13 @@ class Difference:
     cause: Cause | None = None
     indices: list[Any] = field(default_factory=list)  # A's samples that differ
     loader: str | None = None
-    fields: list[str] = field(default_factory=list)  # of the batch
+    fields: list[str] = field(default_factory=list)  # the fields of the batch that differ
     generators: list[str] = field(default_factory=list)
     rank: int | None = None
     loss: tuple[float, float] | None = None  # of A and of B, at that step
-    settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # those that differ
+    settings: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # the settings that differ
     fix: str | None = None
-    replay: str | None = None  # the command for A's batch
+    replay: str | None = None  # the command that rebuilds A's batch
     notes: list[str] = field(default_factory=list)
     losses: dict[int, tuple[float | None, float | None]] = field(default_factory=dict, repr=False)  # by step
 
@@ -88,6 +91,7 @@ def _settings(a: Side, b: Side) -> dict[str, tuple[Any, Any]]:
 
 
 def _blind_spots(name: str, side: Side, *, has_differed: bool) -> Iterator[str]:
+    """Say what the trace called `name` could not show of this step."""
     parts = [part for loader in side.loaders for _, part in side.parts(loader)]
     if unread := sorted({kind for part in parts if part.data for kind in part.data.unread}):
         yield f"The batches of {name} hold {', '.join(unread)} objects, which were not compared."
@@ -153,7 +157,9 @@ def _first_difference(a: Trace, b: Trace, shared: list[int]) -> Difference | Non
 
 
 def _agreement(a: Trace, b: Trace, shared: list[int]) -> Difference:
-    """No step that both have differs."""
+    """The result when all shared steps are equal. The traces may still differ in length, or in their last
+    weights.
+    """
     spans = f"A has {_span(a)}, and B has {_span(b)}"
     if not shared:
         return Difference(False, f"Nothing was compared, as a trace is empty or they share no step: {spans}.")

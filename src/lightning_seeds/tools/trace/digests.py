@@ -1,4 +1,8 @@
-"""Digests of a batch by sample and by field, and of a model's weights. They read every byte."""
+"""Digests of a batch, by sample and by field, and of a model's weights. They read every byte.
+
+Traces store these digests and users commit traces as golden files, so the way they are computed must not
+change within a version of the trace format.
+"""
 
 import collections
 import zlib
@@ -17,7 +21,7 @@ _DEPTH = 8
 
 
 def plain_indices(indices: list[Any]) -> list[Any]:
-    """As JSON can hold them. Any other key stands as its digest."""
+    """The indices in a form that JSON can hold. Any key but an integer or a text becomes its digest."""
     plain = map(plain_index, indices)
     return [index if type(index) in (int, str) else digest(index).hex()[:16] for index in plain]
 
@@ -27,6 +31,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _members(value: Any) -> Iterator[tuple[str, Any]] | None:
+    """The labelled items of a container or the attributes of an object. None if it is digested whole."""
     if getattr(value, "is_nested", None) is True:
         return parts(value.unbind())
     is_leaf = isinstance(value, type) or hasattr(value, "__array__") or hasattr(value, "__array_interface__")
@@ -43,9 +48,10 @@ def _has_rows(value: Any, size: int) -> bool:
 
 
 def _fields(value: Any, size: int, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """Split a batch of `size` samples into its fields, with their paths."""
     is_column = isinstance(value, (list, tuple)) and len(value) == size
-    # The default collate function also gives a list, of fields, whose length may happen to be the batch's. A
-    # detection model's has a tuple of samples in each field, or a list of images.
+    # A list of the batch's length is ambiguous. The default collate function gives a list of fields, which
+    # may have that length by chance. One for a detection model gives a tuple of samples or a list of images.
     is_inner = is_column and depth < _DEPTH
     has_samples = is_inner and (
         type(value) is tuple or all(getattr(member, "ndim", 0) == 3 for member in value)
@@ -60,7 +66,7 @@ def _fields(value: Any, size: int, path: str, depth: int) -> Iterator[tuple[str,
 
 
 def _size_of(batch: Any) -> int:
-    """The commonest length of its arrays and lists of text."""
+    """The number of samples in a batch with no indices, taken to be the commonest length of its arrays."""
     found = (value for _, value in _fields(batch, -1, "", _DEPTH) if _is_array(value) and value.ndim)
     lengths = collections.Counter(map(len, found))
     return lengths.most_common(1)[0][0] if lengths else len(batch) if isinstance(batch, (list, tuple)) else 1
@@ -110,7 +116,7 @@ def _row_checksums(column: Any, unread: set[str]) -> list[int]:
 
 
 def data_of(batch: Any, indices: list[Any] | None, *, is_batched: bool = True) -> Data:
-    """Unless `is_batched`, it is one sample."""
+    """The digests of one loader's batch. Unless `is_batched`, the loader gives single samples."""
     try:
         return _data_of(batch, indices, is_batched)
     except Exception:  # a batch can hold anything, and a trace must not end a run
@@ -146,7 +152,7 @@ def _data_of(batch: Any, indices: list[Any] | None, is_batched: bool) -> Data:
 
 
 def weights_of(module: torch.nn.Module) -> str:
-    """Of this rank's parameters. They are summed on their device, which is waited for once."""
+    """A digest of this rank's parameters. They are summed on their device, which is waited for once."""
     local = (
         getattr(p, "to_local", lambda p=p: p)().data
         for p in module.parameters()

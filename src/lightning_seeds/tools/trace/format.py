@@ -12,7 +12,7 @@ from lightning_seeds.loading.state import stored
 from lightning_seeds.loading.state.stored import optional
 
 TRACE_VERSION = 1
-# After a generator's path, for draws before and after the forward pass.
+# These follow a generator's path in `Batch.draws`, for draws before and after the forward pass.
 IN_TRANSFER, IN_UPDATE = " in a transfer hook", " in the update"
 
 
@@ -20,11 +20,11 @@ IN_TRANSFER, IN_UPDATE = " in a transfer hook", " in the update"
 class Data:
     """Digests of what one loader gave."""
 
-    samples: str  # one for each, with spaces between
-    fields: dict[str, int]  # each a sum over the samples, so that those of several batches add up
+    samples: str  # a checksum for each sample, with spaces between them
+    fields: dict[str, int]  # for each field, a sum over the samples, so that several batches can be added up
     whole: dict[str, int]  # the fields that hold no row for each sample
     labels: list[str]  # the fields that vary between samples and hold no floats, as ids and classes do
-    unread: list[str] = field(default_factory=list)  # types that count as equal
+    unread: list[str] = field(default_factory=list)  # types that cannot be digested, and so count as equal
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Batch:
 
     number: int
     parts: dict[str, Part]  # by loader
-    draws: dict[str, str]  # by path, for each generator that it drew from
+    draws: dict[str, str]  # a digest of the states of each generator that was drawn from, by its path
     losses: list[str]  # one for each backward, as text, since JSON has no NaN
 
 
@@ -64,7 +64,7 @@ class Step:
     step: int
     epoch: int
     batches: list[Batch]
-    weights: str | None = optional()  # after it
+    weights: str | None = optional()  # after the step
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def file_of(folder: Path, rank: int) -> Path:
 
 
 class Writer:
-    """Each line goes to the system at once, so a killed process loses no finished step."""
+    """Appends to one rank's file. It does not buffer, so a killed process loses no finished step."""
 
     def __init__(self, folder: Path, rank: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -110,7 +110,7 @@ class Writer:
 
 @dataclass
 class RankTrace:
-    """What stands of one file, once later starts have replaced what they repeat."""
+    """The steps of one file, without those that a later run in the same file has replaced."""
 
     steps: dict[int, tuple[Start, Step]] = field(default_factory=dict)
     has_ended: bool = False
@@ -122,12 +122,13 @@ def _records(path: Path) -> Iterator[Record]:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         raise SeedError(f"Cannot read the trace {path} as UTF-8 text: {error}") from None
-    torn = None  # a line that a kill has cut may only come last, or before another process begins
+    # A killed process may leave half a line. That is allowed only at the end, or before another run begins.
+    cut_line = None
     for number, line in enumerate(lines, 1):
         try:
             entry = json.loads(line) if line.strip() else {}
         except ValueError:
-            entry, torn = {} if line.startswith("{") else None, torn or number
+            entry, cut_line = {} if line.startswith("{") else None, cut_line or number
         if entry == {}:
             continue
         version = entry.get("trace") if isinstance(entry, dict) else None
@@ -139,12 +140,12 @@ def _records(path: Path) -> Iterator[Record]:
         try:
             keys = entry if isinstance(entry, dict) else ()
             kind: Any = Start if version else End if "end" in keys else Begin if "afresh" in keys else Step
-            record = None if torn and kind not in (Start, Begin) else stored.read(kind, entry)
+            record = None if cut_line and kind not in (Start, Begin) else stored.read(kind, entry)
         except SeedError:
             record = None
         if record is None:
-            raise SeedError(f"The trace {path} is damaged in line {torn or number}. Record it again.")
-        torn = None
+            raise SeedError(f"The trace {path} is damaged in line {cut_line or number}. Record it again.")
+        cut_line = None
         yield record
 
 
@@ -171,10 +172,10 @@ def _read_rank(path: Path) -> RankTrace:
 
 @dataclass(frozen=True)
 class Trace:
-    """A run's steps. One counts only if every rank has written it."""
+    """The steps of a run. A step counts only if every rank has written it."""
 
     folder: Path
-    steps: dict[int, list[tuple[Start, Step]]]  # by rank
+    steps: dict[int, list[tuple[Start, Step]]]  # for each step, the record of each rank
     has_ended: bool
     last_weights: str | None
 

@@ -1,4 +1,8 @@
-"""Follows the steps of one `fit` on one device, and writes them down for each rank that it plays."""
+"""Follows the steps of one `fit` on one device, and writes them into a trace.
+
+Under `logical_ranks` a device runs one micro-batch for each of its logical ranks, and keeps a file for each.
+Without them, there is only micro-batch 0.
+"""
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +15,7 @@ from lightning.pytorch import Trainer
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.generator_set import SearchContext
+from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.sequences import unchanged
@@ -41,25 +46,29 @@ from lightning_seeds.tools.trace.settings import settings_of
 
 
 def part_of(loader: Any, batch: Any, indices: list[Any] | None, *, with_data: bool = True) -> Part:
+    """The record of one loader's batch."""
     indices = None if indices is None else digests.plain_indices(indices)
     is_batched = getattr(loader, "batch_sampler", True) is not None
     return Part(indices, digests.data_of(batch, indices, is_batched=is_batched) if with_data else None)
 
 
 class Recording:
-    """All ranks must make it together."""
+    """The trace of one `fit`. All ranks must create it together, as they agree on whether the folder is
+    writable.
+    """
 
     def __init__(self, trainer: Trainer, owner: object, folder: Path, every: Mapping[str, int]) -> None:
         self._trainer, self._loops, self._owner, self._every = trainer, Loops(trainer), owner, every
         self._layout, self._indices = Layout.of(trainer, options_of(trainer)), Indices()
-        self._writers: list[Writer] = []  # these four are by turn
-        self._steps: list[Step] = []  # the one under way
+        # Each of the next four has an entry for each micro-batch.
+        self._writers: list[Writer] = []
+        self._steps: list[Step] = []  # the records of the optimizer step that is under way
         self._batches: dict[int, Batch] = {}
         self._losses: dict[int, list[torch.Tensor]] = {}
         distributed.on_all_ranks(trainer, lambda: self._open(folder))
         self._activity: Activity | None = None
         self._has_started = self._is_in_step = False
-        self._refs: list[Any] = []
+        self._refs: list[GeneratorRef] = []
         self._last_weights: str | None = None
         self._mark_begin(afresh=False)
         # No public hook has a batch as its loader gave it, or a loader before it is started.
@@ -72,7 +81,8 @@ class Recording:
         rank, size = self._trainer.global_rank, self._trainer.world_size
         try:
             self._writers += (
-                Writer(folder, turn * size + rank) for turn in range(self._layout.ranks_per_device)
+                Writer(folder, micro_batch * size + rank)
+                for micro_batch in range(self._layout.ranks_per_device)
             )
         except OSError as error:
             raise SeedError(
@@ -80,16 +90,18 @@ class Recording:
             ) from None
 
     def _mark_begin(self, *, afresh: bool) -> None:
+        """Mark the start of this run in each file that an earlier run has written to."""
         for writer in self._writers:
             if writer.goes_on:
                 writer.write(Begin(afresh))
 
     @property
-    def _turn(self) -> int:
+    def _micro_batch(self) -> int:
         session = session_of(self._trainer)
         return session.micro_batches.micro_batch if session and session.micro_batches else 0
 
     def __reduce__(self) -> Any:
+        """A pickled or copied callback gets no recording, as open files cannot be copied."""
         return type(None), ()
 
     def _see_loader(self, run: Callable[[], Any], loader: Any) -> Any:
@@ -99,14 +111,17 @@ class Recording:
         return result
 
     def _see_batch(self, run: Callable[[], Any], batch: Any) -> Any:
-        trainer, is_new = self._trainer, not (self._is_in_step and self._turn in self._batches)
-        if trainer.training and is_new and self._owner in callbacks_of(trainer):  # or a finder runs
+        trainer, is_new = self._trainer, not (self._is_in_step and self._micro_batch in self._batches)
+        # The Tuner's finders take the callbacks away while they try steps, which are no part of the run.
+        if trainer.training and is_new and self._owner in callbacks_of(trainer):
             self._begin_batch()
-            self._note_parts(batch)
+            self._record_parts(batch)
         return run()
 
     def begin_training(self) -> None:
-        """Should it fail before its first step, an earlier run's steps must not pass for this one's."""
+        """A run from step 0 drops the earlier steps now. If it failed before its first, they would pass for
+        its own.
+        """
         if not self._trainer.global_step:
             self._mark_begin(afresh=True)
 
@@ -122,73 +137,88 @@ class Recording:
             self.begin_epoch()  # stock Lightning skips that hook after a resume
             layout, weights = self._layout, digests.weights_of(trainer.lightning_module)
             files, settings = trainer.world_size * layout.ranks_per_device, settings_of(trainer, layout)
-            for turn, writer in enumerate(self._writers):
-                writer.write(Start(TRACE_VERSION, number, files, layout.rank_of(turn), weights, settings))
+            for micro_batch, writer in enumerate(self._writers):
+                writer.write(
+                    Start(TRACE_VERSION, number, files, layout.rank_of(micro_batch), weights, settings)
+                )
         if not self._steps or (self._steps[0].step, self._steps[0].epoch) != (number, trainer.current_epoch):
             self._steps = [Step(number, trainer.current_epoch, []) for _ in self._writers]
-        if not (turn := self._turn):
+        if not (micro_batch := self._micro_batch):
             self._batches = {}
-        # Lightning counts a batch after its first turn's transfer, and one that a step reads before it.
-        is_counted = turn > 0 or self._loops.fetched is not None
-        self._batches[turn], self._losses[turn] = (
-            Batch(self._loops.batches_taken - is_counted, {}, {}, []),
-            [],
-        )
+        # Lightning counts a batch after the transfer of its first micro-batch. If the step reads its own
+        # batches, it has been counted already.
+        is_counted = micro_batch > 0 or self._loops.fetched is not None
+        self._batches[micro_batch] = Batch(self._loops.batches_taken - is_counted, {}, {}, [])
+        self._losses[micro_batch] = []
         self._activity = Activity(self._refs)
 
-    def _is_due(self, what: str) -> bool:
+    def _takes_digest_of(self, what: str) -> bool:
         return bool(self._steps) and self._steps[0].step % self._every[what] == 0
 
-    def _note_parts(self, batch: Any) -> None:
-        combined, turn = self._loops.training_data, self._turn
+    def _record_parts(self, batch: Any) -> None:
+        combined, micro_batch = self._loops.training_data, self._micro_batch
         for name, loader, part in split_batch(combined, batch):
             indices = (
-                None if part is None else self._indices.take(loader, live_iterator(combined, loader), turn)
+                None
+                if part is None
+                else self._indices.take(loader, live_iterator(combined, loader), micro_batch)
             )
-            self._batches[turn].parts[name] = part_of(loader, part, indices, with_data=self._is_due("data"))
+            self._batches[micro_batch].parts[name] = part_of(
+                loader, part, indices, with_data=self._takes_digest_of("data")
+            )
 
     def begin_step(self) -> None:
         if self._loops.fetched is not None:  # the step reads its own batches
             self._begin_batch()
-        self._note_draws(IN_TRANSFER)
+        self._record_draws(IN_TRANSFER)
         self._is_in_step = True
 
-    def _note_draws(self, where: str = "") -> None:
-        batches = [batch for turn, batch in self._batches.items() if turn == self._turn or where == IN_UPDATE]
+    def _record_draws(self, where: str = "") -> None:
+        """Record the generators that have moved since the last call. The update's draws count for every
+        micro-batch.
+        """
+        batches = [b for n, b in self._batches.items() if n == self._micro_batch or where == IN_UPDATE]
         for ref, states in self._activity.moved().items() if self._activity and batches else ():
             for batch in batches:
                 earlier = batch.draws.get(ref.path + where, "")
                 batch.draws[ref.path + where] = f"{zlib.crc32(digest((earlier, states))):08x}"
 
     def before_backward(self, loss: torch.Tensor) -> None:
-        self._losses.setdefault(self._turn, []).append(loss.detach())
-        self._note_draws()
+        self._losses.setdefault(self._micro_batch, []).append(loss.detach())
+        self._record_draws()
 
     def after_backward(self) -> None:
-        if (
-            self._activity and self._trainer.world_size * self._layout.ranks_per_device > 1
-        ):  # SeedCallback has reseeded for the update
+        # On several ranks, SeedCallback has just reseeded for the update, which must not count as a draw.
+        if self._activity and self._trainer.world_size * self._layout.ranks_per_device > 1:
             self._activity = Activity(self._refs)
 
-    def _loss_values(self, turn: int) -> Iterator[str]:
-        """Lightning has divided each by the number of batches that it accumulates."""
+    def _loss_values(self, micro_batch: int) -> Iterator[str]:
+        """The losses as the step returned them. Lightning has divided each by the number of batches that it
+        accumulates.
+        """
         scale = self._trainer.accumulate_grad_batches
-        return (repr(loss.double().sum().item() * scale) for loss in self._losses[turn])
+        return (repr(loss.double().sum().item() * scale) for loss in self._losses[micro_batch])
 
     def end_step(self, last_batch: Any) -> None:
         self._is_in_step = False
         if not (self._batches and self._steps):
             return
-        self._note_draws(IN_UPDATE if any(self._losses.values()) else "")
+        self._record_draws(IN_UPDATE if any(self._losses.values()) else "")
         if self._loops.fetched is not None:
             for name, loader, part in split_batch(self._loops.training_data, last_batch):
-                self._batches[0].parts[name] = part_of(loader, part, None, with_data=self._is_due("data"))
-        for turn, batch in self._batches.items():
-            batch.losses.extend(self._loss_values(turn))
-            self._steps[turn].batches.append(batch)
+                self._batches[0].parts[name] = part_of(
+                    loader, part, None, with_data=self._takes_digest_of("data")
+                )
+        for micro_batch, batch in self._batches.items():
+            batch.losses.extend(self._loss_values(micro_batch))
+            self._steps[micro_batch].batches.append(batch)
         self._batches, self._activity = {}, None
         if not self._loops.is_accumulating:
-            weights = digests.weights_of(self._trainer.lightning_module) if self._is_due("weights") else None
+            weights = (
+                digests.weights_of(self._trainer.lightning_module)
+                if self._takes_digest_of("weights")
+                else None
+            )
             for writer, step in zip(self._writers, self._steps, strict=True):
                 writer.write(Step(step.step, step.epoch, step.batches, weights))
             self._steps = []

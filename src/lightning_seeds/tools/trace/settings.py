@@ -1,4 +1,6 @@
-"""The settings and versions that a trace records, by flat names."""
+"""Collects the settings and versions that a trace records, so that `diff` can show how two runs were set up
+differently.
+"""
 
 import importlib.metadata
 import os
@@ -37,7 +39,7 @@ _LIBRARIES = (
 
 
 def _target(datamodule: Any) -> str | None:
-    """As the command line names a DataModule's class."""
+    """The TARGET by which the replay command would find this DataModule's class."""
     cls = type(datamodule)
     if datamodule is None or not cls.__qualname__.isidentifier():
         return None
@@ -48,7 +50,7 @@ def _target(datamodule: Any) -> str | None:
 
 
 def _numbers(prefix: str, values: Any) -> dict[str, Any]:
-    """Texts are left out, as they may be paths or keys that do not belong in a committed file."""
+    """The numbers among `values`. Texts may be paths or secrets, which do not belong in a committed file."""
     return {
         f"{prefix}.{name}": value for name, value in dict(values).items() if type(value) in (int, float, bool)
     }

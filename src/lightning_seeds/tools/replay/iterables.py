@@ -1,4 +1,4 @@
-"""Rebuilds batches of an iterable dataset, by fast-forwarding to them."""
+"""Rebuilds batches of an iterable dataset. They have no indices, so it is read from its start up to them."""
 
 import contextlib
 import dataclasses
@@ -12,25 +12,30 @@ from lightning_seeds.loading.reader import PassPlan
 from lightning_seeds.loading.state.format import LoaderState
 
 
-class StreamReplay:
-    """For one rank's `reader`. `saved` is a checkpoint's record of it."""
+class IterableReplay:
+    """Reads batches from one rank's `reader` again. `saved` is what a checkpoint has saved of that loader."""
 
     def __init__(self, reader: IterableReader, saved: LoaderState | None, *, is_cut: bool) -> None:
-        """`is_cut`: the run's epochs may have ended before the dataset did."""
+        """`is_cut` says that the run's epochs may have ended before the dataset did."""
         self._reader = reader
-        self.length = 0  # of the latest pass, in batches, if that ran out
+        self.length = 0  # the number of batches in the latest pass, if that came to its end
         cursors = list(saved.own_cursors.values()) if saved else []
+        # Some datasets do not start again in each epoch, but go on from where the last one stopped.
         self._goes_on = any(cursor.remembers or cursor.previous_position for cursor in cursors)
         if saved and (workers := saved.workers_then()):
             reader.inherit(workers, is_within_epoch=True)
         self._goes_on |= is_cut and reader.goes_on_after(has_run_out=False)
 
     def batches(self, epoch: int, numbers: range, *, is_even: bool) -> list[Any]:
-        """Fewer, if the pass ends. `is_even`: no worker has ended before them, so each one's is known."""
+        """The batches with these numbers, or fewer if the pass ends before them.
+
+        `is_even` says that no worker ran out before them. The workers have then taken strict turns, so only
+        those that made these batches need to be read.
+        """
         self._refuse_if_it_goes_on(epoch)
         batches = self._of_own_workers(epoch, numbers) if is_even else []
         batches = batches if len(batches) == len(numbers) else self._of_all_workers(epoch, numbers)
-        self._refuse_if_it_goes_on(epoch)
+        self._refuse_if_it_goes_on(epoch)  # reading it may have shown that only now
         return batches
 
     def _refuse_if_it_goes_on(self, epoch: int) -> None:
@@ -50,15 +55,16 @@ class StreamReplay:
         return [found[number] for number in numbers if number in found]
 
     def _of_all_workers(self, epoch: int, numbers: range) -> list[Any]:
+        """Read every worker of every rank, since a rank whose workers ran out took batches from others."""
         own, batches = self._reader, []
         loader_id = dataclasses.replace(own.loader_id, rank=0, ranks_per_device=own.loader_id.world_size)
         reader = IterableReader(own.loader, own.settings, loader_id, own.warn)
         reader.relations, reader.shard_check = own.relations, own.shard_check
         reader.inherit(own.workers, is_within_epoch=True)
-        rounds = reader.device_steps(epoch, 0, plan=PassPlan(dropped=numbers.start))
+        device_steps = reader.device_steps(epoch, 0, plan=PassPlan(dropped=numbers.start))
         self.length = 0
-        with contextlib.closing(reader), contextlib.closing(rounds):
-            for of_ranks, _ in itertools.islice(rounds, numbers.stop):
+        with contextlib.closing(reader), contextlib.closing(device_steps):
+            for of_ranks, _ in itertools.islice(device_steps, numbers.stop):
                 if type(batch := of_ranks[own.loader_id.rank]) is Failed:
                     raise batch.error
                 batches += [batch] * (self.length in numbers)
