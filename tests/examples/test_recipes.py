@@ -43,7 +43,8 @@ def test_language_model_is_the_same_on_another_layout():
 
 @pytest.mark.slow
 def test_diffusion_is_the_same_on_two_devices():
-    assert fingerprints(run("diffusion", "--devices", "2")) == fingerprints(run("diffusion"))
+    one = fingerprints(run("diffusion"))  # first, so that the forked ranks find its imports done
+    assert fingerprints(run("diffusion", "--devices", "2")) == one
 
 
 def test_k_fold_holds_each_row_out_once_a_round():

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampl
 from lightning_seeds import SeedCallback, SeededDataModule, SeedError, SeedWarning, TraceCallback, replay
 from lightning_seeds.tools.cli import main
 from tests.data import Draws, Stream, rows_of
-from tests.kit import ROOT, Model, data, ddp, fit, leaves, loader
+from tests.kit import ROOT, Model, data, ddp, fit, leaves, loader, trainer
 from tests.plugin.test_guarantees import Split
 from tests.plugin.test_resume import InPlace, SaveEverywhere, cycling
 
@@ -237,6 +237,16 @@ def test_the_datamodule_has_a_trainer_with_the_runs_layout():
             batches = replay(datamodule, step=4, rank=1, **source)
         assert rows(batches) == run.steps()[8].rows + run.steps()[9].rows
         assert datamodule.trainer is None and "WORLD_SIZE" not in os.environ
+
+
+def test_a_module_with_its_own_loaders():
+    class Owner(Model):
+        def train_dataloader(self):
+            return DataLoader(Draws(), 4 // self.trainer.world_size, shuffle=True)
+
+    L.seed_everything(1)
+    trainer().fit(model := Owner())
+    assert rows(replay(Owner(), seed=1, step=4)) == model.seen[4].rows
 
 
 class Curriculum(L.LightningDataModule):
