@@ -8,8 +8,9 @@ T = TypeVar("T")
 
 
 class ObjectMemo(Generic[T]):
-    """Keyed by identity, so the objects need not be hashable. For one that takes no weak reference, such
-    as a list, nothing is remembered.
+    """Objects are told apart by identity, so they need not be hashable.
+
+    Nothing is remembered for an object that takes no weak reference, such as a list.
     """
 
     def __init__(self) -> None:

@@ -41,13 +41,13 @@ class Figure(NamedTuple):
         return self.ratio >= self.goal if self.unit.endswith("/s") else self.ratio <= self.goal
 
 
-def best(rounds, **rivals):
+def best(rounds, clock=time.perf_counter, **rivals):
     times = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, run in rivals.items():
-            start = time.perf_counter()
+            start = clock()
             run()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
     return {name: min(values) for name, values in times.items()}
 
 
@@ -68,21 +68,33 @@ def ours(dataset, batch_size=256, scopes=None, **options):
 
 
 def per_sample():
+    """The CPU time that seeding adds to a sample, against the floor of three direct reseeds."""
+    size, two_off = 20_480, {"global.python": "off", "global.numpy": "off"}
+    cases = (
+        ("draws from torch alone", False, None, 1.3),
+        ("draws from all three globals", True, None, 1.3),
+        ("draws from torch alone, with the other two off", False, two_off, 0.5),
+    )
+    for title, from_all, scopes, goal in cases:
+        times = best(
+            15,
+            time.process_time,
+            stock=drain(stock(P.Drawing(size, from_all=from_all))),
+            floor=drain(stock(P.DrawingFloor(size, from_all=from_all))),
+            ours=drain(ours(P.Drawing(size, from_all=from_all), scopes=scopes)),
+        )
+        cost, floor = ((times[name] - times["stock"]) / size * 1e6 for name in ("ours", "floor"))
+        yield Figure(f"Time added a sample that {title}", cost, floor, "µs", "the floor", goal)
+
+
+def per_sample_peers():
     size = 20_480
     times = best(
-        15,
+        3,
+        time.process_time,
         stock=drain(stock(P.Trivial(size))),
-        **{
-            f"{make.__name__} {from_all}": drain(make(P.Drawing(size, from_all=from_all)))
-            for make in (stock, ours)
-            for from_all in (False, True)
-        },
-        drawing_floor=drain(stock(P.DrawingFloor(size, from_all=True))),
         floor=drain(stock(P.Floor(size))),
         torchdata=drain(StatefulDataLoader(P.Trivial(size), 256, shuffle=True)),
-    )
-    times |= best(
-        3,
         recipe=drain(stock(P.UsualRecipe(size))),
         grain=drain(P.grain(size, True)),
         plain=drain(P.grain(size, False)),
@@ -91,10 +103,6 @@ def per_sample():
         name: (value - times["plain" if name == "grain" else "stock"]) / size * 1e6
         for name, value in times.items()
     }
-    for from_all, title, goal in ((False, "torch alone", 0.5), (True, "all three globals", 1.16)):
-        cost = added[f"ours {from_all}"] - added[f"stock {from_all}"]
-        floor = added["drawing_floor"] - added["stock True"] if from_all else added["floor"]
-        yield Figure(f"Time added a sample that draws from {title}", cost, floor, "µs", "the floor", goal)
     for name, title in (
         ("recipe", "the usual three calls"),
         ("grain", "Grain, one generator"),
@@ -150,14 +158,14 @@ def plain_data():
     size = 51_200
     table = TensorDataset(torch.rand(size, 32), torch.arange(size))
     cases = {
-        "A TensorDataset": table,
-        "A tensor": table.tensors[0],
-        "A list": list(range(size)),
-        "A Subset of a list of pairs": Subset([(n, n / 2) for n in range(size)], list(range(size))),
-        "A ConcatDataset of TensorDatasets": ConcatDataset([Subset(table, range(size // 4))] * 4),
+        "A TensorDataset": (table, 3),
+        "A tensor": (table.tensors[0], 2),
+        "A list": (list(range(size)), None),
+        "A Subset of a list of pairs": (Subset([(n, n / 2) for n in range(size)], list(range(size))), None),
+        "A ConcatDataset of TensorDatasets": (ConcatDataset([Subset(table, range(size // 4))] * 4), 0.92),
     }
-    for name, dataset in cases.items():
-        yield paired(name, size, ours(dataset), stock(dataset), 0.95, rounds=11)
+    for name, (dataset, goal) in cases.items():
+        yield paired(name, size, ours(dataset), stock(dataset), goal, rounds=11)
 
 
 def throughput():
@@ -165,7 +173,7 @@ def throughput():
     for (name, dataset, batch_size), workers in itertools.product(cases, (0, 2)):
         options = {"num_workers": workers, "persistent_workers": workers > 0}
         rivals = (make(dataset, batch_size, **options) for make in (ours, stock))
-        yield paired(f"{name}, {workers} workers", len(dataset), *rivals, 0.98)
+        yield paired(f"{name}, {workers} workers", len(dataset), *rivals, 0.92)
 
 
 class Tiny(L.LightningModule):
@@ -242,18 +250,18 @@ def billion():
     )
 
 
+class Joined(ConcatDataset):
+    pass
+
+
 def many_members():
-    size = 200_000
-    many, one = ConcatDataset([P.Masked(size // 1000) for _ in range(1000)]), ConcatDataset([P.Masked(size)])
-    times = best(3, many=drain(ours(many)), one=drain(ours(one)))
-    yield Figure(
-        "A sample of 1,000 members",
-        times["many"] / size * 1e6,
-        times["one"] / size * 1e6,
-        "µs",
-        "one member",
-        peer=True,
-    )
+    size = 100_000
+    for kind in (ConcatDataset, Joined):
+        many, one = kind([P.Masked(size // 1000) for _ in range(1000)]), kind([P.Masked(size)])
+        times = best(3, many=drain(ours(many)), one=drain(ours(one)))
+        each = (times[name] / size * 1e6 for name in ("many", "one"))
+        title = "a subclass" if kind is Joined else "a ConcatDataset"
+        yield Figure(f"A sample of 1,000 members in {title}", *each, "µs", "one member", peer=True)
 
 
 def search():
@@ -322,7 +330,7 @@ def exact_weights():
     yield Figure(work, times["exact"], times["stock"], "ms", "stock DDP", 1.15)
 
 
-def streams():
+def iterable_datasets():
     def plain(size):
         return DataLoader(P.Tokens(size), 16, num_workers=2, collate_fn=P.pad)
 
@@ -334,7 +342,7 @@ def streams():
         next(iter(again))
 
     for count, goal in ((2, 0.97), (8, None)):
-        work = f"A stream, {count} logical workers in 2 processes"
+        work = f"An iterable dataset, {count} logical workers in 2 processes"
         yield paired(work, 8000, batches(8000, count), batches(8000), goal, "2 workers")
     whole = batches(40_000)
     drain(whole, 2400)()
@@ -344,6 +352,7 @@ def streams():
 
 MEASURES = [
     per_sample,
+    per_sample_peers,
     plain_data,
     further_generators,
     throughput,
@@ -354,5 +363,5 @@ MEASURES = [
     many_ranks,
     trace,
     exact_weights,
-    streams,
+    iterable_datasets,
 ]

@@ -83,11 +83,6 @@ class Cifar(Trivial):
         return self.transform(Image.fromarray(self.images[index])), index
 
 
-class CifarWithFloor(Cifar):
-    def __getitem__(self, index):
-        return super().__getitem__(Floor.__getitem__(self, index))
-
-
 class Jpegs(Trivial):
     def __init__(self, size):
         super().__init__(size)

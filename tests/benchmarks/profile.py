@@ -14,7 +14,7 @@ from lightning_seeds import SeedCallback
 from lightning_seeds.generators.generator_set import GeneratorSet
 from lightning_seeds.generators.reseeding import Reseeder, Saved
 from lightning_seeds.keys.shuffle import Shuffle
-from lightning_seeds.loading.state.fingerprints import Excerpt
+from lightning_seeds.loading.state.fingerprints import LazyFingerprint
 from tests.benchmarks.measures import drain, ours, step_time
 from tests.benchmarks.pipelines import Cifar
 
@@ -22,7 +22,7 @@ PARTS = {
     "Reseeding": [(Reseeder, "apply_spread")],
     "Saving and restoring": [(Saved, "__init__"), (Saved, "restore")],
     "Watching for new generators": [(GeneratorSet, "changes")],
-    "Copying a little of the batch": [(Excerpt, "__init__")],
+    "The batch fingerprint": [(LazyFingerprint, "__init__")],
     "Shuffling": [(Shuffle, "at")],
 }
 spent = collections.Counter()

@@ -125,7 +125,7 @@ def test_ranks_share_those_of_setup_and_have_their_own_in_steps_and_hooks():
     assert a.hooks[0] == b.hooks[0] and all_distinct(a.hooks + b.hooks[1:])
 
 
-def test_a_sampler_that_is_not_dealt_out_has_its_own_on_each_rank():
+def test_a_sampler_that_is_not_sharded_has_its_own_on_each_rank():
     a, b = ddp(2, PLACES["sampler"], use_distributed_sampler=False)
     assert a.indices() != b.indices()
 

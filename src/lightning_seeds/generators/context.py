@@ -1,4 +1,7 @@
-"""Where code is running. That decides what `current_seeds` returns, and the seed of a new generator."""
+"""`current_seeds()`, and the record of where each thread's code is running: in which sample, step or hook.
+
+That place decides what `current_seeds` returns, and which seed a generator gets that is made without one.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from lightning_seeds.generators.registry import adapted_packages
 from lightning_seeds.generators.settings import check_scope
 from lightning_seeds.keys.tree import SeedTree
 
-_JOB_VARIABLE = "LIGHTNING_SEEDS_JOB"  # tells a spawned process that a job started it
+_JOB_VARIABLE = "LIGHTNING_SEEDS_JOB"  # tells a spawned process that a seeded run has started it
 
 
 class SeedContext:
@@ -37,24 +40,24 @@ class SeedContext:
     ) -> None:
         self.what, self.scopes, self.tree, self._entropy = what, scopes, tree, entropy
         self.was_used = False  # by `current_seeds` or for entropy
-        self._calls: dict[SeedTree, int] = {}
+        self._calls: dict[SeedTree, int] = {}  # how many seeds each tree has given
 
     @property
     def gave_entropy(self) -> bool:
         return bool(self._calls)
 
     def restart_entropy(self) -> None:
-        """Count from 0 again: for code that runs a second time, or when the earlier trees are done with."""
+        """Forget the calls so far, before code runs a second time or once its trees are done with."""
         self._calls.clear()
 
     def next_entropy(self, maker: str) -> int | None:
-        """A seed that differs at each call. Calls are counted for each tree apart."""
+        """The seed for a generator that the package `maker` makes without one. Each call gives another."""
         tree = self._entropy() if self._entropy else self.tree(self.scopes[0])
         if tree is None:
             return None
         number = self._calls.get(tree, 0)
         self._calls[tree] = number + 1
-        # A library whose seeds we know asks only because `RandomState(k)` does, and drops the answer.
+        # A library that we seed by an integer asks only because `RandomState(k)` does, and drops the answer.
         self.was_used |= maker not in adapted_packages()
         return tree.child("entropy", number).seed(BITS)
 
@@ -91,7 +94,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextlib.contextmanager
 def running_job() -> Iterator[None]:
-    """Mark this thread as the one that runs a job. Other threads and processes are then warned."""
+    """Mark this thread as running a job, such as a fit. `current_seeds` then warns in unseeded threads."""
     thread, is_outermost = vars(_THREAD), _JOB_VARIABLE not in os.environ
     _HOOKS.hold()
     thread["jobs"] += 1
@@ -106,7 +109,8 @@ def running_job() -> Iterator[None]:
             os.environ.pop(_JOB_VARIABLE, None)
 
 
-def _warn_if_astray() -> None:
+def _warn_if_unseeded() -> None:
+    """Warn once if a seeded run is going on, and this thread or worker is not a part of it."""
     worker = get_worker_info()
     in_job = _HOOKS.are_held or _JOB_VARIABLE in os.environ
     is_spawned = not _HOOKS.are_held  # and so has a `_WARNED` of its own
@@ -136,7 +140,7 @@ def current_seeds(scope: str | None = None) -> SeedTree:
     """
     scope = None if scope is None else check_scope(scope)
     if not _THREAD.contexts:
-        _warn_if_astray()
+        _warn_if_unseeded()
         return SeedTree(0).child("unseeded", secrets.randbits(128))
     context = _THREAD.contexts[-1]
     scope = scope or context.scopes[0]

@@ -1,4 +1,7 @@
-"""What one object refers to, read without running any of its code."""
+"""Lists what one object refers to: its items, its attributes, its closure and what its methods use.
+
+None of the object's own code runs here. A property may load a file, and a `__getattr__` may do anything.
+"""
 
 import collections
 import functools
@@ -17,12 +20,14 @@ _ATOMS = (
     *(int, float, complex, str, bytes, bytearray, range, slice, type(None), type, types.ModuleType),
     *(types.GeneratorType, property, torch.Tensor, torch.optim.Optimizer),
 )
-# Storage and infrastructure: large object graphs, with nothing that a pipeline draws from.
+# These packages store data or run infrastructure. Their objects refer to very many others, and to no
+# generator that a pipeline draws from.
 _INERT_PACKAGES = frozenset(
     {"numpy", "pandas", "polars", "pyarrow", "h5py", "xarray", "zarr", "PIL", "numba", "tokenizers"}
     | {"logging", "threading", "multiprocessing", "concurrent", "asyncio", "pathlib", "tempfile", "datetime"}
     | {"fsspec", "botocore", "boto3", "requests", "urllib3", "httpx", "wandb"}
 )
+# The methods through which a loader or a step runs an object.
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
@@ -32,10 +37,10 @@ class Edge(NamedTuple):
 
     label: str
     value: Any
-    holder: Any = None  # `holder.get(key)` reads the value again
+    holder: Any = None  # if it is not None, `holder.get(key)` reads the value again
     key: Any = None
     is_code: bool = False  # a method or helper of the object, and so not a transform of its own
-    is_shared: bool = False  # it goes through a class or a module, so others can take it too
+    is_shared: bool = False  # it is held by a class or a module, and not by the object itself
 
 
 class Transparent:
@@ -61,6 +66,7 @@ _CELL = vars(types.CellType)["cell_contents"]
 
 @functools.lru_cache(maxsize=4096)
 def _closed(cls: type) -> bool:
+    """Whether the search stays out of instances of `cls`."""
     if issubclass(cls, _ATOMS) or (package_of(cls) in _INERT_PACKAGES and cls is not np.ndarray):
         return True
     if package_of(cls) == "lightning_seeds":
@@ -69,6 +75,7 @@ def _closed(cls: type) -> bool:
 
 
 def is_trainer(cls: type) -> bool:
+    """Whether it is Lightning's Trainer. It goes by the name, as this package must not import Lightning."""
     return any(b.__name__ == "Trainer" and package_of(b).endswith("lightning") for b in cls.__mro__)
 
 
@@ -78,6 +85,7 @@ def is_inert(cls: type) -> bool:
 
 
 def instance_dict(obj: object) -> dict[str, Any] | None:
+    """The same as `vars(obj)`, but past any `__getattribute__`. None if it has no such dict."""
     try:
         attributes = object.__getattribute__(obj, "__dict__")
     except (AttributeError, TypeError):
@@ -108,6 +116,7 @@ def item_edges(items: Any) -> Iterator[Edge]:
 
 
 def is_framework(module: object) -> bool:
+    """Whether the module of that name is part of Python, torch, NumPy or Lightning."""
     package = str(module).partition(".")[0]
     return package != "__main__" and (
         package in sys.stdlib_module_names or package in ("torch", "numpy", "lightning", "pytorch_lightning")
@@ -116,12 +125,18 @@ def is_framework(module: object) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _names(code: types.CodeType) -> tuple[str, ...]:
-    """The global and attribute names that `code` and the functions inside it use."""
+    """The global and attribute names that `code` and the functions inside it use.
+
+    This is how a generator in a module's variable gets a path such as `dataset.__getitem__.rng`. That path is
+    part of its seeds, so to find it in another way would change released draws. `co_names` is a documented
+    attribute, and no bytecode is read.
+    """
     inner = (name for c in code.co_consts if isinstance(c, types.CodeType) for name in _names(c))
     return tuple(sorted({*code.co_names, *inner}))
 
 
 def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
+    """Its closure, its defaults, and the variables and helper functions of its module that it names."""
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         holder = _Attributes(cell)
@@ -143,7 +158,7 @@ def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
 
 @functools.lru_cache(maxsize=4096)
 def _class_members(cls: type) -> tuple[tuple[str, Any], ...]:
-    """(name, namespace) for class data, slots, and the methods that a fetch can reach."""
+    """The class's data, its slots and the methods that `_ENTRY_POINTS` may call, as (name, namespace)."""
     homes = {name: base for base in reversed(cls.__mro__) for name in vars(base)}
     spaces = {name: vars(base) for name, base in homes.items() if not is_framework(base.__module__)}
     wanted = {
@@ -170,6 +185,7 @@ def has_class_state(cls: type) -> bool:
 
 
 def unwrapped(member: Any) -> Any:
+    """The function inside a static or class method, or else `member` itself."""
     return member.__func__ if issubclass(type(member), (staticmethod, classmethod)) else member
 
 
@@ -191,7 +207,7 @@ def attribute_edges(obj: Any) -> Iterator[Edge]:
         if isinstance(children := attributes.get("_modules"), dict):
             yield from (Edge(f".{name}", child, children, name) for name, child in list(children.items()))
     for name in sorted(attributes.keys() - hidden, key=str):
-        if "__pl_saved" not in str(name):
+        if "__pl_saved" not in str(name):  # Lightning's copies of a loader's arguments
             yield Edge(f".{name}", attributes[name], attributes, name)
     for name, space in _class_members(cls):
         member = unwrapped(space.get(name))

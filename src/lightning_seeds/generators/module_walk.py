@@ -1,4 +1,8 @@
-"""Walks what one module holds: its variables, its classes, its functions' closures and its objects."""
+"""Looks for generators in one module: in its variables, its classes, its functions' closures and its objects.
+
+This is narrower than the search in `search.py`. A script's variables may refer to anything, so the walk
+enters only the user's own objects and those that can be called. It leaves datasets and models to the search.
+"""
 
 import collections
 import contextlib
@@ -31,7 +35,8 @@ class Node(NamedTuple):
     way: tuple[Watch, ...] = ()
 
 
-def is_generator(obj: Any) -> bool:
+def is_generator(obj: object) -> bool:
+    """Whether it is a generator with a state, other than the three global ones."""
     adapter = adapter_for(type(obj))
     return bool(adapter and adapter.get_state) and not any(obj is known for known in GLOBALS.values())
 
@@ -52,14 +57,17 @@ def _is_seeded_elsewhere(cls: type) -> bool:
 
 
 def _is_cache(obj: Any) -> bool:
-    """Whether what it holds has no name that is the same in each process, as in a dict by process id."""
+    """Whether its contents may have other paths in another process, as those of a dict by process id do.
+
+    A generator in such a place cannot be seeded, because its path is part of its seeds.
+    """
     if issubclass(type(obj), dict):
         return dict.__len__(obj) <= records.SMALL and not all(type(key) is str for key in dict.keys(obj))
     return issubclass(type(obj), (_CACHE, threading.local, contextvars.ContextVar))
 
 
 def _named(obj: Any, is_own: Callable[[str], bool]) -> Iterable[Edge]:
-    """What `obj` holds under lasting names. `is_own` says whether a module's code is to be looked into."""
+    """What `obj` holds under paths that are equal in all processes. `is_own` says which modules to enter."""
     cls: type = type(obj)
     if issubclass(cls, type):
         return _variables(vars(obj)) if is_own(str(vars(obj).get("__module__"))) else ()
@@ -74,7 +82,8 @@ def _named(obj: Any, is_own: Callable[[str], bool]) -> Iterable[Edge]:
         return () if is_data else edges.item_edges(edges.contents(obj))
     if (owner := edges.bound_to(obj)) is not None:
         return [Edge("", owner)]
-    # Of a library's objects only those that can be called, as transforms are. An Optuna study stays closed.
+    # A library's object is entered only if it can be called, as a transform can. Others, such as an Optuna
+    # study, hold generators that are not ours to seed.
     if is_own(str(cls.__module__)) or callable(obj) or cls is types.SimpleNamespace:
         return (edge for edge in edges.attribute_edges(obj) if not edge.is_code)
     return ()
@@ -84,6 +93,7 @@ def _anything(obj: Any) -> Iterable[Edge]:
     """As `_named`, and also what is in caches and in datasets."""
     cls: type = type(obj)
     if cls is _CACHE:
+        # `functools.cache` has no other way to show its values. Only a warning depends on this, and no draw.
         return (Edge("()", held) for held in gc.get_referents(obj))
     if issubclass(cls, threading.local):
         return _variables(vars(obj))
@@ -98,6 +108,7 @@ def _anything(obj: Any) -> Iterable[Edge]:
 
 
 def _below(parent: Node, found: Iterable[Edge]) -> Iterator[Node]:
+    """A node for each of the edges `found` that is worth following."""
     for label, value, holder, key, *_ in found:
         if value is None or issubclass(type(value), type) or not edges.is_inert(type(value)):
             step = () if holder is None else (Watch(parent.path + label, holder, key, value),)
@@ -105,7 +116,7 @@ def _below(parent: Node, found: Iterable[Edge]) -> Iterator[Node]:
 
 
 def _walk(first: Iterable[Node], follow: Callable[[Any], Iterable[Edge]]) -> Iterator[Node]:
-    """All that is at and below `first`, nearest first. A generator or a None comes for each way to it."""
+    """The nodes at and below `first`, nearest first. A generator or a None comes once for each path to it."""
     queue, seen = collections.deque(first), dict[int, Any]()
     while queue and len(seen) < _MOST_OBJECTS:
         node = queue.popleft()
@@ -137,11 +148,11 @@ class ModuleWalk:
     caches, and only weak references to the other objects.
     """
 
-    def __init__(self, key: str, module: Any) -> None:
+    def __init__(self, key: str, module: object) -> None:
         self.generators: list[Node] = []
-        self.caches: list[Node] = []  # and empty dicts, which may become such
+        self.caches: list[Node] = []  # including empty dicts, which may become caches
         self.unset: list[Watch] = []  # variables that are None, and may get a generator on first use
-        self._owners: list[weakref.ref[Any]] = []
+        self._owners: list[weakref.ref[Any]] = []  # classes and objects, which may gain attributes
         package = key.partition(".")[0]
 
         def follow(obj: Any) -> Iterable[Edge]:
@@ -161,8 +172,8 @@ class ModuleWalk:
                     self._owners.append(weakref.ref(value))
         self._shape = self._shape_of(module)
 
-    def _shape_of(self, module: Any) -> list[object]:
-        """What changes when a variable, an attribute or an entry is added. It is far quicker than a walk."""
+    def _shape_of(self, module: object) -> list[object]:
+        """A summary that changes when a variable, an attribute or an entry is added. It is quick to make."""
         variables = list((edges.instance_dict(module) or {}).values())
         sizes = [len(value) for value in variables if type(value) in (dict, list)]
         attributes = [len(vars(owner)) for ref in self._owners if (owner := ref()) is not None]
@@ -171,5 +182,6 @@ class ModuleWalk:
     def watches(self) -> list[Watch]:
         return [*(watch for node in self.generators for watch in node.way), *self.unset]
 
-    def still_holds(self, module: Any) -> bool:
+    def still_holds(self, module: object) -> bool:
+        """Whether the module seems to be as this walk found it."""
         return self._shape == self._shape_of(module) and not changed(self.watches())

@@ -16,11 +16,11 @@ from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import adapted_packages, adapter_for, package_of
 from lightning_seeds.generators.search import Watch, changed
 
-_MOST_UNSET = 256  # variables that are None, and are looked at after each batch
+_MOST_UNSET = 256  # so many variables that are None are watched, in case they get a generator
 
 
 def _refs(nodes: list[Node], prefix: str) -> list[GeneratorRef]:
-    """One for each generator, with all its paths."""
+    """A reference for each generator among `nodes`, with all its paths."""
     refs: dict[int, GeneratorRef] = {}
     for path, obj, _ in nodes:
         if (adapter := adapter_for(type(obj))) and not is_lost_in_fork(obj):
@@ -31,16 +31,17 @@ def _refs(nodes: list[Node], prefix: str) -> list[GeneratorRef]:
 
 
 class ModuleGenerators:
-    """A process has one, since all its loaders and models see the same modules."""
+    """The generators of the user's modules. A process has one such object, `MODULES`, for all its loaders."""
 
     def __init__(self) -> None:
         self.version = 0  # grows whenever the generators or the watches may have changed
-        self._walks: dict[str, ModuleWalk] = {}
-        self._own: list[ModuleWalk] = []
+        self._walks: dict[str, ModuleWalk] = {}  # by the module's key in `sys.modules`
+        self._own: list[ModuleWalk] = []  # the walks of the user's own modules
         self._watches: list[Watch] = []
         self._imported = 0  # the length of `sys.modules` at the latest refresh
 
-    def _current(self, modules: Mapping[str, Any]) -> Iterator[ModuleWalk]:
+    def _current(self, modules: Mapping[str, object]) -> Iterator[ModuleWalk]:
+        """A walk of each module, made anew if the module has changed."""
         for key, module in modules.items():
             if key not in self._walks or not self._walks[key].still_holds(module):
                 self._walks[key] = ModuleWalk(key, module)
@@ -63,9 +64,10 @@ class ModuleGenerators:
         return refs, [Watch(f"{prefix}.{path}", *rest) for path, *rest in self._watches]
 
     def hidden(self, roots: Mapping[str, Any], data: Container[int]) -> list[GeneratorRef]:
-        """Generators that cannot be seeded, among others: those below `roots`, and in the modules' caches.
+        """All generators that a dataset may draw from, including those that cannot be seeded.
 
-        So are those of the installed packages that define `roots`, as a project may be installed with pip.
+        This looks below `roots`, in the modules' caches, and in the installed packages that define `roots`,
+        since the user's project may be installed with pip. It skips the containers whose ids are in `data`.
         """
         packages = {package_of(type(root)) for root in roots.values()} - adapted_packages()
         prefixes = tuple(f"{package}." for package in packages if not edges.is_framework(package))

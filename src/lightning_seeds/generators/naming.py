@@ -1,4 +1,8 @@
-"""The name that keys a generator's stream: its own path, or that of its first twin."""
+"""Gives each generator the name from which its seeds are derived. Usually that is its path.
+
+Users seed two generators alike on purpose, such as one that crops an image and one that crops its mask. Those
+are *linked*: both take the path of the first as their name, so that they go on drawing the same numbers.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -8,13 +12,15 @@ from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.memo import ObjectMemo
 
-# For each live owner, each of its generators and the state in which it was first seen.
+# For each dataset or model, its generators by id, each with a digest of the state in which it was first seen.
+# Links are decided by those states, so that later draws do not break them.
 _FIRST_STATES: ObjectMemo[dict[int, tuple[Any, bytes]]] = ObjectMemo()
-# An integer seed is not put back after a pass, so the user's is noted before the first.
+# An integer seed is not put back after a pass, so the one that the user gave is kept here.
 _GIVEN_SEEDS: ObjectMemo[Any] = ObjectMemo()
 
 
 def state_digest(ref: GeneratorRef) -> bytes | None:
+    """A digest of the generator's present state, or None if that cannot be read."""
     read = ref.adapter.get_state
     unread: set[str] = set()
     result = digest(read(ref.obj), unread) if read else None
@@ -22,7 +28,7 @@ def state_digest(ref: GeneratorRef) -> bytes | None:
 
 
 def users_state(ref: GeneratorRef) -> bytes | None:
-    """What is equal for two generators that the user has made twins, while neither is in use."""
+    """A digest that is equal for two generators that the user has seeded alike. Call it between passes."""
     if (read := ref.adapter.given_seed) is None:
         return state_digest(ref)
     seed = _GIVEN_SEEDS.get(ref.obj, lambda: read(ref.obj))
@@ -31,17 +37,24 @@ def users_state(ref: GeneratorRef) -> bytes | None:
 
 @dataclass
 class Names:
-    """Decided in the main process and sent to the workers, whose `worker_init_fn` may change the states."""
+    """The names of one loader's or model's generators.
 
-    by_path: dict[str, str] = field(default_factory=dict)
-    paths: dict[str, list[str]] = field(default_factory=dict)
-    _by_identity: dict[int, tuple[Any, str]] = field(default_factory=dict)
+    They are decided in the main process and sent to the workers.
+    """
+
+    by_path: dict[str, str] = field(default_factory=dict)  # each path's name
+    paths: dict[str, list[str]] = field(default_factory=dict)  # all the paths that have each name
+    _by_identity: dict[int, tuple[object, str]] = field(default_factory=dict)  # each generator and its name
 
     def assign(self, owner: object, generators: list[tuple[GeneratorRef, object]]) -> None:
-        """Name the generators of one search. Only those with an equal second member can be twins."""
+        """Name the generators that a search of `owner` has found. A path or an object keeps its earlier name.
+
+        Each generator comes with a group. Two are linked if they are of one group, one pipeline and one kind,
+        and were in the same state when they were first seen.
+        """
         remembered = _FIRST_STATES.get(owner, dict)
         current = {}
-        leaders: dict[object, str] = {}
+        leaders: dict[object, str] = {}  # the first path with each such combination
         for ref, group in generators:
             path, identity = ref.path, id(ref.obj)
             if identity in remembered:
@@ -69,7 +82,11 @@ class Names:
     def regroup(
         self, generators: Iterable[tuple[GeneratorRef, object]], before: Mapping[str, bytes | None]
     ) -> None:
-        """Decide anew which are twins, after a `worker_init_fn`. `before` has each path's earlier state."""
+        """Decide again which generators are linked, after a `worker_init_fn` may have reseeded some.
+
+        `before` has each path's earlier state. Those that the function seeded alike become linked, and those
+        that it seeded apart no longer are.
+        """
         leaders: dict[object, str] = {}
         taken: set[tuple[str, str]] = set()
         for ref, group in generators:
@@ -78,7 +95,7 @@ class Names:
                 continue
             was = self.by_path[path]
             alike: list[object] = [(ref.pipeline, ref.adapter, group, state)]
-            if state == before.get(path):  # twins that it left alone stay twins, whatever they have drawn
+            if state == before.get(path):  # those that it left alone stay linked, whatever they have drawn
                 alike.insert(0, (ref.pipeline, was))
             name = next((leaders[key] for key in alike if key in leaders), None)
             name = name or (path if (ref.pipeline, was) in taken else was)

@@ -6,12 +6,11 @@ import os
 import sys
 import sysconfig
 from pathlib import Path
-from typing import Any
 
 from lightning_seeds.generators.edges import instance_dict, is_framework
 
 _MAIN = ("__main__", "__mp_main__")  # a spawned process has the script under the second name
-_OF_LIBRARIES: dict[str, Any] = {}  # a process has thousands, so each is looked at once
+_OF_LIBRARIES: dict[str, object] = {}  # modules known not to be the user's, of which a process has thousands
 
 
 @functools.lru_cache(maxsize=8)
@@ -25,12 +24,12 @@ def _library_folders(import_path: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), *installed))
 
 
-def _is_own(key: str, module: Any) -> bool:
+def _is_own(key: str, module: object) -> bool:
     file = (instance_dict(module) or {}).get("__file__")
     if is_framework(key) or key.partition(".")[0] == "lightning_seeds":
         return False
     if not isinstance(file, str):
-        return key in _MAIN  # a notebook
+        return key in _MAIN  # a notebook has no file
     return not file.startswith(_library_folders(tuple(sys.path)))
 
 
@@ -43,7 +42,7 @@ def is_own(key: str) -> bool:
     return True
 
 
-def own_modules() -> dict[str, Any]:
+def own_modules() -> dict[str, object]:
     """The user's imported modules, by their keys in `sys.modules`.
 
     They come in the order in which their imports ended, with the script last. So a module that defines a
@@ -53,7 +52,7 @@ def own_modules() -> dict[str, Any]:
     return dict(sorted((item for item in new if is_own(item[0])), key=lambda item: item[0] in _MAIN))
 
 
-def stable_name(key: str, module: Any) -> str:
+def stable_name(key: str, module: object) -> str:
     """The module's name in a generator's path. A script has the same one when it is run and when imported."""
     variables = vars(module)
     name = str(getattr(variables.get("__spec__"), "name", key))

@@ -1,4 +1,9 @@
-"""Quick looks at containers that are too large to walk item by item."""
+"""Shows quickly that a large container holds only data, so that the search need not enter it.
+
+A dataset may hold a million records. The search takes about 10 µs for each object, and runs before each pass.
+This module reads a whole level of nesting in one call of `gc.get_referents`, which is many times faster.
+Where it cannot be sure, it answers that the container may hold more than data.
+"""
 
 import collections
 import enum
@@ -16,26 +21,50 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_seeds.generators.edges import SEQUENCES, has_class_state, is_inert
 from lightning_seeds.generators.registry import adapter_for
 
-SMALL = 64  # items; a larger container of data is searched once and not watched
-PROBES = 256
-_ALIKE = 8  # items of one class, which make a collection and not a few settings
-_LONGEST = 20_000
-_MANY = 5000  # objects in small containers, which are then taken for data too
+SMALL = 64  # a container of data with more items than this is searched once, and is not watched
+PROBES = 256  # the size of the sample that is read of a huge container
+# Data may also be split over many small containers. These three say what counts as such.
+_ALIKE = 8  # the least number of items, all of one class, in the outermost container
+_LONGEST = 20_000  # the most items in any one container
+_MANY = 5000  # the least number of containers and records in all
+# A scan gives up beyond these.
 _MOST_VALUES = 2_000_000
 _MOST_LEVELS = 12
 _CONTAINERS = (dict, *SEQUENCES)
 _BASES = (object, *_CONTAINERS, collections.OrderedDict, collections.defaultdict)
-_IS_WRITTEN_IN_PYTHON = 1 << 9  # among a class's flags
+_IS_WRITTEN_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE, among a class's `__flags__`
 _VALUES = frozenset({int, float, bool, str, bytes, type(None), torch.Tensor, np.ndarray})
 
 
 def size_of(obj: Any) -> int | None:
-    """The length of `edges.contents(obj)`, without touching an item. That would copy a forked page."""
+    """The length of `edges.contents(obj)`, or None if it is no container.
+
+    It touches no item. In a forked worker, that would make the system copy the item's page of memory.
+    """
     if type(obj) is np.ndarray:
         return obj.size if obj.dtype == object else None
     if not issubclass(type(obj), _CONTAINERS):
         return None
     return next(base.__len__(obj) for base in _CONTAINERS if issubclass(type(obj), base))
+
+
+@functools.cache
+def _collector_sees_all() -> bool:
+    """Whether this interpreter's garbage collector reports all that containers and instances hold.
+
+    CPython's does, but it promises that only for objects that may be part of a cycle. If this fails, no
+    container is taken for plain data, and the search visits each record.
+    """
+    classes = [type("Record", (), members) for members in ({}, {"__slots__": ("held",)})]
+    records, held = [cls() for cls in classes], object()
+    for record in records:
+        record.held = held
+    for holder in (*records, {"held": held}, *(kind([held]) for kind in SEQUENCES)):
+        first = gc.get_referents(holder)
+        second = gc.get_referents(*(value for value in first if type(value) is dict))  # an instance's dict
+        if not any(value is held for value in first + second):
+            return False
+    return bool(classes[0].__flags__ & ~dict.__flags__ & _IS_WRITTEN_IN_PYTHON)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,12 +79,12 @@ def _only_holds(cls: type) -> bool:
 
 
 def _levels(items: Any, longest: int) -> Iterator[int | None]:
-    """The number of containers and records at each level of nesting, and then None unless that was all.
+    """Yields the number of containers and records at each level of nesting.
 
-    It reads a whole level at a time, in C.
+    It ends with a None if it meets something that is not plain data, or a container over `longest` items.
     """
     level, nested = [items], set[Any]([type(items)])
-    for _ in range(_MOST_LEVELS):
+    for _ in range(_MOST_LEVELS if _collector_sees_all() else 0):
         sized = nested.intersection(_BASES[1:])
         sizes = [len(value) for value in level if type(value) in sized] if sized else [0]
         if sum(sizes) > _MOST_VALUES or max(sizes) > longest:
@@ -92,18 +121,20 @@ def are_many_nested(items: Any) -> bool:
 
 
 def are_values(rows: list[Any]) -> bool:
-    """Whether they are numbers, text and arrays, also in built-in containers. No code of theirs can run."""
+    """Whether `rows` are only numbers, text and arrays, or lists, tuples and dicts of those."""
     for _ in range(_MOST_LEVELS):
         kinds = set(map(type, rows))
         nested = {kind for kind in kinds - _VALUES if not issubclass(kind, np.generic)}
         if not (nested and nested <= {list, tuple, dict}):
             return not nested
+        if not _collector_sees_all():
+            break
         rows = gc.get_referents(*(rows if kinds == nested else [row for row in rows if type(row) in nested]))
     return False
 
 
 def probes(items: Any) -> list[Any]:
-    """Evenly spaced items."""
+    """A sample of evenly spaced items."""
     stride = max(1, len(items) // PROBES)
     if isinstance(items, (list, tuple)):
         return [*items[::stride], items[-1]]

@@ -1,4 +1,4 @@
-"""One generator: where it was found, and what its key is made of."""
+"""A `GeneratorRef` describes one generator: where it was found, and what its seeds are derived from."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,25 +11,25 @@ from lightning_seeds.keys.tree import SeedTree
 class GeneratorRef:
     """The search fills in the first group of fields, and a `GeneratorSet` the second."""
 
-    paths: list[str]  # the shortest first
+    paths: list[str]  # all that lead to it, the shortest first
     obj: Any
     adapter: Adapter
     in_transform: bool = True  # if not, an iterable dataset may use it to decide its order
-    pipeline: str = ""  # generators of different pipelines are never twins
+    pipeline: str = ""  # the path of its dataset or other root. Generators are linked only within a pipeline
     declared: str | None = None  # the scope that an adapter gives it
-    is_global: bool = False
-    in_module: str = ""  # for a global one that a module of the user's holds, its path from there
+    is_global: bool = False  # it belongs to the process or to a module, and not to a dataset or a model
+    in_module: str = ""  # if a module of the user's holds it, its path from that module
     is_steady: bool = False  # it gets one seed for all epochs
-    may_be_cut: bool = False  # it orders a library's stream, of which other code may read only a part
+    may_be_cut: bool = False  # it orders a library's iterable dataset, which may be read only in part
     library: str = ""  # the path of the outermost object of an adapted library that holds it
 
-    name: str = ""  # its path, or that of its first twin
+    name: str = ""  # its path, or that of the first generator that it is linked to. See `naming.py`
     scope: str = "off"
     root: SeedTree = field(init=False)  # the tree of its stream
     guessed: bool = False  # the scope is the safe one, and perhaps not the one that the user wants
     pattern: str | None = None  # the user's pattern that gave the scope
-    loader: str | None = None  # the loader whose key it takes, if that is not its own
-    rank: int | None = None  # likewise the rank, if the user seeded it by rank
+    loader: str | None = None  # if it is linked to a generator of another loader, that loader's name
+    rank: int | None = None  # if the user seeded it by rank, the rank whose key it takes
 
     @property
     def path(self) -> str:

@@ -1,4 +1,7 @@
-"""The adapters: how to reseed each kind of generator."""
+"""The table of adapters. An adapter says how to reseed one kind of generator, or one library's objects.
+
+The built-in ones are in `adapters/`, and users add theirs with `register_adapter`.
+"""
 
 import functools
 import importlib.metadata
@@ -16,12 +19,13 @@ from lightning_seeds.generators.settings import check_scope
 class Structure(NamedTuple):
     """What one object of a library means for the generators at and below it. Paths are relative to it."""
 
-    fixed: tuple[str, ...] = ()  # what orders rows there decides which rows are read, and is left alone
-    steady: bool = False  # the library moves on by itself, so its seeds must be the same in each epoch
-    keeps_epoch: bool = False  # its `set_epoch` would change what it means, and is not called
+    # The order at these paths decides which rows are read at all, as before a `take`. It is left alone.
+    fixed: tuple[str, ...] = ()
+    steady: bool = False  # the library changes its order by itself, so its seeds stay the same in each epoch
+    keeps_epoch: bool = False  # its `set_epoch` would change which rows it has, and is not called
     loader_resumes: bool = False  # though its adapter says `replay`, its library's loader resumes it exactly
     is_cut: bool = False  # it ends after a set number of rows
-    members: str = ""  # a list of datasets that are read in turn, and so hold no twins of each other
+    members: str = ""  # the path of a list of datasets that are not read in step, and so are never linked
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +41,16 @@ class Adapter:
     scopes: Mapping[str, str] = field(default_factory=dict)
     replay: bool = False
     versions: tuple[str, str] | None = None
-    # For an object that is seeded by integers: those that the user gave it, or None. It shows twins.
+    # For an object that is seeded by integers, this returns those that the user gave it, or None. Two objects
+    # with equal ones are linked.
     given_seed: Callable[[Any], Any] | None = None
-    # Called with the object and the number of data-parallel ranks.
+    # This is called with the object and the number of data-parallel ranks.
     structure: Callable[[Any, int], Structure] | None = None
-    is_elastic: bool = False  # an iterable that shares itself out among any ranks and workers
-    # These two are for an iterable whose workers are dealt to logical ranks. The first makes a worker's copy
-    # heed its worker info alone. The second gives the user's code by which it still shards by rank, or None.
-    deal: Callable[[Any], None] | None = None
+    is_elastic: bool = False  # it is an iterable dataset that shards itself over any ranks and workers
+    # The last two are for an iterable dataset whose workers are sharded over logical ranks. This one changes
+    # a worker's copy so that it shards by its worker info alone.
+    ignore_rank: Callable[[Any], None] | None = None
+    # This one names the user's code by which the dataset still shards by rank, or returns None.
     rank_code: Callable[[Any], str | None] | None = None
 
 
@@ -75,12 +81,12 @@ def register_adapter(
             process-wide generator that is seeded whenever that module has been imported.
         seed: Called as `seed(obj, value)`, with `value` below `2**bits`.
         bits: 32 or 128.
-        get_state: With `set_state`, lets the generator be put back after a fetch and its twins be seen.
-            The search does not look inside an object that has these.
+        get_state: With `set_state`, lets the generator be put back after a fetch, and be linked to those
+            that were seeded alike. The search does not look inside an object that has these.
         set_state: Called as `set_state(obj, state)`.
         prepare: Called before each search looks inside the object. It may return a warning's text.
         scope: The default scope of the object, or of paths inside it: `{"rng": "worker"}`.
-        replay: The `state_dict` of an iterable that holds this is not exact, so a resume fast-forwards.
+        replay: An iterable dataset that holds this has an inexact `state_dict`, so a resume fast-forwards.
         versions: The first version that the adapter understands and the first that it does not.
     """
     if not isinstance(target, (type, str)):
@@ -97,6 +103,7 @@ def register_adapter(
 
 
 def install(adapter: Adapter) -> None:
+    """As `register_adapter`, with no checks and with all the fields of an `Adapter`."""
     _ADAPTERS[adapter.target] = adapter
     _lookup.cache_clear()
     adapter_version_warning.cache_clear()
@@ -132,6 +139,7 @@ def _lookup(cls: type) -> Adapter | None:
 
 
 def imported_module_adapters() -> list[tuple[str, Adapter]]:
+    """The adapters for process-wide generators, such as OpenCV's, whose libraries have been imported."""
     return [
         (name, adapter)
         for name, adapter in _ADAPTERS.items()

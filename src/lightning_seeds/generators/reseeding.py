@@ -1,4 +1,4 @@
-"""The three things done to generators: reseed, save and swap."""
+"""Reseeds generators, saves and restores their states, and lets two pieces of code take turns with them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ Reseed = Callable[[int], object]
 
 
 class Reseeder:
-    """Generators bound to their keys. `where(ref)` gives the part of the key that follows its name."""
+    """Reseeds some generators for one sample or step after another.
+
+    Each generator's key is hashed once, here, and its seed is that key XOR the `spread` of a counter.
+    `where(ref)` gives the part of the key that follows the generator's name and scope.
+    """
 
     def __init__(
         self,
@@ -22,8 +26,8 @@ class Reseeder:
         where: Callable[[GeneratorRef], tuple[str | int, ...]],
         root: Callable[[GeneratorRef], SeedTree] = lambda ref: ref.root,
     ) -> None:
-        self._narrow: list[tuple[Reseed, int]] = []
-        self._wide: list[tuple[Reseed, int]] = []
+        self._narrow: list[tuple[Reseed, int]] = []  # those that take a seed of 32 bits, with their keys
+        self._wide: list[tuple[Reseed, int]] = []  # and those that take one of 128 bits
         for ref in refs:
             adapter = ref.adapter
             assert adapter.seed
@@ -48,6 +52,7 @@ class Reseeder:
         self.apply_spread(spread(counter, repeat))
 
     def apply_spread(self, values: tuple[int, int]) -> None:
+        """As `apply`, for a caller that has worked out the `spread` already."""
         narrow, wide = values
         for reseed, key in self._narrow:
             reseed(narrow ^ key)

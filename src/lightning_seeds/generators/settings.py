@@ -1,4 +1,4 @@
-"""The user's seed, `streams` and `scopes`: checked once, then asked by path."""
+"""Checks the user's seed, `streams` and `scopes`, and says which of them apply to a generator's path."""
 
 import functools
 import re
@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from lightning_seeds.errors import SeedError, nearest
 from lightning_seeds.keys.tree import SeedTree, check_seed
 
-RUN = "run"  # it moves the three streams before it together, in training and in `predict` alone
+# This stream changes "order", "augment" and "model" together, in training and in `predict` only.
+RUN = "run"
 STREAMS = ("split", "order", "augment", "model", RUN)
 SCOPES = ("sample", "worker", "rank", "shared", "off")
+# A path begins with one of these.
 ROOTS = (
     *("dataset", "collate_fn", "sampler", "batch_sampler", "loader"),
     *("global", "modules", "model", "datamodule"),
@@ -125,12 +127,8 @@ class Settings:
     def unmatched(self, paths: Iterable[str]) -> set[str]:
         """The patterns that match none of `paths`."""
         paths = list(paths)
-        patterns = (set(self.scopes) | set(self.streams).difference(STREAMS)) - {
-            "*",
-            "model",
-            "global",
-            "modules",
-        }
+        always_there = {"*", "model", "global", "modules"}
+        patterns = (set(self.scopes) | set(self.streams).difference(STREAMS)) - always_there
         return {pattern for pattern in patterns if not any(matches(pattern, path) for path in paths)}
 
 

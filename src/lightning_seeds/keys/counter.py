@@ -1,6 +1,7 @@
 """Spreads a sample or step number into seeds, without a hash for each one.
 
-Both results are bijections of the counter. XORed with a generator's key, they give seeds that cannot
+Each counter gives a narrow value of 32 bits and a wide one of 128, as generators take one or the other.
+Both are bijections of the counter. XORed with a generator's key, they give seeds that cannot
 repeat within that generator, nor between two generators at one counter.
 """
 
@@ -33,7 +34,7 @@ def wide_spreads(counters: list[int]) -> list[int]:
 
 
 def narrow_spreads(counters: list[int]) -> list[int]:
-    """The first value, likewise."""
+    """The first value of `spread` for the first use of each counter."""
     whole = np.array(counters, np.uint64)
     x = (whole + (whole >> np.uint64(32)) * np.uint64(0x9E3779B9)).astype(np.uint32)
     x = (x ^ x >> np.uint32(16)) * np.uint32(0x85EBCA6B)

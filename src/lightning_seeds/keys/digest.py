@@ -10,6 +10,7 @@ import numpy as np
 
 
 def is_tensor(value: object) -> bool:
+    """Whether it is a torch tensor. This goes by its methods, so that `keys` need not import torch."""
     return hasattr(type(value), "detach") and hasattr(type(value), "numpy")
 
 
@@ -25,6 +26,7 @@ def parts(value: Any) -> Iterator[tuple[str, Any]] | None:
 
 
 def _leaf(value: Any, unread: set[str]) -> bytes:
+    """The bytes that stand for a value which is not a container."""
     if is_tensor(value):
         value = value.detach().cpu()
         value = value.to_dense() if value.is_sparse else value

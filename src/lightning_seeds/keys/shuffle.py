@@ -1,4 +1,7 @@
-"""A keyed permutation that can be read at any position, in constant memory."""
+"""A keyed permutation that can be read at any position, in constant memory.
+
+A rank or a resumed run can then start anywhere in the order of a billion samples, without building it.
+"""
 
 import math
 
@@ -41,6 +44,7 @@ class Shuffle:
         return items
 
     def _feistel(self, x: Words) -> Words:
+        """A bijection on a grid that has at least `size` cells. `at` repeats it to land on an item."""
         # A near-square grid wastes less than one row, so few items need a second pass.
         height = math.isqrt(self._size - 1) + 1
         rows, columns = np.uint64(height), np.uint64(-(-self._size // height))

@@ -1,4 +1,4 @@
-"""One small file a library. None imports its library before the user has."""
+"""The built-in adapters, in one file for each library. None imports its library before the user has."""
 
 import importlib
 import pkgutil

@@ -1,6 +1,7 @@
-"""`Compose(seed=k)` starts every child in one state, which would make them all twins.
+"""The adapter for Albumentations.
 
-Each child gets a start of its own from the seed, its class and its number among that class. Two
+`Compose(seed=k)` starts every child in one state, which would link them all, so that two flips always agree.
+So each child gets a start of its own from the seed, its class and its number among that class. Two
 pipelines with one seed then stay in step child by child, even if one has further transforms.
 """
 
@@ -11,7 +12,7 @@ from lightning_seeds.generators.registry import register_adapter
 from lightning_seeds.keys.tree import SeedTree
 
 
-def _part_children(compose: Any) -> None:
+def _seed_children_apart(compose: Any) -> None:
     if getattr(compose, "seed", None) is None:
         return
     seen: Counter[str] = Counter()
@@ -24,4 +25,4 @@ def _part_children(compose: Any) -> None:
 
 
 # From 2.0.9 on the package is AlbumentationsX, which reseeds its children by itself in each worker.
-register_adapter("albumentations.BaseCompose", prepare=_part_children, versions=("2.0", "2.0.9"))
+register_adapter("albumentations.BaseCompose", prepare=_seed_children_apart, versions=("2.0", "2.0.9"))

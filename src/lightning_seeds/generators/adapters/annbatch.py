@@ -1,6 +1,7 @@
-"""annbatch's workers split one chunk order, and each derives its own batch shuffle from that generator.
+"""The adapter for annbatch.
 
-Its distributed sampler gives each rank a fixed range of rows, so ranks need not agree.
+Its workers split one order of chunks, so they must share the sampler's generator. Each derives its own
+shuffle from that. Its distributed sampler gives each rank a fixed range of rows, so ranks need not agree.
 """
 
 from lightning_seeds.generators.registry import register_adapter

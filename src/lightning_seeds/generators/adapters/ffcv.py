@@ -1,4 +1,8 @@
-"""FFCV orders by an integer seed, and runs its transforms in a new thread each epoch."""
+"""The adapter for FFCV.
+
+FFCV orders its rows by an integer seed. It runs its transforms under numba, in a new thread for each epoch.
+numba has generators for each thread, so they can be seeded only from a method that runs in that thread.
+"""
 
 import functools
 import sys
@@ -11,7 +15,7 @@ from lightning_seeds.generators.adapters.numba import seed_thread
 from lightning_seeds.generators.context import current_seeds
 from lightning_seeds.generators.registry import Adapter, install
 
-_SEEDS = "_lightning_seeds"
+_SEEDS = "_lightning_seeds"  # the attribute in which a loader and its iterator keep the epoch's seed tree
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Grain pools its generators, and sets each one from the element's index before it is used."""
+"""The adapter for Grain, which seeds its generators from each element's index. They are left alone."""
 
 from lightning_seeds.generators.registry import register_adapter
 

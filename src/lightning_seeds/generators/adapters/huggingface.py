@@ -1,8 +1,9 @@
-"""A streaming Hugging Face dataset is a tree of stages. It shuffles before it shards.
+"""The adapter for the `IterableDataset` of Hugging Face's `datasets`.
 
-`set_epoch` shifts each generator in the tree and shuffles the shards, even of a stream that has no shuffle.
-So it is called only where the stream is shuffled and no hold-out depends on the order.
-A stream's state leaves its shuffle buffer out, so a resume fast-forwards.
+Such a dataset is a tree of stages, and it shuffles before it shards. Its `set_epoch` shifts each generator in
+the tree and shuffles the shards, even if the user asked for no shuffle. So that is called only where the
+dataset is shuffled and no hold-out depends on the order. The dataset's state leaves its shuffle buffer out,
+so a resume fast-forwards.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,8 @@ from lightning_seeds.generators.registry import Adapter, Structure, install
 _INPUTS = ("ex_iterable", "ex_iterables")
 
 
-def _is(stage: Any, *kinds: str) -> bool:
+def _is(stage: object, *kinds: str) -> bool:
+    """Whether the stage is of one of these kinds, as a `TakeExamplesIterable` is of the kind "Take"."""
     return any(base.__name__ == f"{kind}ExamplesIterable" for base in type(stage).__mro__ for kind in kinds)
 
 
@@ -26,7 +28,8 @@ def _stages(stage: Any) -> Iterator[Any]:
         yield from _stages(inner)
 
 
-def _is_unseeded(stage: Any) -> bool:
+def _is_unseeded(stage: object) -> bool:
+    """Whether the stage's generator was seeded from the system's entropy."""
     generator = vars(stage).get("generator")
     entropy = generator and getattr(generator.bit_generator.seed_seq, "entropy", None)
     return isinstance(entropy, int) and entropy >= 2**BITS
@@ -45,7 +48,7 @@ def _stage_structure(stage: Any, ranks: int) -> Structure:
     return Structure(fixed=_INPUTS if _is_unseeded(stage) else (*_INPUTS, "generator"))
 
 
-def _may_move(top: Any) -> bool:
+def _may_set_epoch(top: Any) -> bool:
     """Whether `set_epoch` only reorders rows that the user has shuffled."""
     stages = list(_stages(top))
     for stage in filter(_picks_by_position, stages):
@@ -61,7 +64,7 @@ def _dataset_structure(dataset: Any, ranks: int) -> Structure:
     split, top = vars(dataset).get("_distributed"), dataset._ex_iterable
     if split and split.world_size > ranks:  # some parts go to no rank, so `split_dataset_by_node` holds out
         return Structure(fixed=("_ex_iterable", "_shuffling"), keeps_epoch=True)
-    if _may_move(top):
+    if _may_set_epoch(top):
         return Structure()
     # Before version 5, the shards' order came from a generator in `_shuffling`.
     return Structure(fixed=("_shuffling",), keeps_epoch=True)

@@ -1,4 +1,4 @@
-"""LISBET's endless datasets draw windows from `g` and never shard, so each worker needs its own."""
+"""The adapter for LISBET. Its endless datasets never shard, so each worker needs its own draws from `g`."""
 
 from lightning_seeds.generators.registry import register_adapter
 

@@ -1,4 +1,4 @@
-"""litdata orders by the epoch and an integer `seed`, on which all ranks and workers must agree."""
+"""The adapter for litdata. It orders by the epoch and an integer `seed`, which all ranks must share."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""MONAI hands out its generators differently with and without workers. This makes the two agree."""
+"""The adapter for MONAI, which hands out generators differently with and without workers.
+
+The adapter makes the two agree. The seeds that it passes do not matter, as each generator is reseeded later.
+"""
 
 import secrets
 from typing import Any

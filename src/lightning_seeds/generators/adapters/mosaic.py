@@ -1,4 +1,4 @@
-"""MosaicML Streaming partitions its samples among the ranks and workers that it finds, from its own seed."""
+"""The adapter for MosaicML Streaming, which shards itself over any ranks and workers, by its own seed."""
 
 from lightning_seeds.generators.registry import Adapter, install
 

@@ -1,4 +1,4 @@
-"""NumPy's `Generator`, bit generators and `RandomState`."""
+"""The adapters for NumPy's `Generator`, its bit generators and `RandomState`."""
 
 import ctypes
 import functools
@@ -7,16 +7,27 @@ from typing import Any
 import numpy as np
 from numpy.random import MT19937, PCG64, PCG64DXSM, BitGenerator, Generator, RandomState, SeedSequence
 
+from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.registry import register_adapter
 
-_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
-_Twister = ctypes.c_char * (625 * 4)  # 624 words and a position
+_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F  # PCG64's default
+_Twister = ctypes.c_char * (625 * 4)  # the memory of a Mersenne Twister: 624 words and a position
+
+
+def bit_generator_of(rng: object) -> Any:
+    """The bit generator behind any of NumPy's generators. A `RandomState` has no public name for it."""
+    if isinstance(rng, BitGenerator):
+        return rng
+    if (bits := getattr(rng, "_bit_generator", None)) is None:
+        raise SeedError(f"NumPy {np.__version__} has no _bit_generator. Upgrade lightning-seeds.")
+    return bits
 
 
 class _Spawner(SeedSequence):
-    """Stands in for a generator's seed sequence, from which `spawn` derives and which a reseed leaves.
+    """Takes the place of a generator's seed sequence, so that `rng.spawn()` follows our seed too.
 
-    While `reseeded` holds our seed and a count of its children, they derive from that seed.
+    `spawn` derives its children from the seed sequence, which setting a state does not change. While
+    `reseeded` holds our seed and a count of the children so far, they derive from that seed instead.
     """
 
     original: SeedSequence
@@ -39,12 +50,13 @@ class _Spawner(SeedSequence):
 
 
 class _State(dict[str, Any]):
-    """A bit generator's state. `reseeded` is no item, because checkpoints hold digests of the items."""
+    """A bit generator's state. `reseeded` is not an item, as checkpoints hold digests of the items."""
 
     reseeded: tuple[int, int] | None = None
 
 
 def _seed_bits(rng: Any, value: int) -> None:
+    """Reseed in place. Setting a PCG64's state is about ten times as fast as making a new one."""
     bits = getattr(rng, "bit_generator", rng)
     kind, sequence = type(bits), bits.seed_seq
     if type(sequence) is SeedSequence and kind.__module__.startswith("numpy."):
@@ -82,11 +94,12 @@ def _seed_legacy(rng: Any, value: int) -> None:
     try:
         rng.seed(value)
     except TypeError:  # only a Mersenne Twister can be reseeded that way
-        rng.set_state({**type(rng._bit_generator)(value).state, "has_gauss": 0, "gauss": 0.0})
+        rng.set_state({**type(bit_generator_of(rng))(value).state, "has_gauss": 0, "gauss": 0.0})
 
 
 @functools.cache
 def _memory_is_readable() -> bool:
+    """Whether a twister's memory is laid out as `_Twister` says. If not, `get_state` is used."""
     bits = MT19937(1)
     state = bits.state["state"]
     expected = np.array([*state["key"], state["pos"]], dtype=np.uint32).tobytes()
@@ -94,13 +107,18 @@ def _memory_is_readable() -> bool:
 
 
 def _get_legacy(rng: Any) -> Any:
-    """`get_state` takes about as long as ten samples' seeding, so copy the words through `ctypes`."""
-    bits = rng._bit_generator
+    """The state of a `RandomState`: its twister's memory, and the Gaussian that it has in hand, if any.
+
+    `get_state` and `set_state` together take as long as seeding ten samples, and would run for each batch and
+    each generator. So this copies the memory, whose address NumPy gives in its public `ctypes` interface. The
+    bytes also have to stay as they are, since checkpoints hold digests of them.
+    """
+    bits = bit_generator_of(rng)
     if type(bits) is not MT19937 or not _memory_is_readable():
         return rng.get_state(legacy=False)
     memory = _Twister.from_address(bits.ctypes.state_address)
     words = memory.raw
-    gauss = rng.standard_normal()
+    gauss = rng.standard_normal()  # Gaussians are made in pairs, and the second is cached
     if memory.raw == words:  # that draw came from the cache
         _set_legacy(rng, (words, gauss))
         return words, gauss
@@ -110,7 +128,8 @@ def _get_legacy(rng: Any) -> Any:
 
 
 def _set_legacy(rng: Any, state: Any) -> None:
-    if type(rng._bit_generator).__name__ != (state["bit_generator"] if type(state) is dict else "MT19937"):
+    bits = bit_generator_of(rng)
+    if type(bits).__name__ != (state["bit_generator"] if type(state) is dict else "MT19937"):
         return  # `np.random.set_bit_generator` has put in another kind since, and the user's choice stays
     if isinstance(state, dict):
         rng.set_state(state)
@@ -118,7 +137,7 @@ def _set_legacy(rng: Any, state: Any) -> None:
     words, gauss = state
     if gauss is None:
         rng.seed(0)  # empties the cache
-        _Twister.from_address(rng._bit_generator.ctypes.state_address).raw = words
+        _Twister.from_address(bits.ctypes.state_address).raw = words
     else:
         *key, position = np.frombuffer(words, dtype=np.uint32).tolist()
         rng.set_state(("MT19937", key, position, 1, gauss))

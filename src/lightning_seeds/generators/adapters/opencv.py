@@ -1,4 +1,4 @@
-"""OpenCV has one generator a thread. It takes a signed 32-bit seed and cannot be read back."""
+"""The adapter for OpenCV. Each thread has a generator, which takes a signed seed and cannot be read back."""
 
 from lightning_seeds.generators.registry import register_adapter
 

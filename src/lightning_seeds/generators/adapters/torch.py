@@ -1,4 +1,4 @@
-"""torch's generators, on any device, and the integer seed of a DistributedSampler."""
+"""The adapters for torch's generators on any device, and for the integer seed of a DistributedSampler."""
 
 from typing import Any, cast
 
@@ -24,10 +24,11 @@ def _seed_gpus(cuda: Any, value: int) -> None:
 
 def _set_gpus(cuda: Any, states: torch.Tensor) -> None:
     for generator, state in zip(cuda.default_generators, states, strict=True):
-        generator.set_state(state.clone())  # it reads from the start of a tensor's storage
+        generator.set_state(state.clone())  # it would read a view from the start of its storage
 
 
-# For `torch.cuda`. All get one seed, as from `torch.manual_seed`, so that the card does not matter.
+# The adapter for the module `torch.cuda`, which stands for the default generators of all GPUs. They all get
+# one seed, as from `torch.manual_seed`, so that it does not matter on which card a dataset draws.
 ALL_GPUS = Adapter(
     "cuda",
     _seed_gpus,

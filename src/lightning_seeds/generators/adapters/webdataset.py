@@ -1,6 +1,7 @@
-"""webdataset builds its generators inside each pass, from the clock or from an integer.
+"""The adapter for webdataset.
 
-A shuffle may come before the split by worker or node, so all of them are shared.
+It builds its generators inside each pass, from the clock or from an integer, so the adapter sets those
+integers. A shuffle may come before the split by worker or node, so all workers and ranks get the same ones.
 """
 
 import copy
@@ -14,6 +15,7 @@ from lightning_seeds.generators.registry import Adapter, Structure, install, reg
 
 
 def _function_name(stage: Any) -> str:
+    """The name of the function that a filter stage runs, or "" for any other stage."""
     return getattr(stage.f, "__name__", "") if type(stage).__name__ == "FilterFunction" else ""
 
 
@@ -41,6 +43,7 @@ def _given_seeds(pipeline: Any) -> list[Any] | None:
 
 
 def _seed_pipeline(pipeline: Any, value: int) -> None:
+    """Give each stage that shuffles a seed of its own, unless a later slice depends on its order."""
     seeds, fixed = random.Random(value), _fixed_stages(pipeline)
     changes: dict[str, Any]
     for number, stage in enumerate(pipeline.pipeline):
@@ -87,8 +90,11 @@ def _unchanged(source: Iterable[Any]) -> Iterable[Any]:
     return source
 
 
-def _deal(pipeline: Any) -> None:
-    """The default `nodesplitter` raises on several devices, and resampling takes the rank into its seed."""
+def _ignore_rank(pipeline: Any) -> None:
+    """Make the pipeline shard by its worker info alone.
+
+    The default `nodesplitter` raises on several devices, and resampling takes the rank into its seed.
+    """
     library = sys.modules["webdataset.shardlists"]
     for number, stage in enumerate(pipeline.pipeline):
         if stage is library.single_node_only:
@@ -112,7 +118,7 @@ install(
         versions=("1.0", "1.1"),
         given_seed=_given_seeds,
         structure=_structure,
-        deal=_deal,
+        ignore_rank=_ignore_rank,
         rank_code=_rank_code,
     )
 )

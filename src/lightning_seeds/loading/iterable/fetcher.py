@@ -134,8 +134,8 @@ class IterableFetcher(Fetcher):
         """Stop libraries from sharding this copy by rank, as its worker info counts all ranks' workers."""
         self.is_sharded = True
         for obj, adapter in self.sets[0].search.adapted:
-            if adapter.deal:
-                adapter.deal(obj)
+            if adapter.ignore_rank:
+                adapter.ignore_rank(obj)
 
     def after_init(self, before: dict[str, bytes | None]) -> None:
         """Give the `worker` scope to each generator that the `worker_init_fn` has reseeded or replaced."""

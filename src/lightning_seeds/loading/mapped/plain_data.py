@@ -1,4 +1,8 @@
-"""Reads datasets that run none of the user's code, and so draw nothing and need no seeds."""
+"""Reads datasets that run none of the user's code, such as tensors, arrays and lists of numbers.
+
+They draw nothing, so they need no seeds, and a whole batch can be read in one call. Their samples are so
+cheap that seeding each one would take longer than reading it.
+"""
 
 import collections
 import contextlib
@@ -17,10 +21,11 @@ _STORES = (*_ARRAYS, list, tuple)
 
 
 def is_plain(dataset: Any) -> bool:
+    """Whether indexing it runs only code of Python, NumPy and torch."""
     cls = type(dataset)
     if cls not in (Subset, ConcatDataset, TensorDataset):
         return cls in _STORES
-    if cls.__getitem__.__module__ != cls.__module__:  # it has been patched
+    if cls.__getitem__.__module__ != cls.__module__:  # other code has replaced that method
         return False
     if cls is Subset:
         return type(dataset.indices) in _STORES and is_plain(dataset.dataset)
@@ -28,9 +33,9 @@ def is_plain(dataset: Any) -> bool:
 
 
 def _rows(dataset: Any, indices: Sequence[int]) -> Sequence[Any]:
-    """As indexing would give them, with most of the work done in C."""
+    """The same as `[dataset[i] for i in indices]`, with most of the work done in C."""
     cls = type(dataset)
-    if cls is Subset and list not in map(type, indices):  # it takes a list for a batch of its own
+    if cls is Subset and list not in map(type, indices):  # a Subset takes a list for a whole batch
         return _rows(dataset.dataset, _rows(dataset.indices, indices))
     if cls is TensorDataset and dataset.tensors:
         return list(zip(*(_rows(tensor, indices) for tensor in dataset.tensors), strict=True))
@@ -42,25 +47,27 @@ def _rows(dataset: Any, indices: Sequence[int]) -> Sequence[Any]:
         for member, own in places.items():
             start = ends[member - 1] if member else 0
             found = _rows(dataset.datasets[member], [indices[place] - start for place in own])
-            collections.deque(map(rows.__setitem__, own, found), maxlen=0)
+            for place, row in zip(own, found, strict=True):
+                rows[place] = row
         return rows
     return operator.itemgetter(*indices)(dataset) if len(indices) > 1 else [dataset[i] for i in indices]
 
 
 def rows_of(dataset: Any, indices: list[Any]) -> list[Any] | None:
-    """None if they hold objects, whose code may run as they are collated."""
+    """The rows of a plain dataset, or None if they hold objects whose code may run as they are collated."""
     rows = list(_rows(dataset, indices))
     return rows if are_values(rows) else None
 
 
-def _is_dense(tensor: Any) -> bool:
+def _is_dense(tensor: object) -> bool:
+    """Whether `index_select` gives the same tensor for it as stacking its rows would."""
     if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
         return False
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_quantized)
 
 
 def collated(dataset: Any, indices: list[Any]) -> Any:
-    """What torch's collate function makes of rows of tensors, in one step. None for other datasets."""
+    """The batch that torch's collate function would give, or None unless the dataset is made of tensors."""
     subsets = []
     while type(dataset) is Subset:
         subsets.append(dataset.indices)

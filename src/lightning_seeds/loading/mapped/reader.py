@@ -38,7 +38,7 @@ class MapReader(Reader):
         return self.order.microbatches()
 
     def fetcher(self) -> MapFetcher:
-        """It searches the dataset anew, since a hook may have changed anything since the last pass."""
+        """A new fetcher. It searches the dataset again, as a hook may have changed it since the last pass."""
         loader = self.loader
         return MapFetcher(
             loader.dataset,
