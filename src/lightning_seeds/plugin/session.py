@@ -191,7 +191,7 @@ class Session:
             )
         state.position.check_against(checkpoint)
         self.resumer.load(state, strict=strict)
-        self.resumer.restored.note(checkpoint)
+        self.resumer.restored.read_checkpoint(checkpoint)
         self._loaders.resume(state.workers(), is_within_epoch=state.position.is_within_epoch)
         self._checks.load_checkpoint(state.records.trained or {})
         rank, size = distributed.data_parallel_layout(self.trainer)

@@ -1,4 +1,8 @@
-"""What Lightning's own callbacks leave out of a checkpoint, or get wrong when they go on from one."""
+"""What we need to know about Lightning's own callbacks for an exact resume.
+
+Some of them leave state out of a checkpoint, or go wrong when they are restored from one. This module saves
+and repairs that. It also tells apart the callbacks that cannot change a run.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -6,12 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_seeds.plugin.lightning_private import pruning
 from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, imported
 from lightning_seeds.plugin.options import ReportingCallback
 
-# They report on a run, or watch the clock. Nothing that they hold bears on the weights.
+# These callbacks only report on a run or watch the clock. Nothing that they hold affects the weights.
 _REPORTING = (
     "ProgressBar",
     "ModelSummary",
@@ -24,7 +29,11 @@ _REPORTING = (
 
 
 def is_a(trainer: Trainer, callback: object, *names: str) -> bool:
-    """A class that this version of Lightning lacks has no instances."""
+    """Whether `callback` is an instance of one of the Lightning callback classes with these names.
+
+    The classes come from the Trainer's own package. A name that this version of Lightning lacks matches
+    nothing.
+    """
     home = imported(trainer, "callbacks")
     return isinstance(callback, tuple(getattr(home, name) for name in names if hasattr(home, name)))
 
@@ -34,9 +43,10 @@ def only_reports(trainer: Trainer, callback: object) -> bool:
 
 
 def waits_for_optimizer(trainer: Trainer, callback: object) -> bool:
-    """Whether its `on_train_batch_end` is one of Lightning's that saves or stops by the clock or by the step.
+    """Whether the callback has the `on_train_batch_end` of Lightning's `ModelCheckpoint` or `Timer`.
 
-    Such a call can be left out while gradients accumulate, since the next one makes up for it.
+    Those save or stop by the clock or by the step. We skip their call while gradients accumulate, so that
+    they act at a safe point. The call after the optimizer's step makes up for it.
     """
     home = imported(trainer, "callbacks")
     method = getattr(type(callback), "on_train_batch_end", None)
@@ -49,29 +59,33 @@ def _all(trainer: Trainer, name: str) -> list[Any]:
 
 @dataclass(frozen=True)
 class Omitted:
-    """What the callbacks would need to go on, and do not save."""
+    """What Lightning's callbacks need for an exact resume, and do not save themselves."""
 
     pruned: dict[str, pruning.Pruned] = field(default_factory=dict)
-    # By attribute. `LearningRateFinder` runs again, and finds another rate for trained weights.
+    # These are the rates that `LearningRateFinder` has set, by attribute. It runs again at a resume, and
+    # would find another rate for the trained weights.
     rates: dict[str, float] = field(default_factory=dict)
-    stopped_by: list[str] = field(default_factory=list)  # each `EarlyStopping` that has ended the run
+    # These are the state keys of the `EarlyStopping` callbacks that have ended the run.
+    stopped_by: list[str] = field(default_factory=list)
 
 
 def _tuned_names(trainer: Trainer) -> Iterator[str]:
+    """The name of the attribute that each `LearningRateFinder` sets."""
     has = imported(trainer, "utilities.parsing").lightning_hasattr
     for finder in _all(trainer, "LearningRateFinder"):
         names = [finder._attr_name] if finder._attr_name else ["lr", "learning_rate"]
         yield from [name for name in names if finder._update_attr and has(trainer.lightning_module, name)][:1]
 
 
-def _has_stopped(stopper: Any) -> bool:
-    reason = getattr(stopper, "stopping_reason", None)  # since Lightning 2.6
+def _has_stopped(stopper: EarlyStopping) -> bool:
+    reason = getattr(stopper, "stopping_reason", None)  # Lightning has this since version 2.6.
     return bool(
         stopper.wait_count >= max(1, stopper.patience) or stopper.stopped_epoch or (reason and reason.value)
     )
 
 
 def omitted(trainer: Trainer, *, hooks_follow: bool) -> Omitted:
+    """Read what is to be saved. `hooks_follow` says that a resume will call hooks before its first step."""
     module, get = trainer.lightning_module, imported(trainer, "utilities.parsing").lightning_getattr
     pruned: dict[str, pruning.Pruned] = {}
     for pruner in _all(trainer, "ModelPruning"):
@@ -84,25 +98,29 @@ def omitted(trainer: Trainer, *, hooks_follow: bool) -> Omitted:
 
 
 def put_back(trainer: Trainer, saved: Omitted) -> None:
-    """Each part only if its callback is still there."""
+    """Restore each part of `saved` whose callback the Trainer still has."""
     module = trainer.lightning_module
     for pruner in _all(trainer, "ModelPruning"):
         pruning.prune_again(pruner, module, saved.pruned)
     for name in set(saved.rates).intersection(_tuned_names(trainer)):
         imported(trainer, "utilities.parsing").lightning_setattr(module, name, saved.rates[name])
-    for swa in _all(trainer, "StochasticWeightAveraging"):  # its last epoch sets this for `on_train_end`
+    # SWA sets this attribute at the start of its last epoch and reads it in `on_train_end`, so a later resume
+    # would lack it.
+    for swa in _all(trainer, "StochasticWeightAveraging"):
         vars(swa).setdefault("_accumulate_grad_batches", trainer.accumulate_grad_batches)
 
 
 def stops_again(trainer: Trainer, saved: Omitted) -> bool:
+    """Whether the Trainer still has an `EarlyStopping` that had ended the saved run."""
     return any(str(stopper.state_key) in saved.stopped_by for stopper in _all(trainer, "EarlyStopping"))
 
 
 def unstarted_averagers(trainer: Trainer) -> Iterator[tuple[Callable[[], None], int]]:
-    """For each `StochasticWeightAveraging` that was under way, what starts it, and its last update's epoch.
+    """For each `StochasticWeightAveraging` that was under way, a call that starts it, and an epoch for that.
 
-    Its next `on_train_epoch_start` builds its scheduler anew, which moves the learning rate. A subclass's own
-    part of that hook is not called, as this is no epoch's start.
+    After a resume, its next `on_train_epoch_start` would build its scheduler anew, which moves the learning
+    rate. So the caller starts it early, in the epoch of its last update, and then puts the rate back. A
+    subclass's own part of that hook is not called, as no epoch is really starting.
     """
     start = imported(trainer, "callbacks").StochasticWeightAveraging.on_train_epoch_start
     for swa in _all(trainer, "StochasticWeightAveraging"):
@@ -119,5 +137,6 @@ def swap_averages_out(trainer: Trainer) -> bool:
 
 
 def accumulation_schedule(trainer: Trainer) -> dict[str, int] | None:
+    """The schedule of the `GradientAccumulationScheduler`, if there is one, with the epochs as text."""
     schedulers = _all(trainer, "GradientAccumulationScheduler")
     return {str(epoch): count for epoch, count in schedulers[0].scheduling.items()} if schedulers else None

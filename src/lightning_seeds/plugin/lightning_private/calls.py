@@ -11,14 +11,14 @@ CALLERS = ("_call_callback_hooks", "_call_lightning_module_hook")
 
 
 def call_hook(trainer: Trainer, hook: str, *args: Any) -> None:
-    """Of all callbacks, and then of the module."""
+    """Call `hook` for all callbacks and then for the module, through Lightning's own functions."""
     call = imported(trainer, "trainer.call")
     call._call_callback_hooks(trainer, hook, *args)
     call._call_lightning_module_hook(trainer, hook, *args)
 
 
 def call_one(trainer: Trainer, hook_owner: Any, hook: str, *args: Any) -> None:
-    """Of one callback, or of the module."""
+    """Call `hook` for one callback or for the module. Lightning has no function for a single callback."""
     module, method = trainer.lightning_module, getattr(hook_owner, hook)
     if not callable(method):
         return
@@ -35,7 +35,7 @@ def call_one(trainer: Trainer, hook_owner: Any, hook: str, *args: Any) -> None:
 
 
 def on_device(trainer: Trainer, batch: Any) -> Any:
-    """`batch` as a training step gets it."""
+    """`batch` as a training step gets it: converted to the run's precision, and moved to the device."""
     batch = trainer.precision_plugin.convert_input(batch)
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)

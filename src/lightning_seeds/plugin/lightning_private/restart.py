@@ -1,6 +1,9 @@
 """Shows a resume to the user's hooks as Lightning would, and hides it from Lightning's own restart logic.
 
-That logic differs by version and by kind of checkpoint, and skips or repeats hooks.
+Lightning sets a `restarting` flag on each loop that it has restored. While the flag is set, the loops skip or
+repeat hooks, in ways that differ by version and by kind of checkpoint. We set the counters ourselves, so the
+flags must be off wherever Lightning reads them. But users' hooks read them too, so they are on wherever a
+hook would see them on in stock Lightning.
 """
 
 from collections.abc import Callable
@@ -12,13 +15,14 @@ from lightning_seeds.plugin.patching import Patch
 
 
 def _forget_stage(*loops: Any) -> None:
+    """Clear the loops' record of where the checkpoint was saved, by which they decide what to skip."""
     for loop in loops:
-        if reset := getattr(loop, "reset_restart_stage", None):  # since Lightning 2.5
+        if reset := getattr(loop, "reset_restart_stage", None):  # Lightning has this since version 2.5.
             reset()
 
 
 class Restart:
-    """For the first epoch of a resumed `fit`. Make it once Lightning has restored the loops."""
+    """Sets the flags during the first epoch of a resumed `fit`. Create it once the loops are restored."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._connector, self._fit = trainer._logger_connector, trainer.fit_loop
@@ -28,9 +32,9 @@ class Restart:
         self._fit._loaded_from_state_dict = False  # type: ignore[attr-defined,unused-ignore]
 
     def run_although_done(self, *, with_epoch: bool) -> None:
-        """In place of the fit loop's `run`, which returns at once if the checkpoint is of the last step.
+        """Replaces the fit loop's `run`, which returns at once if the checkpoint is of the last step.
 
-        This calls the loop's start and end hooks, and opens one epoch between them if `with_epoch`.
+        This calls the loop's start and end hooks, and opens one epoch between them if `with_epoch` is set.
         """
         fit = self._fit
         fit.reset()
@@ -47,6 +51,12 @@ class Restart:
         _forget_stage(self._fit)
 
     def _once_before(self, method: str, action: Callable[[], None]) -> None:
+        """Run `action` before the next call of this method of the logger connector.
+
+        Lightning calls those methods between its own reading of a flag and the hooks, so a flag can be
+        switched there.
+        """
+
         def around(run: Callable[[], Any], *args: Any) -> Any:
             self._patches.pop(method).undo()
             action()
@@ -55,7 +65,10 @@ class Restart:
         self._patches[method] = Patch(self._connector, method, around)
 
     def after_start_hooks(self) -> None:
-        """The epoch's loop reads its flag up to the first batch, and the outer one after the end hooks."""
+        """Turn the epoch loop's flag off while Lightning reads it, and on again for the first step's hooks.
+
+        The fit loop's flag stays on, since Lightning does not read it again until after the end hooks.
+        """
         self._epoch._restarting = self._epoch.val_loop._restarting = False
         _forget_stage(self._epoch, self._epoch.val_loop)
         self._once_before("on_batch_start", self._show_in_first_step)
@@ -67,9 +80,11 @@ class Restart:
         self._epoch._restarting = False
 
     def before_end_hooks(self) -> None:
+        """Have the fit loop's flag turned off after the end hooks, just before Lightning reads it."""
         self._once_before("on_epoch_end", lambda: setattr(self._fit, "_restarting", False))
 
     def undo(self) -> None:
+        """Turn all flags off, and remove any patch that is still waiting."""
         self._fit._restarting = self._epoch._restarting = self._epoch.val_loop._restarting = False
         while self._patches:
             self._patches.popitem()[1].undo()

@@ -1,4 +1,4 @@
-"""Lightning's signal handlers, and the checkpoint that they save."""
+"""Intercepts Lightning's signal handlers and the checkpoint that they save, for `resume/signals.py`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +13,11 @@ _REQUEUE, _SIGTERM = "_slurm_sigusr_handler_fn", "_sigterm_notifier_fn"
 
 
 def lead_to_checkpoint(trainer: Trainer) -> bool:
-    """Whether SLURM's signal requeues the job, or a callback may save at the exception for SIGTERM."""
+    """Whether a signal can lead to a checkpoint.
+
+    That is so if SLURM's signal requeues the job, or if a callback may save in `on_exception`, which
+    Lightning calls after SIGTERM.
+    """
     environment = trainer._accelerator_connector.cluster_environment
     is_slurm = isinstance(environment, imported(trainer, "plugins.environments").SLURMEnvironment)
     savers = hook_owners.acting(trainer, "on_exception").values()
@@ -23,7 +27,10 @@ def lead_to_checkpoint(trainer: Trainer) -> bool:
 
 
 def intercept(trainer: Trainer, receive: Callable[[str, int], None]) -> list[Patch]:
-    """Have `receive` get the handler's name and the signal instead. Call it before they are registered."""
+    """Make Lightning's two handlers do nothing but call `receive` with their name and the signal's number.
+
+    Call it before Lightning registers the handlers.
+    """
 
     def patch(name: str) -> Patch:
         return Patch(trainer._signal_connector, name, lambda run, number, frame: receive(name, int(number)))
@@ -32,7 +39,7 @@ def intercept(trainer: Trainer, receive: Callable[[str, int], None]) -> list[Pat
 
 
 def handle(trainer: Trainer, requests: Mapping[str, int]) -> None:
-    """Do now what Lightning would have done for what `intercept` received."""
+    """Do now what Lightning's handlers would have done for the signals that `intercept` has held back."""
     connector = trainer._signal_connector
     if _REQUEUE in requests:
         unpatched(connector, _REQUEUE)(requests[_REQUEUE], None)
@@ -53,7 +60,7 @@ def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
 
 
 def substitute_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> Patch:
-    """Until the patch is undone, `save_checkpoint` writes this one, unless it is for the weights alone."""
+    """Make `save_checkpoint` write `checkpoint` until the patch is undone, unless it saves only weights."""
 
     def dump(run: Callable[[], Any], weights_only: bool | None = None) -> Any:
         return run() if weights_only else dict(checkpoint)

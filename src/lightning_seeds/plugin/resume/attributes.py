@@ -1,4 +1,10 @@
-"""The plain attributes of the module, the DataModule and the callbacks, read without running their code."""
+"""Reads and sets the plain attributes of the module, the DataModule and the callbacks.
+
+Users keep counters and schedules in attributes, and save them in `on_save_checkpoint`. We cannot call that
+hook to see what it would save, because it may write files or wait for other ranks. So the attributes are read
+directly, in a way that runs none of their owner's code. Each is known by a path such as
+"LightningModule.teacher.momentum".
+"""
 
 import collections
 import enum
@@ -19,8 +25,8 @@ from lightning_seeds.plugin.lightning_private.trainer import datamodule_of
 DATAMODULE = "DataModule"
 SAVING_HOOKS = ("state_dict", "on_save_checkpoint")
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
-_SMALL = 64  # items of a container that is one value
-_MOST = 2048  # items of a container that are looked at
+_SMALL = 64  # A container of up to this many plain items is treated as one value.
+_MOST = 2048  # Only this many items of any container are looked at.
 
 
 class Slot(NamedTuple):
@@ -37,7 +43,7 @@ class Slot(NamedTuple):
 
 
 def owners(trainer: Trainer) -> dict[str, Any]:
-    """The module, the DataModule, and the callbacks that take part in the run."""
+    """The module, the DataModule and the callbacks by name, except callbacks that only report or save."""
     everyone = {**named(trainer), DATAMODULE: datamodule_of(trainer)}
     return {
         name: owner
@@ -47,7 +53,7 @@ def owners(trainer: Trainer) -> dict[str, Any]:
 
 
 def is_small(value: Any) -> bool:
-    """Whether a checkpoint can hold it a second time."""
+    """Whether `value` is plain and small enough that a checkpoint can hold a second copy of it."""
     if type(value) in (list, tuple, dict):
         members = value.values() if type(value) is dict else value
         return len(value) <= _SMALL and all(map(is_small, members)) and stored.is_plain(value)
@@ -55,7 +61,11 @@ def is_small(value: Any) -> bool:
 
 
 def slots_in(holder: Any, path: str, depth: int) -> Iterator[tuple[str, Slot]]:
-    """Those that hold numbers. With a `depth`, tensors and small containers too, also in helpers."""
+    """The path and the slot of each number in the dict or list `holder`.
+
+    With a `depth` above zero it also yields tensors and small containers, and searches that many levels into
+    larger containers and helper objects. It does not enter functions, random generators or a Trainer.
+    """
     items = holder.items() if isinstance(holder, Mapping) else enumerate(holder)
     for key, value in itertools.islice(items, _MOST):
         name = f"{path}.{key}"
@@ -80,15 +90,16 @@ def slots_in(holder: Any, path: str, depth: int) -> Iterator[tuple[str, Slot]]:
 
 
 def _parts(name: str, owner: Any) -> Iterator[tuple[str, Any]]:
+    """The owner itself and, if it is the LightningModule, its submodules, each with its path."""
     return owner.named_modules(prefix=MODULE) if name == MODULE else iter([(name, owner)])
 
 
 def slots(trainer: Trainer, *, with_hooks: tuple[str, ...]) -> dict[str, Slot]:
-    """All that a checkpoint may hold of the owners that have code in one of these hooks."""
+    """The slots of every value that an owner may save, for the owners that implement one of `with_hooks`."""
     return {
         path: slot
         for name, owner in owners(trainer).items()
-        # Each module has a `state_dict`, which holds no plain attribute.
+        # Every torch module has a `state_dict`, but that one saves no plain attribute, so it does not count.
         if any(
             has_code(trainer, owner, hook) for hook in with_hooks if (name, hook) != (MODULE, "state_dict")
         )
@@ -98,22 +109,25 @@ def slots(trainer: Trainer, *, with_hooks: tuple[str, ...]) -> dict[str, Slot]:
 
 
 def _number_slots(trainer: Trainer) -> dict[str, Slot]:
-    """The numbers of all owners and submodules, and more of those that may save more."""
+    """The slots of all owners' own numbers, and the deeper slots of the owners that have a saving hook."""
     parts = (part for name, owner in owners(trainer).items() for part in _parts(name, owner))
     found = {path: slot for place, part in parts for path, slot in slots_in(vars(part), place, 0)}
     return found | slots(trainer, with_hooks=SAVING_HOOKS)
 
 
 def numbers(trainer: Trainer) -> dict[str, int | float]:
+    """The current value of each attribute that is a number, by path."""
     values = {path: slot.get() for path, slot in _number_slots(trainer).items()}
     return {path: value for path, value in values.items() if type(value) in (int, float)}
 
 
 def changed_numbers(trainer: Trainer, before: Mapping[str, int | float]) -> dict[str, int | float]:
+    """The numbers that differ from `before`, which is an earlier result of `numbers`."""
     return {path: now for path, now in numbers(trainer).items() if before.get(path) != now}
 
 
 def set_values(trainer: Trainer, values: Mapping[str, Any]) -> None:
+    """Set attributes by path. A path that no longer exists is ignored."""
     for path, slot in _number_slots(trainer).items() if values else ():
         if path in values:
             slot.set(values[path])

@@ -1,4 +1,8 @@
-"""Goes on within an epoch when gradient accumulation makes up for another global batch size."""
+"""Resumes within an epoch when gradient accumulation makes up for another global batch size.
+
+A run on 8 devices can go on with 2 devices that accumulate 4 batches, because each optimizer step still gets
+the same samples. Lightning counts in batches, though, so the saved position has to be converted.
+"""
 
 import dataclasses
 import math
@@ -17,7 +21,11 @@ from lightning_seeds.plugin.resume.step_map import StepMap
 def keeps_steps(
     saved: Mapping[str, LoaderState], drivers: list[LoaderDriver], before: int, now: int, *, cycles: bool
 ) -> bool:
-    """Whether each optimizer step gets the samples that it would have got, accumulating `now` batches."""
+    """Whether the batch size has changed in such a way that each optimizer step keeps its samples.
+
+    `before` and `now` are the old and the new `accumulate_grad_batches`. `cycles` says that shorter loaders
+    start over until the longest has ended.
+    """
     lengths = [length_of(driver.reader) or math.inf for driver in drivers]
     for driver, length in zip(drivers, lengths, strict=True):
         entry, order = saved.get(driver.loader_id.name), driver.reader.order
@@ -26,14 +34,15 @@ def keeps_steps(
         was, size = entry.global_batch_size, global_batch_size(driver.reader) or 0
         if was * before != size * now:
             return False
-        # A short loader ends each pass with a short batch, which would now lie elsewhere.
+        # A loader that starts over may end each pass with an incomplete batch. Under another batch size, that
+        # would shift the samples of all later steps.
         if cycles and length < max(lengths) and (order.units() % was or order.units() % size):
             return False
     return before != now and bool(drivers)
 
 
 def converted(position: Position, was: StepMap, accumulate: int, epoch_batches: float) -> Position:
-    """`position` in today's batches, as a run that had this layout from the start would count them."""
+    """`position` in batches of the new size, as a run that had used that size all along would count them."""
     ratio, earlier = Fraction(accumulate, was.accumulate), position.total_batches - position.batches
     batches = int(position.batches * ratio)
     if was.epoch_batches and earlier % was.epoch_batches == 0 and epoch_batches != math.inf:
@@ -42,16 +51,17 @@ def converted(position: Position, was: StepMap, accumulate: int, epoch_batches: 
     else:
         earlier = int(earlier * ratio)
     position = dataclasses.replace(position, batches=batches, total_batches=earlier + batches)
-    if not position.to_rerun:
+    if not position.batches_to_rerun:
         return position
-    # Within an accumulation there is no place that matches the checkpoint's, so the step simply runs again.
+    # The checkpoint was saved within an accumulation. No batch of the new size ends at that place, so the
+    # whole optimizer step runs again, like any other step.
     return dataclasses.replace(
-        position, to_rerun=0, pending="nothing", cut=None, hook=None, pending_owners=None
+        position, batches_to_rerun=0, pending="nothing", cut=None, hook=None, not_yet_called=None
     )
 
 
 def side_effect(loops: Loops, was: StepMap, validated_every: int | None) -> str | None:
-    """A warning's text, if what Lightning counts in batches now falls on other steps."""
+    """A warning if the new accumulation changes the number of steps in an epoch, or moves the validations."""
     trainer, every = loops.trainer, loops.validates_every
     accumulate, batches = trainer.accumulate_grad_batches, trainer.num_training_batches
     if not was.epoch_batches or batches == math.inf:

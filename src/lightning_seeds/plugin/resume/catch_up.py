@@ -1,10 +1,14 @@
-"""Runs again what a checkpoint cannot hold, in the epoch in which a run resumes.
+"""Brings a resumed run back to its checkpoint, by running again what a checkpoint cannot hold.
 
-A new process lacks what the epoch's start hooks have set up, and any accumulated gradients. So those hooks
-and batches run again, and what they change a second time is then put back.
+A new process lacks whatever the epoch's start hooks had set up, and any gradients that were accumulating. So
+those hooks and batches run again. Their effects on saved state are already in the checkpoint, so we take a
+snapshot before them and put it back afterwards.
 
-A step, a validation or start hooks that the checkpoint has cut run again too. Nothing says how far they had
-got, so nothing can be put back. The resume is exact if they change no saved state, and warns otherwise.
+If the checkpoint was saved in the middle of a step, a validation or the start hooks, that part runs again
+too. Nothing says how far it had got, so nothing can be put back. The resume is then exact if the part changes
+no saved state, and it warns otherwise.
+
+States of version 1 do say how far the part had got. The branches on `moment` are for them; see `older`.
 """
 
 import contextlib
@@ -19,12 +23,12 @@ from lightning_seeds.plugin.lightning_private.callbacks import is_a
 from lightning_seeds.plugin.lightning_private.calls import call_hook, on_device
 from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.resume import attributes, inexact, older, snapshot
-from lightning_seeds.plugin.resume.hook_calls import BATCH_END, EPOCH_START, VALIDATION_END, Rest
+from lightning_seeds.plugin.resume.hook_calls import BATCH_END, EPOCH_START, VALIDATION_END
 from lightning_seeds.plugin.resume.recorder import Recorder
 from lightning_seeds.plugin.resume.restored import Restored
 from lightning_seeds.plugin.resume.snapshot import OPTIMIZER, SCHEDULER, STATISTIC, WEIGHT, Snapshot
 from lightning_seeds.plugin.resume.state import RunState
-from lightning_seeds.plugin.resume.unsaved import Held
+from lightning_seeds.plugin.resume.unsaved import UnsavedValues
 from lightning_seeds.plugin.seeding.model import ModelStream
 
 _WHERE = {
@@ -35,7 +39,7 @@ _WHERE = {
 
 
 class _Absent:
-    """In place of a batch that was not read again."""
+    """Stands in for a batch that was not read again. It raises only if a hook really uses the batch."""
 
     def _refuse(self, *args: Any) -> Any:
         raise LookupError("the batch is not at hand")
@@ -44,7 +48,11 @@ class _Absent:
 
 
 class CatchUp:
-    """Each `run` is Lightning's own part of the loop. `held` is this rank's part of `Records.unsaved`."""
+    """Wraps the parts of the loop during the epoch in which a run resumes.
+
+    Each `run` argument is what Lightning itself would do there. `unsaved_values` is this rank's part of
+    `Records.unsaved`.
+    """
 
     def __init__(
         self,
@@ -52,29 +60,35 @@ class CatchUp:
         recorder: Recorder,
         restored: Restored,
         state: RunState,
-        held: Held | None,
+        unsaved_values: UnsavedValues | None,
         model: ModelStream | None,
         warn: Callable[[str], None],
     ) -> None:
         self._loops, self._trainer, self._recorder, self._warn = loops, loops.trainer, recorder, warn
-        self._restored, self.state, self._held, self._model = restored, state, held, model
+        self._restored, self.state, self._unsaved_values, self._model = restored, state, unsaved_values, model
         self._older = state.records.older or older.Older()
-        self._snapshot: Snapshot | None = None  # while the run is behind the checkpoint
-        self._cut = state.position.cut  # until that part has run again
-        self.has_same_gradients: bool | None = True  # see `ResumedData.has_same_gradients`
+        # This is the state at the checkpoint. It is kept only while hooks or batches are running again.
+        self._snapshot: Snapshot | None = None
+        self._cut = state.position.cut  # This is cleared once the interrupted part has run again.
+        self.has_same_gradients: bool | None = True  # See `ResumedData.has_same_gradients`.
 
     @property
     def is_behind(self) -> bool:
+        """Whether hooks or batches from before the checkpoint are still running again."""
         return self._snapshot is not None
 
     def put_back(self) -> None:
-        """Also before a checkpoint is saved meanwhile, which then equals the one that was resumed from."""
+        """Undo what running again has changed so far.
+
+        This is also called if a checkpoint is saved meanwhile, which then equals the one that we resumed
+        from.
+        """
         if self._snapshot and (failed := self._snapshot.put_back()):
             self._warn(inexact.not_put_back(failed))
 
     def _put_unsaved(self) -> None:
-        if self._held and self._recorder.unsaved:
-            self._recorder.unsaved.put(self._held)
+        if self._unsaved_values and self._recorder.unsaved:
+            self._recorder.unsaved.put(self._unsaved_values)
 
     def _restore_logged(self) -> None:
         self._put_unsaved()
@@ -83,21 +97,34 @@ class CatchUp:
         )
 
     def _arrive(self) -> None:
+        """The run has reached the place of its checkpoint, and what it changes from here on is new."""
         self.put_back()
         self._snapshot = None
 
     def _at_older_moment(self, arrive: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        """Call `arrive` at the place where a state of version 1 was saved, if it names one."""
         moment = self._older.moment
         return older.at_moment(self._trainer, moment, arrive) if moment else contextlib.nullcontext()
 
     def _fingerprints(self) -> dict[str, object]:
+        """Fingerprints of all that a checkpoint holds, with the metrics and logged sums that we add to it."""
         logged, unsaved = self._recorder.logged, self._recorder.unsaved
-        held = unsaved.read(logged.metrics_of_validation()) if unsaved else Held({}, {}, [])
-        parts = {**held.metrics, **held.variables, "what is logged for the epoch": repr(logged.running())}
+        unsaved_values = (
+            unsaved.read(logged.metrics_of_validation()) if unsaved else UnsavedValues({}, {}, [])
+        )
+        parts = {
+            **unsaved_values.metrics,
+            **unsaved_values.variables,
+            "what is logged for the epoch": repr(logged.running()),
+        }
         return snapshot.fingerprints(self._trainer) | {n: snapshot.fingerprint(v) for n, v in parts.items()}
 
     def _comparison(self, where: str) -> Callable[..., None]:
-        """The check on a part that was cut. It takes the kinds of parts that may have changed by then."""
+        """Start the check on an interrupted part of the loop, and return the function that ends it.
+
+        That function warns if saved state has changed since this call. Its arguments are the kinds of state
+        that are expected to have changed by then, such as the weights after the optimizer's step.
+        """
         self._cut, before = None, self._fingerprints()
 
         def compare(*expected: str) -> None:
@@ -110,6 +137,7 @@ class CatchUp:
         return compare
 
     def start_hooks(self, run: Callable[[], None]) -> None:
+        """Run the epoch's start hooks, and warn if they or earlier hooks overwrite the restored weights."""
         overwritten = self._restored.overwritten()
         self._put_unsaved()
         if self.state.position.has_started:
@@ -120,14 +148,19 @@ class CatchUp:
             run()
             if compare:
                 compare()
-        # One hook may swap weights out, and the epoch's start hook swap them back.
+        # The weights are tested twice, because an earlier hook may swap them out and the epoch's start hook
+        # swap them back, which is no fault.
         if overwritten and (names := self._restored.overwritten()):
             self._warn(inexact.overwritten(names))
 
     @contextlib.contextmanager
     def _start_hooks_again(self, overwritten: list[str]) -> Iterator[None]:
+        """Around start hooks that had run before the checkpoint, undo what they change a second time.
+
+        The weights in `overwritten` are left alone, because their current values are not the checkpoint's.
+        """
         trainer, moment, records = self._trainer, self._older.moment, self.state.records
-        if not (acting := hook_owners.acting(trainer, EPOCH_START)):
+        if not (owners := hook_owners.acting(trainer, EPOCH_START)):
             yield
             return
         left_alone = {WEIGHT + name for name in overwritten}
@@ -135,7 +168,9 @@ class CatchUp:
         numbers, is_cut = attributes.numbers(trainer), moment is not None and moment.hook == EPOCH_START
 
         def arrive() -> None:
-            # What the hooks have derived from a saved count is one epoch ahead.
+            # A hook that advances a saved counter has now advanced it twice. The snapshot undoes that, but
+            # not the numbers that the hook has derived from the counter. Those get the values that the hook
+            # gave them the first time.
             if self._snapshot and (self._restored.is_in_process or self._snapshot.changed()):
                 changed, first_time = attributes.changed_numbers(trainer, numbers), records.started_with or {}
                 attributes.set_values(
@@ -143,10 +178,11 @@ class CatchUp:
                 )
             self._arrive()
 
-        # The checkpoint has a fine-tuner's groups and thawed layers, and it would add them once more.
+        # A fine-tuning callback is skipped. The checkpoint already has its parameter groups and thawed
+        # layers, and it would add them a second time.
         tuners = [
             (tuner, hook_owners.mute)
-            for name, tuner in acting.items()
+            for name, tuner in owners.items()
             if is_a(trainer, tuner, "BaseFinetuning") and records.flags is not None
             if not (moment and is_cut) or name in moment.already_called
         ]
@@ -158,11 +194,15 @@ class CatchUp:
         arrive()
         self._put_unsaved()
 
-    def open_epoch(self, last_batch: Any) -> None:
-        """`last_batch` is in a list if the loaders have read it again. Does all that was due after it."""
+    def open_epoch(self, last_batch: list[Any]) -> None:
+        """Do what was still to follow the checkpoint's last batch: hooks, a validation or schedulers.
+
+        If accumulated batches have to run again first, `train_step` and `validate` do this later.
+        `last_batch` is a list of that one batch if the loaders have read it again, and is empty otherwise.
+        """
         position = self.state.position
-        self._cut = position.cut if self._cut else None
-        if position.to_rerun:
+        self._cut = position.cut if self._cut else None  # A change of the batch size may have cleared it.
+        if position.batches_to_rerun:
             self._snapshot = Snapshot(self._trainer, self._restored.has)
             return
         if position.batches:
@@ -175,27 +215,31 @@ class CatchUp:
         if position.pending in ("validation", "step_schedulers"):
             self._loops.finish_batch(validate=position.pending == "validation")
 
-    def rest(self) -> Rest:
-        """Of the hook in which the checkpoint was saved. Earlier releases promised to finish it."""
-        return Rest(self.state.position.pending_owners or [], is_checked=self.state.records.older is None)
-
     def _finish_batch(self, batch: Any, number: int) -> None:
-        if self.state.position.pending_owners and self._model:
+        """Call `on_train_batch_end` for the owners that had not been called when the checkpoint was saved."""
+        if self.state.position.not_yet_called and self._model:
             older.set_generators(self._model.generators.refs, self._older)
             outputs = move_data_to_device(self.state.records.outputs, self._trainer.strategy.root_device)
-            self._recorder.calls.rest[BATCH_END] = self.rest()
+            self._recorder.calls.resume_hook(BATCH_END, self.state)
             call_hook(self._trainer, BATCH_END, outputs, batch, number)
 
     def _finish_validation(self) -> None:
+        """Call `on_validation_end` for the owners that had not been called when the checkpoint was saved."""
         trainer, position, model = self._trainer, self.state.position, self._model
-        if position.hook == VALIDATION_END and position.pending_owners and model:
-            trainer.validating, self._recorder.calls.rest[VALIDATION_END] = True, self.rest()
+        if position.hook == VALIDATION_END and position.not_yet_called and model:
+            trainer.validating = True
+            self._recorder.calls.resume_hook(VALIDATION_END, self.state)
             with model.saved(), model.between_steps("val", trainer.current_epoch, "end"):
                 call_hook(trainer, VALIDATION_END)
             trainer.training = True
 
     def _after_accumulation(self) -> None:
-        """Batches that run again see the state at the checkpoint, and not that of their own time."""
+        """After the accumulated batches have run again, check their gradients and undo their other effects.
+
+        Those batches have seen the state at the checkpoint, and not the earlier state that they saw the first
+        time. So they can give other gradients if they read something that they also change. BatchNorm's
+        running statistics are no such case, as training does not read them.
+        """
         if self._snapshot is None:
             return
         position, trainer = self.state.position, self._trainer
@@ -203,7 +247,7 @@ class CatchUp:
         is_equal = None
         if self.has_same_gradients and position.gradients:
             is_equal = position.gradients == snapshot.of_gradients(trainer.lightning_module)
-        # A GPU's kernels may give other bits each time.
+        # Other bits prove a difference only on the CPU, since a GPU's kernels may vary from run to run.
         differs = is_equal is False and trainer.strategy.root_device.type == "cpu"
         if self.has_same_gradients is not None and not is_equal and (changed or differs):
             cause = f"change {changed[0]}, which they may also read" if changed else "gave other gradients"
@@ -214,16 +258,20 @@ class CatchUp:
         self._arrive()
 
     def train_step(self, run: Callable[[], None]) -> None:
+        """Run one training batch, which may be one that had run, or had begun, before the checkpoint."""
         position, calls = self.state.position, self._recorder.calls
-        left = position.batches + position.to_rerun - self._loops.batches_run[0]  # with this one
+        # This counts the batches that must still run again, including this one. It is 0 for the first batch
+        # that had not finished at the checkpoint, and negative after that.
+        left = position.batches + position.batches_to_rerun - self._loops.batches_run[0]
         if self._cut == "step" and not left and (moment := self._older.moment):
             self._cut, self._snapshot = None, self._snapshot or Snapshot(self._trainer, self._restored.has)
-            if not position.to_rerun and moment.hook == "on_train_batch_start":
-                self.has_same_gradients = None  # nothing has been computed yet
+            if not position.batches_to_rerun and moment.hook == "on_train_batch_start":
+                self.has_same_gradients = None  # The step had computed no gradients yet.
             with self._at_older_moment(self._after_accumulation):
                 run()
             self._snapshot = None
         elif self._cut == "step" and not left:
+            # Only the optimizer's step may change saved state, so we compare before it and after it.
             compare = self._comparison("step")
             calls.before["on_before_optimizer_step"] = compare
             calls.before[BATCH_END] = functools.partial(compare, WEIGHT, OPTIMIZER, SCHEDULER)
@@ -238,10 +286,10 @@ class CatchUp:
                     self._finish_batch(batch, number)
 
     def validate(self, run: Callable[[], Any]) -> Any:
-        """One that was done before the checkpoint is left out."""
+        """Run a validation, unless it had already finished before the checkpoint was saved."""
         position, count = self.state.position, self._loops.batches_run[0]
-        last = position.batches + position.to_rerun
-        if position.to_rerun and count <= last - (position.pending == "validation"):
+        last = position.batches + position.batches_to_rerun
+        if position.batches_to_rerun and count <= last - (position.pending == "validation"):
             if count == last:
                 self._finish_validation()
             return []
@@ -252,7 +300,9 @@ class CatchUp:
             self._snapshot = Snapshot(
                 self._trainer, lambda p: self._restored.has(p) and not p.startswith(WEIGHT)
             )
-            if self._older.has_other_weights:  # the model and its average have changed places by then
+            # The model and its average will have changed places again by that moment, so the tensors of the
+            # snapshot would be the wrong ones.
+            if self._older.has_other_weights:
                 self._snapshot.leave_tensors()
             with self._at_older_moment(self._arrive):
                 result = run()

@@ -25,7 +25,11 @@ _MAY_SET_DATA_UP = ("on_train_start", "on_train_epoch_start", "on_train_epoch_en
 
 
 class ResumedData:
-    """`state` is the checkpoint's, and follows each decision. All ranks must make the same calls."""
+    """The data side of one resume. `Resumer` calls its public methods in the order in which they stand here.
+
+    `state` starts as the checkpoint's, and is replaced when the position has to change, as for a new batch
+    size. The ranks compare their findings, so all of them must make the same calls.
+    """
 
     def __init__(
         self,
@@ -39,8 +43,9 @@ class ResumedData:
     ) -> None:
         self._loops, self._trainer, self._restored, self._warn = loops, loops.trainer, restored, warn
         self.state, self._is_strict, self._is_rebuilt = state, is_strict, False
-        self._mismatches: list[tuple[str, str]] = []  # each with its loader's name
-        self.is_same_run = True  # its seeds, scopes and data are the checkpoint's
+        # These are the warnings about data that was read again, each after its loader's name. See `report`.
+        self._mismatches: list[tuple[str, str]] = []
+        self.is_same_run = True  # This holds while the seeds, scopes and data are the checkpoint's.
         changes = list(state.data.seed_changes(settings))
         self._is_reseeded = bool(changes)
         self._refuse(changes)
@@ -61,7 +66,10 @@ class ResumedData:
         warn: Callable[[str], None],
         drivers: list[LoaderDriver],
     ) -> "ResumedData | None":
-        """None if the run has other settings, loaders or data than `state` has."""
+        """For a further `fit` in the same process. Returns None if its settings, loaders or data differ.
+
+        A difference is no error here, since the user has not asked for a resume.
+        """
         saved, step_map = state.data.loaders, state.records.step_map
         is_same = (
             not any(state.data.seed_changes(settings))
@@ -77,6 +85,7 @@ class ResumedData:
         return cls(loops, settings, state, restored, warn, is_strict=True) if is_same else None
 
     def _refuse(self, changes: list[str]) -> None:
+        """Raise for changes that rule out a resume, or go back to the epoch's start if it is not strict."""
         if not changes:
             return
         if self._is_strict:
@@ -84,38 +93,50 @@ class ResumedData:
         self._warn(
             f"This is a new run from the checkpoint's weights, and from the start of its epoch: {changes[0]}"
         )
-        self.is_same_run, at = False, self.state.position
-        if not at.is_last:
-            pending = at.pending if at.pending.startswith("epoch") else "nothing"
+        self.is_same_run, position = False, self.state.position
+        if not position.is_last:
+            pending = position.pending if position.pending.startswith("epoch") else "nothing"
             start = Position(
-                at.epoch, 0, at.total_batches, at.logged_steps, False, pending, at.has_started, at.ended
+                position.epoch,
+                0,
+                position.total_batches,
+                position.logged_steps,
+                False,
+                pending,
+                position.has_started,
+                position.ended,
             )
             self.state = self.state.at(start)
 
     def _agree_on(self, changes: list[str]) -> None:
+        """Refuse on all ranks if any rank has found a change."""
         self._refuse([change for theirs in distributed.gather(self._trainer, changes) for change in theirs])
 
     def _entries(self, drivers: list[LoaderDriver]) -> Iterator[tuple[LoaderDriver, LoaderState]]:
+        """Each driver that the checkpoint knows, with its saved state."""
         saved = self.state.data.loaders
         return (
             (driver, saved[driver.loader_id.name]) for driver in drivers if driver.loader_id.name in saved
         )
 
     def build(self, drivers: Callable[[], list[LoaderDriver]]) -> bool:
-        """Build the loaders, and return whether they have a batch.
+        """Build the training loaders, check that their data fits, and return whether they have a batch.
 
-        Their hook sees the epoch at which the uninterrupted run called it.
+        `train_dataloader` may depend on `current_epoch`, so it is shown the epoch at which the uninterrupted
+        run last called it.
         """
-        loops, at, every = self._loops, self.state.position, reload_interval(self._trainer)
-        loops.start_epoch_afresh(reload_epoch(self._trainer, at.epoch), at.total_batches, at.logged_steps)
-        loops.pass_over(at.batches, at.total_batches, is_last=at.is_last)
+        loops, position, every = self._loops, self.state.position, reload_interval(self._trainer)
+        loops.start_epoch_afresh(
+            reload_epoch(self._trainer, position.epoch), position.total_batches, position.logged_steps
+        )
+        loops.set_batch_counts(position.batches, position.total_batches, is_last=position.is_last)
         loops.set_up_training_data(again=bool(every))
-        loops.start_epoch_afresh(at.epoch, at.total_batches, at.logged_steps)
+        loops.start_epoch_afresh(position.epoch, position.total_batches, position.logged_steps)
         if not self._trainer.num_training_batches:
             return False
-        self._is_rebuilt = bool(every) and not at.batches and at.epoch % every == 0
+        self._is_rebuilt = bool(every) and not position.batches and position.epoch % every == 0
         saved, changes = self.state.data.loaders, []
-        if at.is_within_epoch and set(saved) != {driver.loader_id.name for driver in drivers()}:
+        if position.is_within_epoch and set(saved) != {driver.loader_id.name for driver in drivers()}:
             changes.append(
                 f"it was saved within an epoch of the loaders {list(saved)}. Use the same loaders."
             )
@@ -127,7 +148,12 @@ class ResumedData:
 
     @contextlib.contextmanager
     def _reading_again(self, drivers: list[LoaderDriver]) -> Iterator[None]:
-        """What a dataset remembers may be in the checkpoint. Then all is well, once it is put back."""
+        """Around reading batches from before the checkpoint, collect mismatches and undo the side effects.
+
+        A dataset may remember what it has read, in state that the DataModule or a callback saves. Reading a
+        batch again then gives other values and changes that state. Once the state is put back the run is
+        exact, so the mismatch is dropped.
+        """
         for driver in drivers:
             name = driver.loader_id.name
             driver.reader.on_mismatch = lambda text, name=name: self._mismatches.append((name, text))  # type: ignore[misc]
@@ -138,21 +164,26 @@ class ResumedData:
         yield
         if snapshot.changed():
             snapshot.put_back()
-            self._mismatches[count:] = [
-                on_mismatch for on_mismatch in self._mismatches[count:] if on_mismatch[1] is not OTHER_VALUES
-            ]
+            found = self._mismatches[count:]
+            self._mismatches[count:] = [(name, text) for name, text in found if text is not OTHER_VALUES]
 
     def _outlives_reload(self, driver: LoaderDriver) -> bool:
+        """Whether the DataModule or the module holds the dataset, so that a rebuilt loader reuses it."""
         holders = (datamodule_of(self._trainer), self._trainer.lightning_module)
         dataset = getattr(driver.original, "dataset", None)
-        return any(held is dataset for holder in holders for held in getattr(holder, "__dict__", {}).values())
+        return any(
+            value is dataset for holder in holders for value in getattr(holder, "__dict__", {}).values()
+        )
 
     def verify_between_epochs(self, drivers: list[LoaderDriver]) -> None:
-        """Before the start hooks, which may clear what a dataset remembers."""
-        at, every = self.state.position, reload_interval(self._trainer)
-        if at.is_within_epoch or not self.is_same_run:
+        """For a checkpoint between two epochs, read the last batch again and compare it with the saved one.
+
+        This comes before the start hooks, because they may clear what a dataset remembers.
+        """
+        position, every = self.state.position, reload_interval(self._trainer)
+        if position.is_within_epoch or not self.is_same_run:
             return
-        is_reloaded = bool(every) and (at.epoch + at.is_last) % every == 0
+        is_reloaded = bool(every) and (position.epoch + position.is_last) % every == 0
         has_hooks = any(hook_owners.acting(self._trainer, hook, savers=False) for hook in _MAY_SET_DATA_UP)
         with self._reading_again(drivers):
             for driver, entry in self._entries(drivers):
@@ -161,7 +192,11 @@ class ResumedData:
 
     @contextlib.contextmanager
     def watching_start_hooks(self, drivers: list[LoaderDriver]) -> Iterator[None]:
-        """Persistent workers kept the dataset as the first epoch's hooks left it. New ones do not."""
+        """Check the data once more if the start hooks change a dataset that persistent workers read.
+
+        In the uninterrupted run, those workers kept their copy of the dataset from the first epoch, and saw
+        no later change. The workers of a resumed run start now, and do see it.
+        """
         kept = [
             (d, entry)
             for d, entry in self._entries(drivers)
@@ -184,17 +219,19 @@ class ResumedData:
                 driver.verify_between_epochs(entry, may_be_changed=False)
 
     def check_layout(self, drivers: list[LoaderDriver], *, cycles: bool) -> None:
-        """After the start hooks, which may set the batch size or the accumulation."""
-        trainer, at, was = self._trainer, self.state.position, self.state.records.step_map
+        """Refuse another batch size or world size within an epoch, unless accumulation makes up for it.
+
+        This comes after the start hooks, because they may set the batch size or the accumulation.
+        """
+        trainer, position, was = self._trainer, self.state.position, self.state.records.step_map
         accumulate, saved = trainer.accumulate_grad_batches, self.state.data.loaders
-        may_change_batch_size = was is not None and at.fetched is None
         has_new_batch_size = (
             was is not None
-            and may_change_batch_size
+            and position.fetched is None  # A step that takes `dataloader_iter` cannot be converted.
             and batch_size_change.keeps_steps(saved, drivers, was.accumulate, accumulate, cycles=cycles)
         )
         changes: list[str] = []
-        for driver, entry in self._entries(drivers) if at.is_within_epoch else ():
+        for driver, entry in self._entries(drivers) if position.is_within_epoch else ():
             changes += driver.layout_changes(entry, has_new_batch_size=has_new_batch_size)
             size, devices = entry.global_batch_size, driver.loader_id.devices
             is_fewer = entry.world_size != driver.loader_id.world_size and entry.world_size % devices == 0
@@ -213,14 +250,15 @@ class ResumedData:
             if text := batch_size_change.side_effect(self._loops, was, self.state.records.validates_every):
                 self._warn(text)
             self.state = self.state.at(
-                batch_size_change.converted(at, was, accumulate, trainer.num_training_batches)
+                batch_size_change.converted(position, was, accumulate, trainer.num_training_batches)
             )
         self._agree_on(changes)
 
     def has_same_gradients(self, drivers: list[LoaderDriver], layout: Layout) -> bool | None:
-        """Whether batches that run again must give the saved gradients, bit for bit.
+        """Whether the accumulated batches, when they run again, must give the saved gradients bit for bit.
 
-        None if the ranks now get other parts of a step than release 0.2.0 gave them, so that they cannot.
+        Returns None if there is nothing to check. That is so for a checkpoint of release 0.2.0 on several
+        ranks, since that release divided a step's samples among the ranks in another way.
         """
         records = self.state.records
         for driver, entry in self._entries(drivers):
@@ -233,8 +271,9 @@ class ResumedData:
             ):
                 return None
         was = records.step_map and (records.step_map.world_size, records.summed_by)
-        # Within a step, the gradients are those of some of a device's turns. And under `dataloader_iter`,
-        # Lightning clears the earlier step's a batch late.
+        # The saved gradients cannot be compared in two cases. Inside a step under logical ranks, they come
+        # from only some of the device's micro-batches. And under `dataloader_iter`, Lightning clears the
+        # previous step's gradients one batch late.
         is_whole = self.state.position.fetched is None and (
             layout.ranks_per_device == 1 or self.state.position.cut != "step"
         )
@@ -250,14 +289,20 @@ class ResumedData:
         is_reread: bool,
         cycles: bool,
     ) -> Cursor:
-        at, trainer = self.state.position, self._trainer
+        """The cursor from which one loader goes on. See `open_epoch` for the arguments."""
+        position, trainer = self.state.position, self._trainer
         is_within = done > 0 and not is_over
         if is_within:
-            consumed = done, done // trainer.accumulate_grad_batches, at.total_batches, trainer.global_step
-            driver.expect(entry, at.epoch, done, consumed, cycles=cycles)
+            consumed = (
+                done,
+                done // trainer.accumulate_grad_batches,
+                position.total_batches,
+                trainer.global_step,
+            )
+            driver.expect(entry, position.epoch, done, consumed, cycles=cycles)
         return driver.restore(
             entry,
-            at.epoch + is_over,
+            position.epoch + is_over,
             is_reseeded=self._is_reseeded,
             is_rebuilt=self._is_rebuilt,
             is_reread=is_reread,
@@ -274,6 +319,12 @@ class ResumedData:
         cycles: bool,
         history: int,
     ) -> None:
+        """Open the checkpoint's epoch in each loader, after `done` batches.
+
+        `is_over` says that the epoch has no batch left. With `is_reread` the loaders start from the
+        beginning, and the caller drops the first `done` batches. `cycles` and `history` are passed on to the
+        drivers.
+        """
         entries = dict(self._entries(drivers))
         with self._reading_again(drivers):
             for driver in drivers:
@@ -291,18 +342,18 @@ class ResumedData:
                 )
 
     def seek(self, drivers: list[LoaderDriver]) -> list[Any]:
-        """Returns the last batch of each loader, or nothing unless all were read again."""
+        """Move the loaders to their cursors. Returns each one's last batch if all have read it again."""
         with self._reading_again(drivers):
             last = [batch for driver in drivers for batch in driver.seek()]
         return last if len(last) == len(drivers) else []
 
     def report(self, drivers: list[LoaderDriver]) -> None:
-        """After the first step: say the first doubt of any rank. Later ones are said as they come."""
-        mismatches = [
-            on_mismatch
-            for theirs in distributed.gather(self._trainer, self._mismatches)
-            for on_mismatch in theirs
-        ]
+        """After the first step, warn of the first mismatch that any rank has found in the data.
+
+        If there is none, the loaders warn of later ones themselves.
+        """
+        by_rank = distributed.gather(self._trainer, self._mismatches)
+        mismatches = [mismatch for theirs in by_rank for mismatch in theirs]
         readers = {driver.loader_id.name: driver.reader for driver in drivers}
         for name, text in mismatches[:1]:
             (readers[name].warn if name in readers else self._warn)(text)

@@ -1,4 +1,4 @@
-"""What a resume warns of."""
+"""The texts of the warnings that a resume may differ from the uninterrupted run."""
 
 import torch
 
@@ -79,11 +79,16 @@ HOLDS_BATCHES = (
 
 
 def holds_batches(most_read: list[int], reads: list[int]) -> bool:
-    """Whether a step that takes `dataloader_iter` reads ahead: only a process's first step reads so many."""
+    """Whether a step that takes `dataloader_iter` seems to keep a batch from one call for the next.
+
+    Such a step reads more batches in the first call of a process than in any later one. `most_read` is as in
+    `Position`, and `reads` has the number of batches that each step has read since the resume.
+    """
     return len(reads) > 1 and reads[0] == most_read[0] > max(most_read[1], *reads[1:])
 
 
 def of_reduction_order(loops: Loops, layout: Layout) -> str | None:
+    """A warning if DDP's first step after the resume sums the gradients in another order than later steps."""
     trainer = loops.trainer
     is_ddp = isinstance(trainer.strategy.model, torch.nn.parallel.DistributedDataParallel)
     has_one_order = layout.is_exact or loops.finds_unused_parameters

@@ -1,7 +1,8 @@
 """Resumes from state version 1, which releases 0.1.0 and 0.2.0 saved at any point of the loop.
 
-Release 0.2.0 noted between which two listeners of which hook it was. When that hook comes by again, the state
-is put back at that very place, and so its checkpoints from inside a step or a validation stay exact.
+Release 0.2.0 recorded which hook was running, and which of its owners had already been called. When the
+resumed run gets to that same place again, the checkpoint's state is put back there. That keeps its
+checkpoints from inside a step or a validation exact.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from lightning_seeds.loading.state.stored import optional
 from lightning_seeds.plugin import hook_owners
 
 _END_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_end")
+# Version 1 had a flag for each reason why a resume may be inexact. Version 2 stores the reason as text.
 _UNSAFE = {
     "inside_step": "it was saved inside a step that had already changed weights or buffers",
     "is_torn": "it was saved after a training step, and before its schedulers and hooks had finished",
@@ -31,19 +33,21 @@ class Moment:
     """A point within Lightning's calls of one hook."""
 
     hook: str
-    already_called: list[str] = stored.stored_as("heard")  # the listeners that have had the call
-    val_batches: int = optional(0)  # begun in the running validation
+    already_called: list[str] = stored.stored_as("heard")  # These are names of hook owners.
+    val_batches: int = optional(0)  # This many batches of the running validation had begun.
 
 
 @dataclass(frozen=True)
 class Older:
     """What version 1 held, and version 2 has no place for."""
 
-    moment: Moment | None = optional()  # in the start hooks, a step or a validation
-    has_other_weights: bool = optional(False)  # a validation had swapped in their average
-    generators: dict[str, Any] | None = optional()  # by path, as the step left them for its end hooks
-    earlier_values: dict[str, Any] | None = optional()  # of attributes, from before the hooks of a stop
-    larger_attributes: list[str] | None = optional()  # which those hooks changed too
+    moment: Moment | None = optional()  # This is set for a save in the start hooks, a step or a validation.
+    has_other_weights: bool = optional(False)  # A validation had swapped in the averaged weights.
+    # These are the states of the model's generators by path, as the step left them for its end hooks.
+    generators: dict[str, Any] | None = optional()
+    # These are the values that attributes had before the hooks of a stop changed them.
+    earlier_values: dict[str, Any] | None = optional()
+    larger_attributes: list[str] | None = optional()  # Those hooks changed these too, but no value was kept.
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,7 @@ def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def at_moment(trainer: Trainer, moment: Moment, action: Callable[[], None]) -> Iterator[None]:
-    """Within this, `action` runs when the calls of the moment's hook get past those who had heard it."""
+    """Within this context, call `action` once the moment's hook has reached all of `already_called`."""
 
     def arrive() -> None:
         begun = trainer.fit_loop.epoch_loop.val_loop.batch_progress.current.ready if trainer.validating else 0
@@ -115,7 +119,8 @@ def at_moment(trainer: Trainer, moment: Moment, action: Callable[[], None]) -> I
         yield
 
 
-def set_generators(refs: list[GeneratorRef], older: Older | None) -> None:
+def set_generators(refs: list[GeneratorRef], older: Older) -> None:
+    """Give the generators the states that they had after the step, if the checkpoint holds those."""
     for ref in refs:
-        if older and ref.adapter.set_state and ref.path in (states := older.generators or {}):
+        if ref.adapter.set_state and ref.path in (states := older.generators or {}):
             ref.adapter.set_state(ref.obj, move_data_to_device(states[ref.path], "cpu"))

@@ -1,4 +1,4 @@
-"""Follows one `fit`, and says at any point what a checkpoint must hold for a resume."""
+"""Follows one `fit`, so that it can say at any point what a checkpoint must hold for a resume."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,16 +10,15 @@ from lightning_utilities import apply_to_collection
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.state import stored
-from lightning_seeds.loading.state.format import DataState
+from lightning_seeds.loading.state.format import DataState, LoaderState
 from lightning_seeds.plugin import hook_owners
 from lightning_seeds.plugin.lightning_private import callbacks
 from lightning_seeds.plugin.lightning_private.counters import Loops
-from lightning_seeds.plugin.lightning_private.logged import Logged
+from lightning_seeds.plugin.lightning_private.logged import Logged, Running
 from lightning_seeds.plugin.lightning_private.trainer import callbacks_of
 from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.options import options_of
 from lightning_seeds.plugin.resume import attributes, hook_calls
-from lightning_seeds.plugin.resume.flags import TrainingFlags
 from lightning_seeds.plugin.resume.hook_calls import BATCH_END, EPOCH_END, EPOCH_START, TRAIN_END
 from lightning_seeds.plugin.resume.snapshot import copied
 from lightning_seeds.plugin.resume.state import Position, Records, RunState
@@ -27,25 +26,33 @@ from lightning_seeds.plugin.resume.step_map import StepMap
 from lightning_seeds.plugin.resume.stop import Stop
 from lightning_seeds.plugin.resume.store_gather import StoreGather
 from lightning_seeds.plugin.resume.tracker import Tracker
-from lightning_seeds.plugin.resume.unsaved import Held, Unsaved
+from lightning_seeds.plugin.resume.unsaved import TrainingFlags, Unsaved, UnsavedValues
 
-_SMALL = 65536  # elements of a step's output that is worth saving
+_SMALL = 65536  # A step's output is saved only if it has at most this many elements.
 
 
 class _View(NamedTuple):
-    """One rank's view of the run. Its records have this rank's part of what is stored by rank."""
+    """The run as one rank sees it. Where `Records` has a list by rank, it holds only this rank's entry."""
 
     position: Position
     records: Records
-    open_metrics: set[str]  # all that is still being reduced over the epoch
+    open_metrics: set[str]  # These are the logged names that are still being reduced over the epoch.
 
 
-def limits_of(loops: Loops) -> dict[str, Any]:
+class _RankPart(NamedTuple):
+    """What a rank sends to the others when a checkpoint is saved."""
+
+    loaders: dict[str, LoaderState]
+    running: list[dict[str, Running]]
+    unsaved: list[UnsavedValues]
+
+
+def limits_of(loops: Loops) -> dict[str, int | None]:
     return {"max_epochs": loops.trainer.max_epochs, "max_steps": loops.trainer.max_steps}
 
 
 def _small(outputs: Any) -> Any:
-    """A step's outputs, as far as they are small and plain."""
+    """A copy of those outputs of a step that are small and plain enough to go into a checkpoint."""
     if isinstance(outputs, dict):
         parts = {key: _small(value) for key, value in outputs.items() if type(key) is str}
         return {key: part for key, part in parts.items() if part is not None}
@@ -55,7 +62,7 @@ def _small(outputs: Any) -> Any:
 
 
 class Recorder:
-    """Each method that takes `run` goes around that part of Lightning's loop."""
+    """Collects our entry in a checkpoint. Each method that takes `run` wraps that part of the loop."""
 
     def __init__(
         self,
@@ -69,23 +76,27 @@ class Recorder:
         self._layout, self._store_gather = layout, store_gather
         self.calls = hook_calls.HookCalls(loops, warn)
         self.tracker, self.logged = Tracker(loops, self.calls), Logged(self._trainer)
-        self.flags: TrainingFlags | None = None  # these two, from the start of training
+        self.flags: TrainingFlags | None = None  # `begin_run` sets this and `unsaved`.
         self.unsaved: Unsaved | None = None
         self.drivers: list[LoaderDriver] = []
         self.step_map: StepMap | None = None
         self.has_run_ended = self.had_optimizer_state = False
-        self._numbers: dict[str, int | float] = {}  # before this epoch's start hooks, then those that changed
-        self.at_stop: _View | None = None  # the last safe point, once the hooks of a stop have begun
+        # While the epoch's start hooks run, this has all numeric attributes as they were before. Afterwards
+        # it has the new values of those that the hooks changed.
+        self._numbers: dict[str, int | float] = {}
+        # Once Lightning has begun the hooks that it adds for a stop, this is the last safe point before them.
+        self.at_stop: _View | None = None
         self._stop: Stop | None = None
 
     def begin_run(self) -> None:
         self.flags, self.unsaved = TrainingFlags(self._trainer.lightning_module), Unsaved(self._trainer)
 
-    def _note_flags(self) -> None:
+    def _record_flags(self) -> None:
         if self.flags:
-            self.flags.note(modes=not self._trainer.validating)
+            self.flags.record(modes=not self._trainer.validating)
 
     def _set_by_start_hooks(self) -> dict[str, int | float]:
+        """While the start hooks run or just after them, the numeric attributes that they have changed."""
         return attributes.changed_numbers(self._trainer, self._numbers) if self._numbers else {}
 
     def start_epoch(self, run: Callable[[], None]) -> None:
@@ -96,29 +107,34 @@ class Recorder:
         )
         run()
         self._numbers = self._set_by_start_hooks()
-        self._note_flags()
+        self._record_flags()
 
     def open_epoch(self, drivers: list[LoaderDriver], resumed: Position | None) -> None:
         self.drivers = drivers
         self.tracker.open_epoch(self._trainer.current_epoch, resumed)
 
     def train_step(self, run: Callable[[], None]) -> None:
-        self.at_stop = self._stop = None  # a hook may have taken `should_stop` back
+        self.at_stop = self._stop = None  # The run goes on, so a hook must have withdrawn any stop.
         self.tracker.begin_step()
         run()
         self.tracker.end_step()
         self.logged.merge()
 
     def _begin_stop(self, *, has_hooks: bool, **changes: Any) -> None:
-        """Before hooks that only a stop brings about."""
+        """Remember this point, because the hooks that follow run only since the run is stopping.
+
+        A later checkpoint will describe this point, with `changes` made to its position. If `has_hooks`,
+        those hooks may change the run, so its state is copied too.
+        """
         if self.at_stop is None:
-            self._note_flags()
+            self._record_flags()
             view = self._view(hooks_follow=True)
             self.at_stop = view._replace(position=dataclasses.replace(view.position, **changes))
         if has_hooks and self._stop is None and options_of(self._trainer):
             self._stop = Stop(self._trainer)
 
-    def _acts_in(self, hook: str) -> bool:
+    def _may_change_run(self, hook: str) -> bool:
+        """Whether any owner of `hook` does more there than report or save."""
         return bool(hook_owners.acting(self._trainer, hook, savers=False))
 
     def validate(self, run: Callable[[], Any]) -> Any:
@@ -132,15 +148,15 @@ class Recorder:
     def end_epoch(self, run: Callable[[], None]) -> None:
         self.logged.merge()
         if self._loops.was_cut_short:
-            self._begin_stop(has_hooks=self._acts_in(EPOCH_END))
+            self._begin_stop(has_hooks=self._may_change_run(EPOCH_END))
         self.tracker.begin_end_hooks()
         run()
         self.tracker.enter("ended")
         self.logged.end_epoch()
-        self._note_flags()
+        self._record_flags()
 
     def end_run(self, run: Callable[[], None]) -> None:
-        if self._acts_in(TRAIN_END):
+        if self._may_change_run(TRAIN_END):
             self._begin_stop(has_hooks=True)
         run()
         self.has_run_ended, trainer = True, self._trainer
@@ -151,23 +167,26 @@ class Recorder:
             self._stop.end()
 
     def after_save(self) -> None:
+        """Check a save from a user's hook. During a stop there is no need, as `Stop` undoes what follows."""
         if self.at_stop is None:
-            self.calls.note_save()
+            self.calls.after_save()
 
     def _view(self, *, hooks_follow: bool = False) -> _View:
+        """The run as it is now. `hooks_follow` says that a resume will call hooks before its first step."""
         trainer, position, logged = self._trainer, self.tracker.position(), self.logged
-        # A Checkpoint callback freezes nothing for its own sake, so what it sees is there to stay.
+        # A `Checkpoint` callback does not freeze layers just to save them, so the flags that it sees are the
+        # ones that training goes on with.
         if self.calls.current is not None and not self.calls.is_by_hand and not trainer.interrupted:
-            self._note_flags()
+            self._record_flags()
         is_starting = self.tracker.phase == "start_hooks"
-        held = self.unsaved.read(logged.metrics_of_validation()) if self.unsaved else None
-        hooks_follow |= bool(position.pending_owners) or position.is_last or self._loops.is_stopping
+        unsaved_values = self.unsaved.read(logged.metrics_of_validation()) if self.unsaved else None
+        hooks_follow |= bool(position.not_yet_called) or position.is_last or self._loops.is_stopping
         records = Records(
             self.step_map,
             logged.latest(),
             sorted(logged.unfinished(even_if_saved=False)),
             running=[logged.running()],
-            unsaved=[held] if held else None,
+            unsaved=[unsaved_values] if unsaved_values else None,
             outputs=_small(self.calls.arguments[0]) if position.hook == BATCH_END else None,
             flags=self.flags.changed() if self.flags else None,
             started_with=(self._set_by_start_hooks() if is_starting else self._numbers) or None,
@@ -179,17 +198,21 @@ class Recorder:
         return _View(position, records, set(logged.unfinished(even_if_saved=True)))
 
     def _with_end(self, view: _View) -> _View:
-        """Adds how far a run that is ending has got. That matters if it is resumed with the same limits."""
+        """Add to `view` which end hooks have run, and what the hooks of a stop have changed.
+
+        A resume with the same limits needs the first, to call only the remaining hooks. A resume that trains
+        on needs the second, to undo those changes.
+        """
         position, calls = view.position, self.calls
         if self.has_run_ended:
             position = dataclasses.replace(position, ended="run")
         elif calls.hook == TRAIN_END or (calls.hook == EPOCH_END and self.at_stop):
-            is_due = calls.hook == EPOCH_END and calls.pending_owners()
+            is_unfinished = calls.hook == EPOCH_END and calls.not_yet_called()
             position = dataclasses.replace(
                 position,
-                ended="nothing" if is_due else "epoch",
+                ended="nothing" if is_unfinished else "epoch",
                 hook=calls.hook,
-                pending_owners=calls.pending_owners(),
+                not_yet_called=calls.not_yet_called(),
             )
         elif self.tracker.phase == "ended":
             position = dataclasses.replace(position, ended="epoch")
@@ -197,34 +220,47 @@ class Recorder:
         return view._replace(position=position, records=records)
 
     def state(self) -> RunState:
-        """It has the first rank's view, and each rank's cursors, running sums and metrics."""
+        """Our entry in a checkpoint: the position, with every rank's cursors, running sums and metrics."""
         trainer, view = self._trainer, self._with_end(self.at_stop or self._view())
         position, records = view.position, view.records
         read = position.batches if position.fetched is None else position.fetched
         done = None if position.is_last or position.epoch != self.tracker.epoch else read
         ours = {driver.loader_id.name: driver.save(done) for driver in self.drivers}
+        # Ranks combine their parts only if they are saving at the same position.
         tag = repr(
-            (position.epoch, position.total_batches, position.to_rerun, position.pending, position.cut)
+            (
+                position.epoch,
+                position.total_batches,
+                position.batches_to_rerun,
+                position.pending,
+                position.cut,
+            )
         )
-        shares = self._store_gather.gather(f"{tag} {position.hook}", (ours, records.running, records.unsaved))
+        our_part = _RankPart(ours, records.running or [], records.unsaved or [])
+        by_rank = self._store_gather.gather(f"{tag} {position.hook}", our_part)
+        parts = [by_rank[rank] for rank in sorted(by_rank)]
         loaders = {}
-        for name, saved in shares.get(0, [ours])[0].items():  # a rank with no cursor is fast-forwarded
-            theirs = (share[0][name].own_cursors for share in shares.values() if name in share[0])
+        # A rank whose part is missing has no cursor in the checkpoint, and will fast-forward at the resume.
+        for name, saved in by_rank.get(0, our_part).loaders.items():
+            theirs = (part.loaders[name].own_cursors for part in parts if name in part.loaders)
             cursors = {rank: cursor for own in theirs for rank, cursor in own.items()}
             loaders[name] = dataclasses.replace(saved, own_cursors=cursors)
-        watchers = [*trainer.lr_scheduler_configs, *callbacks_of(trainer)]
-        monitored = {key for w in watchers if isinstance(key := getattr(w, "monitor", None), str)}
-        is_whole = len(shares) == trainer.world_size
-        held = [part for _, (_, _, parts) in sorted(shares.items()) for part in parts or ()]
-        if not is_whole:
-            held = [Held({}, part.variables, [*part.lost, *part.metrics]) for part in held]
+        may_monitor = [*trainer.lr_scheduler_configs, *callbacks_of(trainer)]
+        monitored = {key for w in may_monitor if isinstance(key := getattr(w, "monitor", None), str)}
+        is_whole = len(parts) == trainer.world_size
+        unsaved_values = [values for part in parts for values in part.unsaved]
+        if not is_whole:  # The metrics of only some ranks would give a wrong result, so they count as lost.
+            unsaved_values = [
+                UnsavedValues({}, values.variables, [*values.lost, *values.metrics])
+                for values in unsaved_values
+            ]
         records = dataclasses.replace(
             records,
             partial_metrics=sorted(
                 monitored & set(records.partial_metrics if is_whole else view.open_metrics)
             ),
-            running=[part for _, (_, running, _) in sorted(shares.items()) for part in running],
-            unsaved=held or None,
+            running=[sums for part in parts for sums in part.running],
+            unsaved=unsaved_values or None,
         )
         return RunState(
             DataState.of(self._settings, position.epoch, position.batches, loaders), position, records

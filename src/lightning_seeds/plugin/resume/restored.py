@@ -1,4 +1,9 @@
-"""Sees what Lightning's restore has put into the module, the callbacks and the DataModule."""
+"""Finds out which values Lightning's restore has set in the module, the callbacks and the DataModule.
+
+When hooks run again after a resume, only values that really came from the checkpoint may be put back over
+their changes. An attribute that no checkpoint holds is the very thing that the start hooks run again for. And
+a callback that applies its loaded state only in a later hook shows an empty state until then.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -19,27 +24,27 @@ def _attributes(trainer: Trainer) -> dict[str, object]:
 
 
 class Restored:
-    """Only what a checkpoint has really set may be put back later.
-
-    A callback that applies its state at some later hook shows an empty one until then. And an attribute that
-    no checkpoint holds is what the start hooks run again for.
-    """
+    """What the checkpoint of one `fit` has set. It also notices when a start hook overwrites the weights."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self.paths: set[str] = set()  # of the attributes that it has set
-        self._states: dict[str, object] | None = None  # fingerprints of those that it held, by part
+        self.paths: set[str] = set()  # These are the paths of the attributes that the restore has changed.
+        # These are fingerprints of the checkpoint's states for the callbacks and the DataModule.
+        self._states: dict[str, object] | None = None
         self._weights: dict[str, tuple[torch.dtype, object]] = {}
-        self._rounded: dict[str, torch.Tensor] = {}  # the saved tensors that did not fit the module's type
+        # These are the saved tensors whose dtype differed from the module's when they were loaded.
+        self._rounded: dict[str, torch.Tensor] = {}
 
     def watch(self, restore: Callable[[], None]) -> None:
+        """Run Lightning's `restore`, and record which attributes it changes and which weights it leaves."""
         before = _attributes(self._trainer)
         restore()
         self.paths = set(snapshot.differing(before, _attributes(self._trainer)))
-        self._weights = self._weights_now()  # a callback may load other weights than Lightning has
+        # The weights are read from the module, since a callback may load others than the checkpoint's.
+        self._weights = self._weights_now()
 
-    def note(self, checkpoint: Mapping[str, Any]) -> None:
-        """Call it once the module has its weights."""
+    def read_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        """Record what is needed from the checkpoint itself. Call it once the module has its weights."""
         trainer = self._trainer
         states = {str(key): state for key, state in checkpoint["callbacks"].items()}
         states[attributes.DATAMODULE] = checkpoint.get(type(datamodule_of(trainer)).__qualname__)
@@ -70,7 +75,10 @@ class Restored:
 
     @contextlib.contextmanager
     def completing(self) -> Iterator[None]:
-        """Around our own part of the restore, whose changes to the weights count as the checkpoint's."""
+        """Wraps our own part of the restore, so that its changes to the weights do not count as overwriting.
+
+        It first gives float64 weights back the bits that Lightning has lost.
+        """
         as_loaded = {name: self._weights[name] for name in self.overwritten()}
         tensors, rounded, self._rounded = self._tensors(), self._rounded, {}
         # Lightning loads a checkpoint before it casts the model, which rounds float64 weights to float32.
@@ -81,19 +89,19 @@ class Restored:
         yield
         self._weights = self._weights_now() | as_loaded
 
-    def settle(self) -> None:
-        """Keep the states that are the checkpoint's by now."""
+    def drop_unapplied_states(self) -> None:
+        """Forget each loaded state that its owner does not show yet, so that no snapshot will include it."""
         if self._states:
             now = snapshot.fingerprints(self._trainer, self._states.__contains__)
             self._states = {name: was for name, was in self._states.items() if now.get(name) == was}
 
     def overwritten(self) -> list[str]:
-        """The weights that are no longer the checkpoint's, other than by a cast."""
+        """The names of the weights that have changed since the restore, other than by a change of dtype."""
         now = self._weights_now()
         return [n for n, was in self._weights.items() if n in now and now[n][0] == was[0] and now[n] != was]
 
     def has(self, part: str) -> bool:
-        """A `snapshot.Filter`."""
+        """Whether the checkpoint has set the snapshot part of this name. It serves as a `snapshot.Filter`."""
         if part.startswith(STATE):
             return self._states is None or part in self._states
         return part in self.paths or part.startswith(snapshot.KINDS)

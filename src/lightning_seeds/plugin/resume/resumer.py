@@ -1,4 +1,4 @@
-"""Leads one `fit` through its epochs, the first of them from where a checkpoint left off."""
+"""Leads one `fit` through its epochs, and starts the first of them where a checkpoint left off."""
 
 import dataclasses
 import functools
@@ -20,23 +20,30 @@ from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.resume import attributes, inexact, snapshot
 from lightning_seeds.plugin.resume.catch_up import CatchUp
 from lightning_seeds.plugin.resume.data import ResumedData
-from lightning_seeds.plugin.resume.hook_calls import EPOCH_END, TRAIN_END, Rest
+from lightning_seeds.plugin.resume.hook_calls import EPOCH_END, TRAIN_END
 from lightning_seeds.plugin.resume.recorder import Recorder, limits_of
 from lightning_seeds.plugin.resume.restored import Restored
 from lightning_seeds.plugin.resume.state import Position, RunState
 from lightning_seeds.plugin.resume.step_map import StepMap
 from lightning_seeds.plugin.resume.store_gather import StoreGather
-from lightning_seeds.plugin.resume.unsaved import Held
+from lightning_seeds.plugin.resume.unsaved import UnsavedValues
 from lightning_seeds.plugin.seeding.model import ModelStream
 
 Drivers = Callable[[], list[LoaderDriver]]
 
 
 class Resumer:
-    """Lightning restores in stages, and so does this: `load` when the checkpoint is read, `enter` when the
-    loops begin, `start_epoch` around the start hooks, and `open_epoch` after them.
+    """The entry point of this package. The session calls it for each part of Lightning's fit loop.
 
-    Each `run` is Lightning's own part of the loop.
+    Lightning restores a run in stages, and so does this class:
+
+        load          when the checkpoint is read, refuses another seed
+        enter         when the fit loop begins, restores what Lightning does not, and builds the loaders
+        start_epoch   wraps the epoch's start hooks, which may be running for a second time
+        open_epoch    moves the loaders to the position, and does what was to follow the last batch
+
+    With no checkpoint, and after the first epoch, it passes each part on to the `Recorder`. Each `run`
+    argument is what Lightning itself would do there.
     """
 
     def __init__(
@@ -52,17 +59,21 @@ class Resumer:
         self._layout, self._model = layout, model
         self.recorder = Recorder(loops, settings, layout, store_gather, warn)
         self.restored = Restored(self._trainer)
-        self._data: ResumedData | None = None  # until the checkpoint's epoch is open
-        self._unreported: ResumedData | None = None  # and then until the first step
-        self._restart: Restart | None = None  # these two, until that epoch has ended
+        self._data: ResumedData | None = None  # This is set until the checkpoint's epoch is open.
+        self._unreported: ResumedData | None = None  # It is then kept here until the first step has run.
+        self._restart: Restart | None = None  # This and `_catch_up` are set until that epoch has ended.
         self._catch_up: CatchUp | None = None
-        self._finish: Callable[[], None] | None = None  # It runs in place of a loop that counts as done.
-        self._held: Held | None = None
+        self._finish: Callable[[], None] | None = None  # See `_finish_run`.
+        self._unsaved_values: UnsavedValues | None = None
         self._inner_counts: list[dict[str, Any]] = []
-        self._reads: list[int] = []  # `Loops.fetched`, at the resume and after each of the first three steps
+        # For `inexact.holds_batches`, this has `Loops.fetched` at the resume and after each of three steps.
+        self._reads: list[int] = []
 
     def state(self) -> RunState:
-        """Until the run has got past the checkpoint that it resumes from, that one's state still holds."""
+        """Our entry for a checkpoint that is saved now.
+
+        Until a resumed run has got past its own checkpoint, that checkpoint's state still describes it.
+        """
         if self._catch_up and self._catch_up.is_behind:
             return self._catch_up.state
         if self._data is None:
@@ -72,12 +83,15 @@ class Resumer:
             return loaded.at(dataclasses.replace(loaded.position, ended="run"))
         if self.recorder.tracker.phase != "start_hooks" or loaded.position.has_started:
             return loaded
-        now = self.recorder.state()  # whose loaders have not been opened yet
+        # The start hooks are running for the first time. The recorder knows the position, but it has not
+        # seen the loaders yet.
+        now = self.recorder.state()
         return RunState(
             loaded.data, now.position, dataclasses.replace(now.records, step_map=loaded.records.step_map)
         )
 
     def before_checkpoint(self) -> None:
+        """Undo the effects of hooks and batches that are running again, so that they are not saved twice."""
         if self._catch_up:
             self._catch_up.put_back()
 
@@ -87,19 +101,22 @@ class Resumer:
             self._restart.undo()
 
     def load(self, state: RunState, *, strict: bool) -> None:
+        """Take a checkpoint's state for the coming `fit`. Another seed is refused here if `strict`."""
         self._data = ResumedData(
             self._loops, self._settings, state, self.restored, self._warn, is_strict=strict
         )
 
     def go_on_after(self, earlier: "Resumer", drivers: Drivers) -> None:
-        """For a further `fit` of one Trainer: resume the epoch that a stop has cut short, if the data is the
-        same. Otherwise it begins with the next epoch, as it does without us.
+        """For a further `fit` of the same Trainer, resume the epoch that a stop has cut short.
+
+        If the data or the settings have changed, the run begins with the next epoch, as in stock Lightning.
         """
         stop = earlier.recorder.at_stop
         if self._data or not stop or (stop.records.omitted and stop.records.omitted.stopped_by):
             return
-        is_reset = self._trainer.current_epoch != stop.position.epoch + 1  # by the program, for a new round
-        if is_reset or not (stop.position.is_within_epoch or stop.position.to_rerun):
+        # The program may have set Lightning's epoch counter itself, to start training over.
+        is_reset = self._trainer.current_epoch != stop.position.epoch + 1
+        if is_reset or not (stop.position.is_within_epoch or stop.position.batches_to_rerun):
             return
         self._loops.set_up_training_data()
         data = ResumedData.if_it_fits(
@@ -115,15 +132,21 @@ class Resumer:
         if (data := self._data) is None:
             return
         loops, position = self._loops, data.state.position
-        if position.ended is None and position.to_rerun and (now := loops.counters()).ended < now.batches:
-            position = dataclasses.replace(position, pending="validation")  # release 0.1.0 did not note that
+        if (
+            position.ended is None
+            and position.batches_to_rerun
+            and (now := loops.counters()).ended < now.batches
+        ):
+            # Release 0.1.0 did not record that a batch had run but had not been ended. Lightning's counters
+            # show it.
+            position = dataclasses.replace(position, pending="validation")
         self._restart = Restart(self._trainer)
         loops.forget_open_calls(in_validation=bool(position.cut and position.cut.startswith("validation")))
         self._inner_counts = loops.inner_counts()
         with self.restored.completing():
             self._put_back(data.state)
             data.state = self._finish_earlier_epoch(data.state.at(position))
-            if not data.build(drivers):  # a fit with nothing to read only restores
+            if not data.build(drivers):  # A fit with no batches only restores the checkpoint.
                 return
             if loops.is_done:
                 data.state = data.state.at(self._finish_run(data.state, self._restart))
@@ -137,16 +160,16 @@ class Resumer:
         ):
             if isinstance(text, str):
                 self._warn(text)
-        loops.pass_over(position.batches, position.total_batches, is_last=position.is_last)
+        loops.set_batch_counts(position.batches, position.total_batches, is_last=position.is_last)
         if position.has_started and self._trainer.current_epoch == position.epoch:
             loops.count_epoch_as_started()
 
     def run(self, run: Callable[[], None]) -> None:
-        """Around the whole fit loop, after `enter`."""
+        """Run the fit loop, or its replacement if `enter` has found that only the run's end is left."""
         (self._finish or run)()
 
     def _put_back(self, state: RunState) -> None:
-        """What Lightning has not restored."""
+        """Restore what Lightning has not: frozen layers, its own callbacks' missing state, and metrics."""
         trainer, position, records, recorder = self._trainer, state.position, state.records, self.recorder
         assert recorder.flags and recorder.unsaved
         recorder.flags.set(records.flags or {})
@@ -163,14 +186,15 @@ class Resumer:
                     "EarlyStopping had ended this run. To train on, raise max_epochs or max_steps."
                 )
         if records.unsaved:
-            self._held = recorder.unsaved.share_of(records.unsaved)
-            recorder.unsaved.put(self._held)
-        self.restored.settle()
+            self._unsaved_values = recorder.unsaved.share_of(records.unsaved)
+            recorder.unsaved.put(self._unsaved_values)
+        self.restored.drop_unapplied_states()
         is_swapped = records.older is not None and records.older.has_other_weights
         if is_swapped and not (position.cut and callbacks.swap_averages_out(trainer)):
             self._warn(inexact.unsafe("it was saved within a validation, after swapping in other weights"))
 
     def _undo_stop(self, state: RunState) -> None:
+        """Put back what the hooks of a stop had changed, as the run goes on. Warn of what cannot be."""
         stop, older = state.records.before_stop, state.records.older
         if older:
             attributes.set_values(self._trainer, older.earlier_values or {})
@@ -183,82 +207,105 @@ class Resumer:
             self._warn(inexact.left_by_stop(names))
 
     def _finish_earlier_epoch(self, state: RunState) -> RunState:
-        """Do what was still to come in an epoch that will not run again."""
+        """Restore the logged values, and do what was left of an epoch that will not be opened again.
+
+        `ModelCheckpoint` saves in the epoch's end hooks, before Lightning steps the plateau schedulers and
+        resets the logged values.
+        """
         position, records, logged = state.position, state.records, self.recorder.logged
-        is_due = position.pending in ("epoch_schedulers", "epoch_logs")
-        logged.restore(records.metrics, (records.running or []) if is_due else [], in_epoch=False)
-        if position.is_last and records.partial_metrics:  # the epoch's end would miss what it monitors
+        is_pending = position.pending in ("epoch_schedulers", "epoch_logs")
+        logged.restore(records.metrics, (records.running or []) if is_pending else [], in_epoch=False)
+        if position.is_last and records.partial_metrics:
+            # The epoch's end would look for a monitored value that we could not save, so it is skipped.
             steps = position.logged_steps + (position.pending != "nothing")
             return state.at(
                 Position(position.epoch + 1, 0, position.total_batches, steps, ended=position.ended)
             )
-        if not is_due:
+        if not is_pending:
             return state
         self._loops.start_epoch_afresh(position.epoch - 1, position.total_batches, position.logged_steps)
-        logged.settle()
+        logged.reduce_epoch()
         if position.pending == "epoch_schedulers":
             self._loops.step_plateau_schedulers("epoch")
         records = dataclasses.replace(records, metrics=logged.latest())
         logged.reset()
-        if self._held and self.recorder.unsaved:  # that has reset the metrics that were logged
-            self._held = dataclasses.replace(self.recorder.unsaved.read(), lost=self._held.lost)
-            records = dataclasses.replace(records, unsaved=distributed.gather(self._trainer, self._held))
+        # The reset has also cleared the torchmetrics objects that were logged, so they are read anew.
+        if self._unsaved_values and self.recorder.unsaved:
+            self._unsaved_values = dataclasses.replace(
+                self.recorder.unsaved.read(), lost=self._unsaved_values.lost
+            )
+            records = dataclasses.replace(
+                records, unsaved=distributed.gather(self._trainer, self._unsaved_values)
+            )
         return RunState(state.data, dataclasses.replace(position, pending="nothing"), records)
 
     def _finish_run(self, state: RunState, restart: Restart) -> Position:
-        """The checkpoint is of the run's last step. Lightning would return at once, whatever is due."""
-        position, rests = state.position, self.recorder.calls.rest
+        """For a checkpoint of the run's last step, arrange for the remaining end hooks to be called.
+
+        Lightning would see that the run is done and return at once, even if the last validation, the epoch's
+        end or `on_train_end` had not run yet. Returns the position to go on from.
+        """
+        position = state.position
         has_epoch = (
             position.has_started
-            and position.batches + position.to_rerun > 0
+            and position.batches + position.batches_to_rerun > 0
             and (position.ended == "nothing" or (position.ended is None and position.pending != "nothing"))
         )
-        for hook in (EPOCH_END, TRAIN_END)[not has_epoch :]:
-            rests[hook] = (
-                Rest(position.pending_owners or [], state.records.older is None)
-                if position.hook == hook
-                else Rest(None)
-            )
-        pending_owners = rests[TRAIN_END].pending_owners
-        acting = (
-            hook_owners.acting(self._trainer, TRAIN_END, savers=False)
-            if pending_owners is None
-            else pending_owners
-        )
-        if has_epoch or (acting and position.ended in ("nothing", "epoch")):
+        if has_epoch:
+            self.recorder.calls.resume_hook(EPOCH_END, state)
+        self.recorder.calls.resume_hook(TRAIN_END, state)
+        if position.hook == TRAIN_END:
+            has_train_end = bool(position.not_yet_called)
+        else:
+            has_train_end = bool(hook_owners.acting(self._trainer, TRAIN_END, savers=False))
+        if has_epoch or (has_train_end and position.ended in ("nothing", "epoch")):
             self._finish = functools.partial(restart.run_although_done, with_epoch=has_epoch)
-        if position.ended in ("epoch", "run") and position.has_started:  # Lightning counts it as ended
+        # The epoch's end hooks have run, so Lightning's counters must show the next epoch.
+        if position.ended in ("epoch", "run") and position.has_started:
             self._loops.start_epoch_afresh(position.epoch + 1, position.total_batches, position.logged_steps)
         if not has_epoch:
             return position
-        batches, total = position.batches + position.to_rerun, position.total_batches + position.to_rerun
-        return dataclasses.replace(position, batches=batches, total_batches=total, to_rerun=0)
+        # No optimizer step follows, so accumulated batches need not run again.
+        batches, total = (
+            position.batches + position.batches_to_rerun,
+            position.total_batches + position.batches_to_rerun,
+        )
+        return dataclasses.replace(position, batches=batches, total_batches=total, batches_to_rerun=0)
 
     def start_epoch(self, run: Callable[[], None], drivers: Drivers) -> None:
+        """Run an epoch's start hooks. In the resumed epoch, `CatchUp` undoes what they change twice."""
         if not (self._data and self._restart):
             return self.recorder.start_epoch(run)
         loops, data, position = self._loops, self._data, self._data.state.position
         self._restart.before_start_hooks()
         loops.start_epoch_afresh(position.epoch, position.total_batches, position.logged_steps)
-        loops.pass_over(position.batches, position.total_batches, is_last=position.is_last)
+        loops.set_batch_counts(position.batches, position.total_batches, is_last=position.is_last)
         data.verify_between_epochs(drivers())
         if self.recorder.unsaved and (by_rank := data.state.records.unsaved):
-            self._held = self.recorder.unsaved.share_of(by_rank)  # `on_train_start` may have built metrics
-            if self._held.lost:
-                self._warn(inexact.lost(self._held.lost))
+            # This is done a second time here, because `on_train_start` may have built more metrics.
+            self._unsaved_values = self.recorder.unsaved.share_of(by_rank)
+            if self._unsaved_values.lost:
+                self._warn(inexact.lost(self._unsaved_values.lost))
         self._catch_up = CatchUp(
-            loops, self.recorder, self.restored, data.state, self._held, self._model(), self._warn
+            loops, self.recorder, self.restored, data.state, self._unsaved_values, self._model(), self._warn
         )
         with data.watching_start_hooks(drivers()):
             self._catch_up.start_hooks(lambda: self.recorder.start_epoch(run))
         self._restart.after_start_hooks()
 
     def open_epoch(self, drivers: list[LoaderDriver], *, is_checked: bool) -> None:
-        """Start the epoch's batches. Unless `is_checked`, nothing vouches for a restored count."""
+        """Open the loaders for the epoch, and have Lightning start to fetch from them.
+
+        `is_checked` is false if the run has the mixin but no `SeedCallback`. A resume then has only
+        Lightning's count of batches to go by.
+        """
         loops, trainer = self._loops, self._trainer
         cycles = len(drivers) > 1 and mode_of(loops.training_data) == "max_size_cycle"
-        history = loops.window + 3  # a checkpoint may go back, and Lightning reads ahead
-        # Lightning counts what comes out of a wrapper, which says nothing of what that took from our loader.
+        # The loaders must remember this many batches, since a checkpoint may go back to the start of an
+        # accumulation, and Lightning reads ahead.
+        history = loops.window + 3
+        # Lightning counts the batches that come out of a wrapper, which says nothing of how many the wrapper
+        # took from our loader. So behind a wrapper, the epoch is read again from its start.
         is_wrapped = loops.has_own_combining or not all(map(driver_of, loops.training_data.flattened))
         if self._data and self._catch_up:
             return self._open_resumed(self._data, self._catch_up, drivers, cycles, history, is_wrapped)
@@ -290,6 +337,7 @@ class Resumer:
         history: int,
         is_wrapped: bool,
     ) -> None:
+        """`open_epoch` for the checkpoint's epoch."""
         loops, recorder, total = self._loops, self.recorder, self._trainer.num_training_batches
         data.check_layout(drivers, cycles=cycles)
         catch_up.state, position, records = data.state, data.state.position, data.state.records
@@ -303,7 +351,7 @@ class Resumer:
             if is_recounted and total != float("inf") and position.fetched is None
             else position.batches
         )
-        loops.pass_over(batches, position.total_batches, is_last=is_over)
+        loops.set_batch_counts(batches, position.total_batches, is_last=is_over)
         if position.has_started:
             loops.set_inner_counts(self._inner_counts)
         is_reread = is_wrapped and done > 0 and not is_over
@@ -314,7 +362,7 @@ class Resumer:
         self._data, self._unreported = None, data
         self._reads = [done] if position.most_read and not is_over else []
         if is_over:
-            recorder.calls.rest[EPOCH_END] = catch_up.rest() if position.hook == EPOCH_END else Rest(None)
+            recorder.calls.resume_hook(EPOCH_END, data.state)
         last = []
         if not (is_over or loops.is_stopping):
             loops.start_fetching(done, drop=done * is_reread)
@@ -334,6 +382,7 @@ class Resumer:
             data.report(self.recorder.drivers)
 
     def _after_resumed_step(self, position: Position) -> None:
+        """End the restart for Lightning, and warn if a `dataloader_iter` step seems to have lost a batch."""
         if self._restart:
             self._restart.after_step()
         if self._reads and (fetched := self._loops.fetched) is not None:

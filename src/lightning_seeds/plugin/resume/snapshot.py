@@ -1,4 +1,8 @@
-"""The state of a run that a checkpoint holds, part by part: to see what changes, and to put it back."""
+"""Copies and compares the state of a run, to see what has changed and to put it back.
+
+The state is what a checkpoint holds, divided into named parts: each weight and buffer, the optimizers'
+settings, each scheduler, each callback's `state_dict`, and the attributes that `on_save_checkpoint` may save.
+"""
 
 import collections
 import contextlib
@@ -18,18 +22,25 @@ from lightning_seeds.plugin.checks.replicas import checksum, is_plain
 from lightning_seeds.plugin.hook_owners import MODULE, has_code
 from lightning_seeds.plugin.resume import attributes
 
-# A part's name begins with its kind. An attribute that `on_save_checkpoint` may save has only its path.
+# A part's name begins with its kind, and reads well in a warning. The name of an attribute is just its path.
+# Checkpoints store these names, so they must keep their spelling.
 WEIGHT, BUFFER, STATISTIC, STATE = "the weight ", "the buffer ", "the running statistic ", "the state of "
 OPTIMIZER, SCHEDULER, EXTRA = "the optimizer's settings", "scheduler ", "the extra state of "
 KINDS = (WEIGHT, BUFFER, STATISTIC, STATE, OPTIMIZER, SCHEDULER, EXTRA)
-_MOST_BYTES = 2**30  # of weights and buffers that a snapshot copies, to the CPU
-_SAMPLED = 48  # gradients
+_MOST_BYTES = 2**30  # A snapshot copies at most this much of weights and buffers to the CPU.
+_SAMPLED = 48  # `of_gradients` looks at this many gradients.
 
+# A filter chooses parts by their names.
 Filter = Callable[[str], bool]
 
 
 def fingerprint(value: Any) -> object:
-    """Sees a change anywhere in a tensor, also one through `.data`. It samples what is large otherwise."""
+    """A small value that changes when `value` does.
+
+    For a plain tensor it is a checksum, which sees a change to any element, even one made through `.data`.
+    Other large values are only sampled. A sharded or otherwise special tensor gives its count of in-place
+    writes.
+    """
     if not isinstance(value, torch.Tensor):
         value = list(value) if isinstance(value, collections.deque) else value
         return len(value) if isinstance(value, set) else repr(LazyFingerprint(value).summary())
@@ -39,7 +50,7 @@ def fingerprint(value: Any) -> object:
 
 
 def of_gradients(module: torch.nn.Module) -> str:
-    """A fingerprint of some that stand for all. It holds for one kind of machine."""
+    """A fingerprint of a sample of the gradients. It is comparable only on the same kind of machine."""
     given = [weight.grad for weight in module.parameters() if weight.grad is not None]
     return str(
         fingerprint([*filter(is_plain, [*(given[n] for n in spaced(len(given), _SAMPLED)), *given[-1:]])])
@@ -66,10 +77,12 @@ class _Part(NamedTuple):
 
 
 def _variable(get: Callable[[], Any], assign: Callable[[Any], object]) -> _Part:
+    """The part for a weight, a buffer or an attribute. A tensor is put back in place if its shape allows."""
+
     def put(value: Any) -> None:
         now = get()
         if isinstance(now, torch.Tensor) and now.shape == value.shape:
-            now.data.copy_(value)  # autograd would refuse a backward that follows a plain `copy_`
+            now.data.copy_(value)  # Autograd would refuse a backward pass after a plain `copy_`.
         elif not isinstance(now, torch.nn.Parameter):
             assign(value.to(now.device) if isinstance(now, torch.Tensor) else value)
 
@@ -101,7 +114,8 @@ def _parts(trainer: Trainer) -> Iterator[tuple[str, _Part]]:
     for name, owner in attributes.owners(trainer).items():
         if name != MODULE and has_code(trainer, owner, "state_dict"):
             yield STATE + name, _Part(owner.state_dict, owner.load_state_dict)
-    # `on_save_checkpoint` may write files or wait for other ranks, so its owner's attributes stand in for it.
+    # Calling `on_save_checkpoint` could write files or wait for other ranks, so its owner's attributes stand
+    # in for what it would save.
     for path, slot in attributes.slots(trainer, with_hooks=("on_save_checkpoint",)).items():
         yield path, _variable(slot.get, slot.set)
 
@@ -109,20 +123,26 @@ def _parts(trainer: Trainer) -> Iterator[tuple[str, _Part]]:
 def _values(trainer: Trainer, has: Filter | None) -> Iterator[tuple[str, Any]]:
     for name, part in _parts(trainer):
         if has is None or has(name):
-            with contextlib.suppress(Exception):  # a `state_dict` may fail until some hook has run
+            with contextlib.suppress(Exception):  # A `state_dict` may fail until some hook has run.
                 yield name, part.get()
 
 
 def fingerprints(trainer: Trainer, has: Filter | None = None) -> dict[str, object]:
+    """The fingerprint of each part that `has` accepts, or of every part."""
     return {name: fingerprint(value) for name, value in _values(trainer, has)}
 
 
 def differing(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    """The names whose fingerprints differ, or that only one side has."""
     return [name for name in {**before, **now} if before.get(name) != now.get(name)]
 
 
 def changed_since(trainer: Trainer, before: Mapping[str, object]) -> list[str]:
-    """Lists among the attributes do not count, since modules collect outputs there and save few of them."""
+    """The names of the parts that the rest of a hook has changed since a save.
+
+    Attributes that are new or that are lists do not count. Modules collect their outputs in lists and clear
+    them in such hooks, and seldom save them.
+    """
     now = fingerprints(trainer)
     slots = attributes.slots(trainer, with_hooks=("on_save_checkpoint",))
     lasting = {path for path, slot in slots.items() if path in before and type(slot.get()) is not list}
@@ -139,7 +159,11 @@ def put(trainer: Trainer, values: Mapping[str, Any]) -> list[str]:
 
 
 class Snapshot:
-    """A copy of the parts whose names `has` accepts. Of a very large model, some weights are only watched."""
+    """A copy of the parts whose names `has` accepts.
+
+    Of a very large model, some weights get only a fingerprint. A change to them is seen, but cannot be
+    undone.
+    """
 
     def __init__(self, trainer: Trainer, has: Filter | None = None) -> None:
         self._trainer, self._has, room = trainer, has, _MOST_BYTES
@@ -151,11 +175,11 @@ class Snapshot:
                 if not is_plain(value) or value.nbytes > room:
                     continue
                 room -= value.nbytes
-            with contextlib.suppress(Exception):  # a state that cannot be copied is only watched too
+            with contextlib.suppress(Exception):  # A state that cannot be copied has only its fingerprint.
                 self.values[name] = copied(value)
 
     def leave_tensors(self) -> None:
-        """No tensor will be put back."""
+        """Drop the copied tensors, so that `put_back` leaves them as they are."""
         for name in [name for name, value in self.values.items() if isinstance(value, torch.Tensor)]:
             del self.values[name], self.fingerprints[name]
 
@@ -163,7 +187,7 @@ class Snapshot:
         return differing(self.fingerprints, fingerprints(self._trainer, self._has))
 
     def put_back(self) -> list[str]:
-        """Returns the names of what would not go back. A part that is new stays."""
+        """Undo all changes, and return the names of the parts where that failed. New parts are left alone."""
         changed = [name for name in self.changed() if name in self.fingerprints]
         failed = put(self._trainer, {name: self.values[name] for name in changed if name in self.values})
         return failed + [name for name in changed if name not in self.values]

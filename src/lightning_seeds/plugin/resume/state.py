@@ -1,4 +1,4 @@
-"""Our entry in a checkpoint. docs/resume.md lists its keys."""
+"""Defines our entry in a checkpoint, and checks it when it is read. docs/resume.md lists its keys."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -15,13 +15,17 @@ from lightning_seeds.plugin.lightning_private.logged import Running
 from lightning_seeds.plugin.resume.older import Older, upgraded
 from lightning_seeds.plugin.resume.step_map import StepMap
 from lightning_seeds.plugin.resume.stop import BeforeStop
-from lightning_seeds.plugin.resume.unsaved import Held
+from lightning_seeds.plugin.resume.unsaved import UnsavedValues
 
 STATE_KEY = "lightning_seeds.SeedCallback"
 
-# What an uninterrupted run would do next. The last two finish the epoch before the position's.
+# What an uninterrupted run would still do before the next batch:
+#   validation         validate if it is time to, and then go on as for "step_schedulers"
+#   step_schedulers    step the plateau schedulers that step with each batch, and count the logged step
+#   epoch_schedulers   step the plateau schedulers of the previous epoch, and then go on as for "epoch_logs"
+#   epoch_logs         reduce and reset what the previous epoch has logged
 Pending = Literal["nothing", "validation", "step_schedulers", "epoch_schedulers", "epoch_logs"]
-# A part of the loop that had begun. It runs again from its start.
+# The part of the loop that a checkpoint has interrupted. A resume runs it again from its start.
 Cut = Literal["start_hooks", "step", "validation", "validation_epoch_end"]
 
 
@@ -30,32 +34,37 @@ class Position:
     """How far training has got."""
 
     epoch: int = 0
-    batches: int = 0  # of this epoch, whose gradients have reached the weights
+    batches: int = 0  # This many batches of the epoch are done, and their gradients have reached the weights.
     total_batches: int = 0
     logged_steps: int = 0
-    is_last: bool = False  # no batch of this epoch is left
+    is_last: bool = False  # No batch of this epoch is left.
     pending: Pending = "nothing"
-    has_started: bool = False  # the hooks at this epoch's start have run
-    # Which end hooks a run that has stopped has called: those of the epoch, or `on_train_end` too.
+    has_started: bool = False  # The start hooks of this epoch have run.
+    # This says which end hooks a stopped run has called: none, those of the epoch, or `on_train_end` as well.
+    # It is None in a state of release 0.1.0.
     ended: Literal["nothing", "epoch", "run"] | None = optional()
-    fetched: int | None = optional()  # for `dataloader_iter`: the batches that `batches` steps have read
-    most_read: list[int] | None = optional()  # by the epoch's first such step, and by any later one
-    # The rest is set only away from a safe point.
-    to_rerun: int = optional(
-        0, key="rewound"
-    )  # further batches that had run, but only into accumulated gradients
-    gradients: str | None = optional()  # a fingerprint of those
+    # A step that takes `dataloader_iter` reads any number of batches, and `batches` then counts steps. These
+    # two give the batches that those steps have read in all, and the most that one step has read, first for
+    # the epoch's first step and then for the later ones.
+    fetched: int | None = optional()
+    most_read: list[int] | None = optional()
+
+    # The remaining fields are set only for a checkpoint that was not saved at a safe point.
+    # This many further batches had run, but had only added to gradients that no checkpoint holds.
+    batches_to_rerun: int = optional(0, key="rewound")
+    gradients: str | None = optional()  # This is a fingerprint of those gradients.
     cut: Cut | None = optional()
-    hook: str | None = optional()  # the end hook in which it was saved
-    pending_owners: list[str] | None = optional(key="due")  # the listeners that had not yet got that hook
-    unsafe: str | None = optional()  # why a resume cannot be exact, if that was known at the time
+    hook: str | None = optional()  # The checkpoint was saved in the middle of this end hook.
+    not_yet_called: list[str] | None = optional(key="due")  # That hook had not reached these owners.
+    unsafe: str | None = optional()  # This says why a resume cannot be exact, if the save could tell.
 
     def __post_init__(self) -> None:
+        """Refuse a position that contradicts itself."""
         for key, holds in {
             "total_batches": self.batches <= self.total_batches,
             "logged_steps": self.logged_steps <= self.total_batches + 1,
-            "is_last": not (self.is_last and self.to_rerun),
-            "has_started": self.has_started or not (self.batches or self.to_rerun),
+            "is_last": not (self.is_last and self.batches_to_rerun),
+            "has_started": self.has_started or not (self.batches or self.batches_to_rerun),
             "pending": not (self.pending.startswith("epoch") and (self.batches or not self.epoch)),
         }.items():
             if not holds:
@@ -66,13 +75,16 @@ class Position:
         return self.batches > 0 and not self.is_last
 
     def check_against(self, checkpoint: Mapping[str, Any]) -> None:
-        """Lightning counts the same run. A checkpoint that is saved while batches run again lags behind."""
+        """Refuse a position that contradicts Lightning's own counters in the same checkpoint.
+
+        Lightning may be ahead of us by the batches that run again, and by one batch that had only begun.
+        """
         counts = saved_counts(checkpoint)
         if counts and not (
             self.epoch <= counts.epochs_begun <= self.epoch + 1
             and (counts.epochs_begun > self.epoch or not self.batches)
-            and self.total_batches <= counts.total_begun <= self.total_batches + self.to_rerun + 1
-            and (not self.batches or self.batches <= counts.begun <= self.batches + self.to_rerun + 1)
+            and self.total_batches <= counts.total_begun <= self.total_batches + self.batches_to_rerun + 1
+            and (not self.batches or self.batches <= counts.begun <= self.batches + self.batches_to_rerun + 1)
         ):
             raise SeedError(
                 f"The saved lightning-seeds state is damaged: it stands at batch {self.batches} of epoch "
@@ -87,27 +99,29 @@ class Records:
     """What a checkpoint holds of the run so far, besides its position."""
 
     step_map: StepMap | None = stored.stored_as("schedule")
-    metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # as in `trainer.callback_metrics`
-    partial_metrics: list[str] = dataclasses.field(default_factory=list)  # monitored, and not saved whole
-    running: list[dict[str, Running]] | None = optional()  # by rank
-    unsaved: list[Held] | None = optional()  # by rank
-    outputs: Any = optional()  # of the step, for the listeners that are due to get its on_train_batch_end
-    flags: dict[str, bool] | None = optional(key="switches")  # see `TrainingFlags`
-    started_with: dict[str, Any] | None = optional()  # the numbers that the start hooks have set
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # See `Logged.latest`.
+    # A callback or a scheduler monitors these averages over the epoch, and we could not save them whole.
+    partial_metrics: list[str] = dataclasses.field(default_factory=list)
+    running: list[dict[str, Running]] | None = optional()  # This has one entry for each rank.
+    unsaved: list[UnsavedValues] | None = optional()  # This has one entry for each rank.
+    outputs: Any = optional()  # The step returned this, and the rest of its `on_train_batch_end` needs it.
+    flags: dict[str, bool] | None = optional(key="switches")  # See `TrainingFlags`.
+    started_with: dict[str, Any] | None = optional()  # The epoch's start hooks have set these numbers.
     omitted: Omitted | None = optional()
     before_stop: BeforeStop | None = optional()
-    limits: dict[str, Any] | None = optional()  # max_epochs and max_steps
-    validates_every: int | None = optional()  # batches
-    summed_by: str | None = optional()  # as in `Layout`
-    trained: dict[str, str] | None = optional()  # see `holdout.Trained`
-    by_rank: list[str] | None = optional()  # the keys of `Relations.by_rank`
-    val_workers: dict[str, LogicalWorkers] | None = optional()  # of each iterable, by its name
+    limits: dict[str, Any] | None = optional()  # These are `max_epochs` and `max_steps`.
+    validates_every: int | None = optional()  # See `Loops.validates_every`.
+    summed_by: str | None = optional()  # See `Layout.summed_by`.
+    trained: dict[str, str] | None = optional()  # See `holdout.Trained`.
+    by_rank: list[str] | None = optional()  # These are the keys of `Relations.by_rank`.
+    # These are the logical workers of each iterable dataset in validation, by its loader's name.
+    val_workers: dict[str, LogicalWorkers] | None = optional()
     older: Older | None = optional()
 
 
 @dataclass(frozen=True)
 class RunState:
-    """Its three parts are stored side by side in one dict."""
+    """Our whole entry in a checkpoint. The fields of its three parts are stored side by side in one dict."""
 
     data: DataState
     position: Position
@@ -128,11 +142,12 @@ class RunState:
         return {**stored.write(data), **stored.write(self.position), **stored.write(self.records)}
 
     def workers(self) -> dict[tuple[str, str], LogicalWorkers]:
-        """Those of each iterable, by its stage and name."""
+        """The logical workers of each iterable dataset, by its loader's stage and name."""
         training = {("train", name): saved.workers_then() for name, saved in self.data.loaders.items()}
         validation = {("val", name): workers for name, workers in (self.records.val_workers or {}).items()}
         return {key: workers for key, workers in {**training, **validation}.items() if workers}
 
     def at(self, position: Position) -> "RunState":
+        """The same state at another position."""
         data = dataclasses.replace(self.data, epoch=position.epoch, batches=position.batches)
         return RunState(data, position, self.records)

@@ -1,4 +1,4 @@
-"""Which batches make up each logged step. A checkpoint records it for `replay`."""
+"""Works out which batches make up each logged step. A checkpoint records this for `replay`."""
 
 import bisect
 import dataclasses
@@ -18,7 +18,11 @@ from lightning_seeds.plugin.lightning_private.trainer import reload_interval
 
 @dataclass(frozen=True)
 class StepMap:
-    """Maps a step to its epoch and batches, for as long as the run's layout has been the same."""
+    """Maps a step to its epoch and its batches, back to where the run's layout last changed.
+
+    The layout is the first five fields. If the epochs have a known length, the map is arithmetic. The epochs
+    of an iterable dataset may differ in length, so for those it lists the step at which each began.
+    """
 
     world_size: int
     accumulate: int
@@ -29,17 +33,18 @@ class StepMap:
     first_step: int = 0
     first_epoch: int = 0
     first_batch: int = 0
-    end_step: int | None = None  # the run stops before this one
+    end_step: int | None = None  # The run stops before this step.
     # Release 0.1.0 saved none of the following.
-    accumulate_from: dict[str, int] | None = optional()  # by epoch, from a GradientAccumulationScheduler
+    # This is the schedule of a `GradientAccumulationScheduler`: the accumulation from each epoch on.
+    accumulate_from: dict[str, int] | None = optional()
     nodes: int = optional(1)
-    devices: int | None = optional()  # if `world_size` counts logical ranks
-    # An iterable's epochs differ in length. These are the first steps of those after `first_epoch` so far.
+    devices: int | None = optional()  # This is set only if `world_size` counts logical ranks.
+    # For an iterable dataset, these are the first steps of the epochs that have followed `first_epoch`.
     later_epochs: list[int] | None = optional()
 
     @classmethod
     def of(cls, loops: Loops, readers: list[Reader], earlier: "StepMap | None") -> "StepMap":
-        """The map from here on. It keeps the start of `earlier` if that still predicts this place."""
+        """The map for the epoch that is opening. It extends `earlier` if that still predicts this step."""
         trainer, now = loops.trainer, loops.counters()
         total = trainer.num_training_batches
         step_map = cls(
@@ -56,28 +61,31 @@ class StepMap:
             devices=next((r.loader_id.devices for r in readers if r.loader_id.is_logical), None),
             later_epochs=[] if any(reader.order is None for reader in readers) else None,
         )
-        if earlier and earlier._known_epochs() == trainer.current_epoch and not now.batches:
+        if earlier and earlier._next_unrecorded_epoch() == trainer.current_epoch and not now.batches:
             earlier = earlier.with_epoch_at(now.logged_steps)
         if earlier and earlier._predicts(step_map):
-            machine = {"nodes": step_map.nodes, "devices": step_map.devices}
-            step_map = dataclasses.replace(earlier, accumulate=step_map.accumulate, **machine)  # type: ignore[arg-type]
+            step_map = dataclasses.replace(
+                earlier, accumulate=step_map.accumulate, nodes=step_map.nodes, devices=step_map.devices
+            )
         return step_map.until(trainer.max_steps, trainer.max_epochs)
 
     def until(self, max_steps: int | None, max_epochs: int | None) -> "StepMap":
+        """The same map, ending where these limits stop the run."""
         ends = [max_steps] if max_steps is not None and max_steps >= 0 else []
         if self.epoch_batches and self.later_epochs is None and max_epochs is not None and max_epochs >= 0:
             ends.append(self._step_of(max_epochs, 0))
         return dataclasses.replace(self, end_step=min(ends, default=None))
 
-    def _known_epochs(self) -> int | None:
-        """The first epoch of an iterable whose start is not on record."""
+    def _next_unrecorded_epoch(self) -> int | None:
+        """For an iterable dataset, the first epoch whose start is not recorded yet."""
         return None if self.later_epochs is None else self.first_epoch + len(self.later_epochs) + 1
 
     def with_epoch_at(self, step: int) -> "StepMap":
+        """For an iterable dataset, record that the next epoch begins at `step`."""
         return dataclasses.replace(self, later_epochs=[*(self.later_epochs or ()), step])
 
     def with_epoch_of(self, batches: int) -> "StepMap":
-        """Once an iterable's latest epoch on record is known to have so many."""
+        """For an iterable dataset, record that the latest known epoch has this many batches."""
         starts = [self._step_zero, *(self.later_epochs or ())]
         size = self._accumulate_in(self.first_epoch + len(starts) - 1)
         return self.with_epoch_at(starts[-1] + math.ceil(batches / size))
@@ -87,7 +95,7 @@ class StepMap:
         return self.accumulate_from[str(max(begun))] if self.accumulate_from and begun else self.accumulate
 
     def _spans(self) -> Iterator[tuple[int, float, int]]:
-        """For each accumulation from `first_epoch` on: its first epoch, its epochs, and their steps."""
+        """The runs of epochs that have one accumulation: the first epoch, how many, and the steps in each."""
         assert self.epoch_batches
         later = (int(first) for first in self.accumulate_from or () if int(first) > self.first_epoch)
         for first, end in itertools.pairwise([self.first_epoch, *sorted(later), math.inf]):
@@ -107,6 +115,7 @@ class StepMap:
         return self.world_size, accumulate, self.epoch_batches, self.global_batch_sizes, self.reload_every
 
     def _predicts(self, later: "StepMap") -> bool:
+        """Whether `later` has the same layout, and starts at the step that this map gives for its batch."""
         if self._layout() == later._layout() and self.later_epochs is not None:
             is_in_range = later.first_step >= self.first_step
             epoch, numbers = self._in_iterable(later.first_step)
@@ -116,7 +125,7 @@ class StepMap:
         return self._step_of(later.first_epoch, later.first_batch) == later.first_step
 
     def _in_iterable(self, step: int) -> tuple[int, range]:
-        """A step after the latest start on record is taken to be in that epoch."""
+        """`batches_of` for an iterable dataset. The latest recorded epoch is taken to have no end."""
         later = bisect.bisect_right(self.later_epochs or [], step)
         size = self._accumulate_in(epoch := self.first_epoch + later)
         first = (step - [self._step_zero, *(self.later_epochs or ())][later]) * size

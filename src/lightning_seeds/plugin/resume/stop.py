@@ -1,7 +1,8 @@
-"""Keeps a stop from leaving its mark on a run that goes on.
+"""Undoes the effects of a stop on a run that later goes on.
 
-Lightning ends a stopped run with a validation, the epoch's end hooks and `on_train_end`. The run that never
-stopped has none of these there. So a checkpoint also holds the earlier value of each part that they changed.
+When a run is stopped early, Lightning adds a validation, the epoch's end hooks and `on_train_end`. A run that
+never stopped has none of these at that step. So a checkpoint that is saved after a stop also holds the
+earlier value of each part that they changed, and a resume puts those values back.
 """
 
 from dataclasses import dataclass
@@ -15,21 +16,21 @@ from lightning_seeds.plugin.resume import snapshot
 
 @dataclass(frozen=True)
 class BeforeStop:
-    """What the hooks of a stop had changed by the time of a checkpoint, by the names of `snapshot`."""
+    """The earlier values of what the hooks of a stop have changed, by the part names of `snapshot`."""
 
     values: dict[str, Any]
-    lost: list[str]  # too large to keep
+    lost: list[str]  # These parts changed too, but were too large to copy.
 
 
 class Stop:
-    """Make it at the last safe point before those hooks."""
+    """Finds what the hooks of a stop change. Create it at the last safe point before them."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._before = trainer, snapshot.Snapshot(trainer)
         self._after: dict[str, object] | None = None
 
     def end(self) -> None:
-        """After `on_train_end`. Only the copies of what has changed are needed from here on."""
+        """Call this after `on_train_end`. It frees the copies of all that has not changed."""
         self._after = snapshot.fingerprints(self._trainer)
         changed = snapshot.differing(self._before.fingerprints, self._after)
         self._before.values = {
@@ -37,14 +38,19 @@ class Stop:
         }
 
     def changes(self) -> BeforeStop | None:
-        """What the program has changed again since the run's end is meant to stay."""
+        """What a checkpoint needs to undo the stop, or None if the stop has changed nothing.
+
+        A part that the program has changed again since the run ended is left out, as that change is meant to
+        stay.
+        """
         before, now = self._before, snapshot.fingerprints(self._trainer)
         after = now if self._after is None else self._after
         changed = snapshot.differing(before.fingerprints, after)
         changed = [
             name for name in changed if name in before.fingerprints and now.get(name) == after.get(name)
         ]
-        # An attribute may be in no checkpoint at all, so its copy must not keep this one from loading.
+        # The user may not save an attribute at all, so our copy of it is kept only if it cannot prevent the
+        # checkpoint from loading with `weights_only=True`.
         kept = {
             name: before.values[name]
             for name in changed

@@ -1,10 +1,14 @@
-"""Gathers the ranks' parts of a checkpoint. A collective would hang if only some of them are saving."""
+"""Gathers the ranks' parts of a checkpoint through the process group's key-value store.
+
+A collective operation would hang if only some ranks are saving, as under `if trainer.is_global_zero`. With
+the store, a rank can give up waiting and save what it has.
+"""
 
 import contextlib
 import pickle
 import time
 import uuid
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning.pytorch import Trainer
 
@@ -12,13 +16,17 @@ from lightning_seeds.loading.loader import process_layout
 from lightning_seeds.loading.torch_private import default_store
 from lightning_seeds.plugin import distributed
 
-_PATIENCE = 10.0  # seconds
+T = TypeVar("T")
+
+# A rank waits this many seconds for the others. Once some have failed to come, they will probably miss the
+# next save too, so it waits less.
+_PATIENCE = 10.0
 _PATIENCE_AFTER_A_MISS = 1.0
-_PIECE = 2**22  # bytes; the store takes no value above 8 MiB
+_PIECE = 2**22  # Values are cut into pieces of this many bytes, since the store takes none above 8 MiB.
 
 
 class StoreGather:
-    """Passes values through the process group's key-value store. All ranks must make it together."""
+    """A gather with a timeout. All ranks must create it together, to agree on a prefix for its keys."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self.name = trainer, distributed.gather(trainer, f"lightning_seeds/{uuid.uuid4()}")[0]
@@ -32,7 +40,7 @@ class StoreGather:
             self._posted.add(name)
 
     def _wait(self, keys: list[str]) -> dict[str, Any]:
-        """The values that have come in time."""
+        """Wait for `keys`, and return the values of those that were posted in time."""
         store, deadline = default_store(), time.monotonic() + self._patience
         while not (is_whole := store.check(keys)) and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -40,15 +48,17 @@ class StoreGather:
         counts = {key: int(store.get(key)) for key in keys if is_whole or store.check([key])}
         return {k: pickle.loads(b"".join(store.get(f"{k}/{n}") for n in range(counts[k]))) for k in counts}
 
-    def gather(self, tag: str, value: Any) -> dict[int, Any]:
-        """By rank, the values of those that call this with the same `tag` at about this time."""
+    def gather(self, tag: str, value: T) -> dict[int, T]:
+        """The values, by rank, of the ranks that call this with the same `tag` at about the same time."""
         rank, size = process_layout()
         if size > 1 and self._trainer.world_size > 1:
-            with contextlib.suppress(RuntimeError):  # the process that holds the store may have died
+            with contextlib.suppress(RuntimeError):  # The process that holds the store may have died.
                 return self._exchange(f"{self.name}/{tag}", value, rank, size) or {rank: value}
         return {self._trainer.global_rank: value}
 
-    def _exchange(self, tag: str, value: Any, rank: int, size: int) -> dict[int, Any] | None:
+    def _exchange(self, tag: str, value: T, rank: int, size: int) -> dict[int, T] | None:
+        """Rank 0 collects the values and posts the result, so that all ranks get the same one."""
+        # The keys of an earlier save are deleted only now, since other ranks may have been reading them.
         while self._posted and tag != self._tag:
             default_store().delete_key(self._posted.pop())
         self._tag = tag

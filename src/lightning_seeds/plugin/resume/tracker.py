@@ -1,7 +1,9 @@
-"""Reads the `Position` from Lightning's counters and from the part of the loop that is running."""
+"""Works out the run's `Position`, from Lightning's counters and from the part of the loop that is running."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
+
+import torch
 
 from lightning_seeds.loading.torch_private import writes_to
 from lightning_seeds.plugin.hook_owners import acting
@@ -16,26 +18,30 @@ from lightning_seeds.plugin.resume.hook_calls import (
 )
 from lightning_seeds.plugin.resume.state import Cut, Pending, Position
 
-# What the run is in the middle of, or has last done.
+# The part of the loop that is running. The run is "before" its first epoch, "between" two parts of an epoch,
+# or has "ended" an epoch.
 Phase = Literal["before", "start_hooks", "step", "validation", "between", "end_hooks", "ended"]
 
 
 class Tracker:
-    """Notes the few events that the counters do not show."""
+    """Records the few events that Lightning's counters do not show. `Recorder` tells it of each."""
 
     def __init__(self, loops: Loops, calls: HookCalls) -> None:
         self._loops, self._trainer, self._calls = loops, loops.trainer, calls
-        self.epoch: int | None = None  # the latest that was opened
+        self.epoch: int | None = None  # This is the latest epoch that was opened.
         self.phase: Phase = "before"
-        self.has_stepped = True  # the latest batch has changed the weights
+        self.has_stepped = True  # The latest batch has changed the weights.
         self._has_read_all = False
         self._logged_at_end = 0
-        self._before = (0, 0)  # the batches and logged steps when the latest step began
-        self._global_step = self._scheduler_steps = 0  # at that time, and when the phase began
-        self._validated = -1  # the batches before the latest validation
-        self._probes: list[Any] = []  # weights whose version shows that the optimizer has stepped
+        # These three are Lightning's counts from when the latest step began.
+        self._batches_before = self._logged_before = self._global_step = 0
+        self._scheduler_steps = 0  # This is Lightning's count from when the phase began.
+        self._validated = -1  # The latest validation came after this many batches.
+        # Lightning does not count the steps of an optimizer that is hidden from it. So we also watch the
+        # first and the last weight, whose counts of in-place writes show such a step.
+        self._probes: list[torch.nn.Parameter] = []
         self._versions: list[int] = []
-        self._fetched: dict[int, int] = {}  # see `Position.fetched`; for the latest counts of steps
+        self._fetched: dict[int, int] = {}  # This has `Position.fetched` after each of the last few steps.
         self._most_read = [0, 0]
 
     def enter(self, phase: Phase) -> None:
@@ -47,23 +53,28 @@ class Tracker:
         self.enter("between")
         weights = [p for p in self._trainer.lightning_module.parameters() if p.requires_grad]
         self._probes = weights[:1] + weights[-1:]
-        batches, logged = self._before = self._loops.batches_run
+        batches, logged = self._batches_before, self._logged_before = self._loops.batches_run
         self._fetched = {batches: (resumed and resumed.fetched) or 0}
         self._most_read = list((resumed and resumed.most_read) or [0, 0])
-        if resumed and resumed.batches and not resumed.to_rerun:  # as if that step had just run here
-            self._before = batches - 1, -1 if resumed.pending == "nothing" else logged
+        if resumed and resumed.batches and not resumed.batches_to_rerun:
+            # Pretend that the checkpoint's last step has just run here, so that a checkpoint that is saved
+            # before the next step gets the same position. See `_pending` for how these values are read.
+            self._batches_before = batches - 1
+            self._logged_before = -1 if resumed.pending == "nothing" else logged
             self._validated = batches if resumed.pending == "step_schedulers" else -1
 
     def begin_step(self) -> None:
         self.enter("step")
-        self._before, self._global_step = self._loops.batches_run, self._trainer.global_step
+        self._batches_before, self._logged_before = self._loops.batches_run
+        self._global_step = self._trainer.global_step
         self._versions = list(map(writes_to, self._probes))
 
     def _weights_have_moved(self) -> bool:
         moved = self._versions != list(map(writes_to, self._probes))
         return moved or self._trainer.global_step > self._global_step
 
-    def _note_step(self) -> None:
+    def _record_step(self) -> None:
+        """Record whether the step has changed the weights, and how many batches it has read."""
         self.has_stepped = self._weights_have_moved()
         if (fetched := self._loops.fetched) is not None:
             batches = self._loops.batches_run[0]
@@ -74,11 +85,15 @@ class Tracker:
 
     def end_step(self) -> None:
         self.enter("between")
-        self._note_step()
+        self._record_step()
 
     @property
     def is_after_optimizer_step(self) -> bool:
-        """After a batch, and alike on all ranks. Lightning counts no step of an optimizer hidden from it."""
+        """Whether the batch that has just run ended with an optimizer step. All ranks give the same answer.
+
+        Under manual optimization `global_step` tells. If that has never moved, the optimizer is hidden from
+        Lightning, and the weights tell.
+        """
         if self._trainer.lightning_module.automatic_optimization:
             return not self._loops.has_pending_gradients
         steps = self._trainer.global_step
@@ -91,9 +106,11 @@ class Tracker:
     def begin_end_hooks(self) -> None:
         self.enter("end_hooks")
         self._has_read_all = self._loops.has_read_all
-        self._logged_at_end = self._loops.batches_run[1]  # Lightning takes one off while it logs the epoch
+        # This is read now, because Lightning lowers the count by one while it logs the epoch.
+        self._logged_at_end = self._loops.batches_run[1]
 
     def position(self) -> Position:
+        """The position at this moment, which may be anywhere in the loop."""
         now, calls = self._loops.counters(), self._calls
         if self.phase in ("before", "start_hooks"):
             position = self._at_start(now)
@@ -107,25 +124,29 @@ class Tracker:
         return dataclasses.replace(position, unsafe=unsafe, ended="nothing")
 
     def _at_start(self, now: Counters) -> Position:
+        """The position before or during an epoch's start hooks."""
         has_begun = self.phase == "start_hooks" and self._calls.hook == EPOCH_START
-        is_cut = has_begun and bool(self._calls.pending_owners())
+        is_cut = has_begun and bool(self._calls.not_yet_called())
         position = Position(self._trainer.current_epoch, 0, now.total_batches, now.logged_steps)
         return dataclasses.replace(
             position, has_started=has_begun and not is_cut, cut="start_hooks" if is_cut else None
         )
 
     def _at_end(self, now: Counters) -> Position:
+        """The position during or after an epoch's end hooks.
+
+        While some owner of `on_train_epoch_end` is still to be called, that is the end of this epoch. After
+        that it is the start of the next one.
+        """
         assert self.epoch is not None
-        total = self._trainer.fit_loop.total_batch_idx + 1  # with a step that ran out of batches
-        hook, pending_owners, is_open = (
-            self._calls.hook,
-            self._calls.pending_owners(),
-            self._trainer.current_epoch == self.epoch,
-        )
-        if self.phase == "end_hooks" and (pending_owners or hook != EPOCH_END):
+        # This count includes a step that began and then found no batch left.
+        total = self._trainer.fit_loop.total_batch_idx + 1
+        hook, not_yet_called = self._calls.hook, self._calls.not_yet_called()
+        is_open = self._trainer.current_epoch == self.epoch
+        if self.phase == "end_hooks" and (not_yet_called or hook != EPOCH_END):
             last = Position(self.epoch, now.batches, total, self._logged_at_end, True, has_started=True)
             return dataclasses.replace(
-                last, fetched=self._loops.fetched, hook=hook, pending_owners=pending_owners or None
+                last, fetched=self._loops.fetched, hook=hook, not_yet_called=not_yet_called or None
             )
         has_schedulers = self._has_read_all and self._loops.scheduler_steps == self._scheduler_steps
         pending: Pending = "epoch_schedulers" if has_schedulers else "epoch_logs"
@@ -134,34 +155,36 @@ class Tracker:
         )
 
     def _within_epoch(self, now: Counters) -> Position:
+        """The position among an epoch's batches. Within an accumulation it is the last optimizer step's."""
         assert self.epoch is not None
-        has_run, pending_owners = now.batches > self._before[0], self._calls.pending_owners()
+        has_run, not_yet_called = now.batches > self._batches_before, self._calls.not_yet_called()
         if self.phase == "step" and has_run:
-            self._note_step()
+            self._record_step()
         is_last, cut = has_run and now.is_last, self._cut(has_run)
-        to_rerun = 0 if is_last else now.batches % self._loops.window
-        batches, module = now.batches - to_rerun, self._trainer.lightning_module
+        batches_to_rerun = 0 if is_last else now.batches % self._loops.window
+        batches, module = now.batches - batches_to_rerun, self._trainer.lightning_module
         reads_itself = self._loops.fetched is not None or any(self._most_read)
         fetched = self._fetched.get(batches) if reads_itself else None
         return Position(
             self.epoch,
             batches,
-            now.total_batches - to_rerun,
+            now.total_batches - batches_to_rerun,
             now.logged_steps,
             is_last,
             self._pending(now) if has_run else "nothing",
             has_started=True,
             fetched=fetched,
             most_read=None if fetched is None else list(self._most_read),
-            to_rerun=to_rerun,
-            gradients=snapshot.of_gradients(module) if to_rerun and cut != "step" else None,
+            batches_to_rerun=batches_to_rerun,
+            gradients=snapshot.of_gradients(module) if batches_to_rerun and cut != "step" else None,
             cut=cut,
-            hook=self._calls.hook if pending_owners else None,
-            pending_owners=pending_owners or None,
-            unsafe=self._unsafe(has_run, to_rerun, fetched not in (None, batches)),
+            hook=self._calls.hook if not_yet_called else None,
+            not_yet_called=not_yet_called or None,
+            unsafe=self._unsafe(has_run, batches_to_rerun, fetched not in (None, batches)),
         )
 
     def _cut(self, has_run: bool) -> Cut | None:
+        """The part of the loop that a save would interrupt. A part has begun once any of its hooks has."""
         latest = self._calls.latest
         if self.phase == "step" and latest and not has_run:
             return "step"
@@ -170,22 +193,27 @@ class Tracker:
         return None
 
     def _pending(self, now: Counters) -> Pending:
-        """After the latest batch, which within an accumulation is the last of the `to_rerun`."""
+        """What is still to follow the latest batch, even if that batch is one that will run again."""
         has_schedulers_run = self.phase == "between" and self._loops.scheduler_steps > self._scheduler_steps
-        if now.logged_steps != self._before[1] or has_schedulers_run:
+        if now.logged_steps != self._logged_before or has_schedulers_run:
             return "nothing"
         is_validated = self._validated == now.batches or self._calls.hook == VALIDATION_END
         return "step_schedulers" if is_validated else "validation"
 
-    def _unsafe(self, has_run: bool, to_rerun: int, reads_several: bool) -> str | None:
+    def _unsafe(self, has_run: bool, batches_to_rerun: int, reads_several: bool) -> str | None:
+        """The reason why a resume from this moment cannot be exact, or None if we know of none."""
         trainer, module = self._trainer, self._trainer.lightning_module
         if self.phase == "step" and not has_run and self._weights_have_moved():
             return "it was saved inside a step that had already changed the weights"
         if self.phase == "step" and has_run and self._calls.hook != BATCH_END:
-            has_schedulers = trainer.lr_scheduler_configs and module.automatic_optimization and not to_rerun
+            has_schedulers = (
+                trainer.lr_scheduler_configs and module.automatic_optimization and not batches_to_rerun
+            )
             if has_schedulers or acting(trainer, BATCH_END, savers=False):
                 return "it was saved after a training step, and before its schedulers and hooks had finished"
-        if module.automatic_optimization:  # Lightning clears them by the number of the batch, not of the step
+        if module.automatic_optimization:
+            # Lightning clears gradients by the number of the batch. If a step reads several batches from
+            # `dataloader_iter`, that is out of line with the optimizer's steps, and gradients are left over.
             is_lost = reads_several and self._loops.window > 1
         else:
             is_lost = not self.has_stepped and any(
