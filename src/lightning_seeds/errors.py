@@ -1,4 +1,4 @@
-"""What the package raises and warns with, and the helpers that word it."""
+"""The package's exception and warning, and the helpers that word and issue them."""
 
 import difflib
 import re
@@ -26,11 +26,13 @@ def nearest(name: object, options: Iterable[str]) -> str:
 
 
 def check_count(name: str, value: object, least: int) -> None:
+    """Raise a `SeedError` unless the argument `name` is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise SeedError(f"{name} is {value!r}. Pass a whole number of at least {least}.")
 
 
 def check_flag(name: str, value: object) -> None:
+    """Raise a `SeedError` unless the argument `name` is True or False."""
     if not isinstance(value, bool):
         raise SeedError(f"{name} is {value!r}. Pass True or False.")
 
@@ -41,19 +43,24 @@ def any_member(path: str) -> str:
 
 
 class WarningText(str):
-    """A warning's text, with its cause. Notes of one cause give one warning, however they are worded."""
+    """A warning's text, with its cause. Texts with the same cause give one warning between them."""
 
     cause: str
 
 
 def with_cause(text: str, cause: str) -> WarningText:
+    """Mark `text` with its cause. Use it where the wording varies, as with a count or a loader's name."""
     result = WarningText(text)
     result.cause = cause
     return result
 
 
 def cause_of(text: str) -> str:
-    """A plain text is its own cause, in whichever member of a list it arose."""
+    """What `Warner` tells warnings apart by.
+
+    A plain text is its own cause. List indices are ignored, so that a thousand members of one `ConcatDataset`
+    give one warning.
+    """
     return any_member(text.cause if isinstance(text, WarningText) else text)
 
 

@@ -1,4 +1,8 @@
-"""SeedCallback."""
+"""`SeedCallback`, the public way into the plugin.
+
+It checks the user's arguments and opens a `Session`, which does the work. Pickles of released versions name
+this module and the class, so neither may move.
+"""
 
 from collections.abc import Mapping
 from multiprocessing.context import get_spawning_popen
@@ -17,7 +21,9 @@ from lightning_seeds.plugin.resume.state import STATE_KEY
 from lightning_seeds.plugin.seeding.marks import Start, before_launch
 from lightning_seeds.plugin.session import session_of
 
-_OF_A_RUN = ("log", "log_dict", "_start")  # the first two are Lightning's, and hold the whole module
+# These attributes belong to one run, and are left out of a pickle. Lightning sets the first two, which refer
+# to the whole module.
+_OF_A_RUN = ("log", "log_dict", "_start")
 
 
 class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
@@ -92,13 +98,16 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
 
     @log.setter
     def log(self, method: Any) -> None:
-        # Lightning sets this at the start of each call of the Trainer. No hook comes before DDP's launch.
+        # Lightning assigns `log` to each callback at the start of each call of the Trainer. That is our only
+        # chance to see the global generators before DDP's launch resets them, as no hook comes so early.
         vars(self)["log"], self._start = method, before_launch(self.seed_options.logical_ranks)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain values, so that a safe loader needs to be told of this class alone."""
+        """Pickle plain values, so that `torch.load(weights_only=True)` needs to allow only this class."""
         state = {name: value for name, value in vars(self).items() if name not in _OF_A_RUN}
-        if get_spawning_popen():  # for the ranks of `ddp_spawn`, which go on with this process's counts
+        # This pickle is for the ranks of `ddp_spawn`. They go on with this process's count of predictions and
+        # its record of earlier fits.
+        if get_spawning_popen():
             return {**state, "first_number": Start.latest_first_number}
         count = self.seed_options.predictions
         return {**state, "seed_options": {**vars(self.seed_options), "predictions": count and count.get()}}
@@ -106,9 +115,10 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         Start.latest_first_number = vars(self).pop("first_number", Start.latest_first_number)
-        if "seed_options" not in state:  # release 0.1.0 had another name for it
+        if "seed_options" not in state:  # Release 0.1.0 stored the options under another name.
             self.seed_options = vars(self).pop("_options")
-        elif isinstance(options := state["seed_options"], dict):  # release 0.2.0 pickled the object
+        # Release 0.2.0 pickled the `Options` object itself, which needs no conversion.
+        elif isinstance(options := state["seed_options"], dict):
             count = None if options["predictions"] is None else PredictionCount(options["predictions"])
             self.seed_options = Options(**{**options, "predictions": count})
 
@@ -123,7 +133,8 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
         open_session(trainer).await_start_hooks()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        # Not `state_dict`: the position belongs to the Trainer, and one callback may serve several.
+        # `state_dict` would not do, as it is not told the Trainer. The position belongs to a Trainer, and one
+        # callback may serve several.
         if session := session_of(trainer):
             checkpoint["callbacks"][STATE_KEY] = session.state()
 
@@ -134,4 +145,4 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if session := session_of(trainer):
-            session.close()  # Lightning skips its teardown if a later callback's hook raises
+            session.close()  # Lightning skips its teardown if a later callback's hook raises.

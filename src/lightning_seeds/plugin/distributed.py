@@ -1,12 +1,15 @@
-"""Exchanges between ranks, so that an error is raised on all of them and none is left waiting."""
+"""Compares values between the ranks. All ranks must make the same calls, or some would wait for ever."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import SeedError
+from lightning_seeds.generators.origins import seed_of
+from lightning_seeds.generators.ref import GeneratorRef
+from lightning_seeds.generators.relations import rank_key
 from lightning_seeds.loading.loader import process_layout
 
 T = TypeVar("T")
@@ -19,6 +22,7 @@ def data_parallel_layout(trainer: Trainer) -> tuple[int, int]:
 
 
 def gather(trainer: Trainer, value: T) -> list[T]:
+    """The `value` of each process, in the order of their global ranks."""
     size = process_layout()[1]
     if size == 1 or trainer.world_size == 1:
         return [value]
@@ -29,7 +33,7 @@ def gather(trainer: Trainer, value: T) -> list[T]:
 
 
 def on_all_ranks(trainer: Trainer, action: Callable[[], T]) -> list[T]:
-    """Each rank's result. If any rank raises a SeedError, all do."""
+    """Run `action` and return each rank's result. If it raises a `SeedError` on any rank, all raise one."""
     result, failure = None, None
     try:
         result = action()
@@ -42,3 +46,22 @@ def on_all_ranks(trainer: Trainer, action: Callable[[], T]) -> list[T]:
         if message:
             raise SeedError(f"On rank {rank}: {message}")
     return [result for result, _ in outcomes]
+
+
+def seeded_by_rank(trainer: Trainer, generators: Iterable[GeneratorRef]) -> dict[str, int]:
+    """Find the generators that the user has seeded by rank, as entries for `Relations.by_rank`.
+
+    Call it only where the seeds that we set are the same on all ranks. It compares seeds and not states,
+    because states also differ where the system gave the seed, or where one rank has drawn more.
+    """
+    rank, size = data_parallel_layout(trainer)
+    if size == 1:
+        return {}
+    ours = {rank_key(ref): seed_of(ref) for ref in generators if ref.adapter.get_state}
+    everyone = gather(trainer, (rank, ours))
+    result = {}
+    for key, seed in ours.items():
+        seeds = {theirs.get(key) for _, theirs in everyone}
+        if None not in seeds and len(seeds) > 1:
+            result[key] = min(other for other, theirs in everyone if theirs[key] == seed)
+    return result

@@ -1,4 +1,4 @@
-"""The callbacks and the module, which Lightning calls for each hook."""
+"""Lists and wraps the hook owners: the callbacks and the module, all of which Lightning calls for a hook."""
 
 import collections
 import contextlib
@@ -24,7 +24,8 @@ def named(trainer: Trainer) -> dict[str, Any]:
     return {**found, MODULE: trainer.lightning_module}
 
 
-def has_code(trainer: Trainer, hook_owner: Any, hook: str) -> bool:
+def has_code(trainer: Trainer, hook_owner: object, hook: str) -> bool:
+    """Whether the owner implements `hook`, as opposed to inheriting Lightning's empty method."""
     core = imported(trainer, "core")
     empty = (imported(trainer, "callbacks").Callback, core.LightningModule, core.LightningDataModule)
     method = unpatched(hook_owner, hook)
@@ -33,7 +34,11 @@ def has_code(trainer: Trainer, hook_owner: Any, hook: str) -> bool:
 
 
 def acting(trainer: Trainer, hook: str, *, savers: bool = True) -> dict[str, Any]:
-    """The listeners whose `hook` may bear on the run. Those that only write checkpoints count if `savers`."""
+    """By name, the owners whose `hook` may change the course of the run.
+
+    Callbacks that only report, such as progress bars, are left out. So are `Checkpoint` callbacks if `savers`
+    is False.
+    """
     return {
         name: hook_owner
         for name, hook_owner in named(trainer).items()
@@ -44,6 +49,7 @@ def acting(trainer: Trainer, hook: str, *, savers: bool = True) -> dict[str, Any
 
 @contextlib.contextmanager
 def wrapped(hook: str, arounds: list[tuple[Any, Around]]) -> Iterator[None]:
+    """Within this block, `hook` of each listed owner is wrapped by the function that is paired with it."""
     patches = [
         Patch(hook_owner, hook, around)
         for hook_owner, around in arounds
@@ -57,4 +63,5 @@ def wrapped(hook: str, arounds: list[tuple[Any, Around]]) -> Iterator[None]:
 
 
 def mute(run: Callable[[], Any], *args: Any) -> None:
+    """A wrapper that skips the call."""
     pass

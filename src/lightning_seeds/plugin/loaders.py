@@ -1,4 +1,12 @@
-"""Swaps the loaders that a Trainer asks for, from any source, for seeded ones."""
+"""Replaces the loaders that a Trainer asks for with seeded ones, wherever they come from.
+
+It takes two steps. `Loaders.receive` gets all that a dataloader hook has returned, and lets Lightning inspect
+the user's own loaders. Lightning then prepares each one, where it would inject a distributed sampler, and
+`Loaders.adopt` returns the seeded loader instead. Each seeded loader has a `LoaderDriver`, by which the
+plugin steers it.
+
+A "leaf" is one loader within a `CombinedLoader`.
+"""
 
 import dataclasses
 import functools
@@ -18,6 +26,7 @@ from lightning_seeds.loading.reader import Reader
 from lightning_seeds.loading.state.format import LogicalWorkers
 from lightning_seeds.loading.views import viewed
 from lightning_seeds.plugin.checks.ranks import check_sharding
+from lightning_seeds.plugin.distributed import seeded_by_rank
 from lightning_seeds.plugin.lightning_private.combined import (
     COMBINED,
     combine,
@@ -28,13 +37,13 @@ from lightning_seeds.plugin.lightning_private.combined import (
 from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.logical.iterables import Iterables
 from lightning_seeds.plugin.logical.layout import Layout
-from lightning_seeds.plugin.seeding.by_rank import seeded_by_rank
 
 
 class DriverFactory:
-    """Makes the drivers of one stage's loaders: names them, merges their settings, and keeps pairs in step.
+    """Makes the drivers of one stage's loaders.
 
-    `like` gives all of each `LoaderId` but the name.
+    It names each loader, merges its own settings with the run's, and keeps loaders that the user has paired
+    in step. `like` is the `LoaderId` that all of them have, apart from their names and workers.
     """
 
     def __init__(
@@ -50,11 +59,12 @@ class DriverFactory:
         return len(self._names)
 
     def driver(self, position: int, loader: Any) -> LoaderDriver:
-        """For the leaf at `position`, or for what Lightning has made of it."""
+        """A driver for `loader`, which is the leaf at `position` or what Lightning has made of it."""
         loader_id = dataclasses.replace(
             self._like, name=self._names[position], workers=self._workers[position]
         )
         driver = LoaderDriver(unwrap(loader), self._settings[position], loader_id, self._warn)
+        # Evaluation sums no gradients, so a loader that cannot be divided may be read as one rank's.
         is_alone = loader_id.stage != "train" and not self.is_zipped
         if loader_id.ranks_per_device > 1 and is_alone and (why := driver.reader.undivided):
             driver.reader.warn(
@@ -70,13 +80,18 @@ class DriverFactory:
         return driver
 
 
-def _samplers(loader: Any) -> set[int]:
+def _samplers(loader: object) -> set[int]:
+    """The ids of a loader's sampler and batch sampler."""
     held = (viewed(getattr(loader, name, None)) for name in ("sampler", "batch_sampler"))
     return {id(sampler) for sampler in held if sampler is not None}
 
 
 class Loaders:
-    """The drivers of one run, by stage. `by_rank` has the global generators that the user seeded by rank."""
+    """The drivers of one call of a Trainer, by stage.
+
+    `by_rank` has the global generators that the user has seeded by rank. The session adds to it as the run
+    goes on.
+    """
 
     def __init__(
         self,
@@ -91,17 +106,22 @@ class Loaders:
         self.iterables = Iterables(self._trainer, layout)
         self._factories: dict[str, DriverFactory] = {}
         self._drivers: dict[str, list[LoaderDriver]] = {}
-        self._borrowed: dict[str, tuple[CombinedLoader, list[Any]]] = {}  # with the leaves that it came with
+        # These are the user's own CombinedLoaders that we have put other leaves into, each with the leaves to
+        # give back.
+        self._borrowed: dict[str, tuple[CombinedLoader, list[Any]]] = {}
 
     def drivers(self, *stages: str) -> list[LoaderDriver]:
-        """Those of `stages`, or of all stages."""
+        """The drivers of `stages`, or of all stages if none is given."""
         return [driver for stage in stages or self._drivers for driver in self._drivers.get(stage, ())]
 
     def readers(self, *stages: str) -> list[Reader]:
         return [driver.reader for driver in self.drivers(*stages)]
 
-    def drivers_behind(self, leaf: Any) -> list[LoaderDriver]:
-        """The driver of `leaf`, or of the loader whose samplers a wrapper such as a strategy's shows."""
+    def drivers_behind(self, leaf: object) -> list[LoaderDriver]:
+        """The driver of `leaf`, even if a strategy or a hook has wrapped the seeded loader.
+
+        Such a wrapper is recognised by exposing the samplers of the loader inside it.
+        """
         if driver := driver_of(leaf):
             return [driver] if driver in self.drivers() else []
         shown = _samplers(leaf)
@@ -125,7 +145,10 @@ class Loaders:
         return DriverFactory(combined, self._settings, like, self._warn)
 
     def receive(self, stage: str, loaders: Any) -> CombinedLoader:
-        """Hand Lightning the user's own DataLoaders to inspect. It passes each to `adopt`, in order."""
+        """Take what a dataloader hook has returned, and give Lightning the user's own DataLoaders to inspect.
+
+        Lightning then passes each of them to `adopt`, in order.
+        """
         self.close(stage)
         combined = combine(loaders, stage)
         factory = self._factories[stage] = self._factory(stage, combined, shard=self._loops.shards)
@@ -133,45 +156,53 @@ class Loaders:
         leaves = list(map(unwrap, combined.flattened))
         for position, leaf in enumerate(leaves):
             if isinstance(leaf, Iterable) and not isinstance(leaf, DataLoader):
-                # Lightning starts a pass over it, only to see whether it can. Ours reads nothing then.
-                leaves[position] = seeded_loader(self._clocked(factory.driver(position, leaf)))
+                # Lightning calls `iter` on such an object to see whether it can. The seeded loader reads
+                # nothing at that call, so it takes the object's place already.
+                leaves[position] = seeded_loader(self._with_clock(factory.driver(position, leaf)))
         if type(combined) in COMBINED:
             return recombine(combined, leaves)
         # A subclass may have attributes that hooks read and set, so the user's own object must run.
         self._borrowed[stage], combined.flattened = (combined, combined.flattened), leaves
         return combined
 
-    def _clocked(self, driver: LoaderDriver) -> LoaderDriver:
+    def _with_clock(self, driver: LoaderDriver) -> LoaderDriver:
+        """Let the driver take its epoch from the Trainer, instead of counting its own passes."""
         trainer = self._trainer
         driver.clock = lambda: trainer.current_epoch
         return driver
 
     def adopt(self, stage: str, loader: Any) -> Any:
-        if stage not in self._factories or self.is_complete(stage):  # a hook has replaced the data source
+        """Return the seeded loader for the stage's next leaf."""
+        # A hook has replaced the data source, so `receive` has not seen this loader.
+        if stage not in self._factories or self.is_complete(stage):
             return loader
         drivers = self._drivers[stage]
-        driver = driver_of(loader) or self._clocked(self._factories[stage].driver(len(drivers), loader))
+        driver = driver_of(loader) or self._with_clock(self._factories[stage].driver(len(drivers), loader))
         drivers.append(driver)
         self._prepare(driver)
         return loader if driver_of(loader) else seeded_loader(driver)
 
     def is_complete(self, stage: str) -> bool:
+        """Whether all loaders of the stage have been adopted."""
         return len(self._drivers[stage]) == len(self._factories[stage])
 
     def _prepare(self, driver: LoaderDriver) -> None:
+        """Check a new loader and get it ready for its first pass. All ranks must call this."""
         reader = driver.reader
-        is_played = reader.loader_id.stage == "train" or reader.loader_id.ranks_per_device > 1
-        if self._layout.ranks_per_device > 1 and is_played and reader.is_elastic:
+        must_divide = reader.loader_id.stage == "train" or reader.loader_id.ranks_per_device > 1
+        if self._layout.ranks_per_device > 1 and must_divide and reader.is_elastic:
             reader.warn(
                 f"Its library shares it out among the devices, and each takes "
                 f"{self._layout.ranks_per_device} batches for a step. So a logical rank's samples and draws "
                 "depend on the number of devices."
             )
-        elif self._layout.is_logical and is_played and (why := reader.undivided) and not reader.is_elastic:
+        elif self._layout.is_logical and must_divide and (why := reader.undivided) and not reader.is_elastic:
             fix = "Use a DataLoader with no sampler or with torch's own, over a dataset that all ranks share."
-            self._layout.object_to(f"the {reader.loader_id} {why}. {fix}", self._warn)
+            self._layout.require_device_per_rank(f"the {reader.loader_id} {why}. {fix}", self._warn)
         if reader.loader_id.stage != "predict":
-            reader.rows()  # before any hook or pass changes them, as a resumed run will see them
+            # Record the dataset's rows now, before a hook or a pass changes them. A resumed run will see them
+            # in this state too.
+            reader.rows()
         if reader.loader_id.world_size > 1:
             held = (ref for ref in reader.own_refs() if not ref.is_global)
             reader.relations.by_rank.update({**self._by_rank, **seeded_by_rank(self._trainer, held)})
@@ -180,19 +211,22 @@ class Loaders:
         self.iterables.prepare(driver)
 
     def resume(self, workers: Mapping[tuple[str, str], LogicalWorkers], *, is_within_epoch: bool) -> None:
+        """Give the iterable datasets the numbers of workers that a checkpoint has saved for them."""
         self.iterables.resume(workers, is_within_epoch=is_within_epoch)
         for reader in self.readers():
             self.iterables.inherit(reader)
 
     def workers(self, stage: str) -> dict[str, LogicalWorkers]:
-        """Those of the stage's iterables, by name."""
+        """The logical workers of the stage's iterable datasets, by the loader's name, for a checkpoint."""
         built = {r.loader_id.name: workers for r in self.readers(stage) if (workers := r.workers)}
         return {**self.iterables.saved(stage), **built}
 
-    def follow(self, combined: CombinedLoader) -> None:
-        """Take over any training loader that a hook has put there. As without us, it is not sharded.
+    def adopt_replacements(self, combined: CombinedLoader) -> None:
+        """Seed any training loader that a hook has put into `combined` in the place of ours.
 
-        Any other leaf that is not ours is taken to wrap the loader that we put in its place.
+        Such a loader is not sharded, since Lightning would not shard it either. A leaf that is neither ours
+        nor a plain DataLoader is assumed to wrap the seeded loader that stood there. `warn_of_unread` checks
+        that assumption.
         """
         before, leaves, drivers = self.drivers("train"), list(combined.flattened), []
         factory = functools.cache(lambda: self._factory("train", combined, shard=False))
@@ -200,7 +234,7 @@ class Loaders:
             if (driver := driver_of(leaf)) in before:
                 drivers.append(driver)
             elif driver or (isinstance(leaf, DataLoader) and not any(map(driver_of, vars(leaf).values()))):
-                drivers.append(driver := self._clocked(factory().driver(position, leaf)))
+                drivers.append(driver := self._with_clock(factory().driver(position, leaf)))
                 self._prepare(driver)
                 leaves[position] = seeded_loader(driver)
             else:
@@ -211,7 +245,7 @@ class Loaders:
             combined.flattened, self._drivers["train"] = leaves, drivers
 
     def warn_of_unread(self) -> None:
-        """After an epoch's first step: a wrapper that `follow` took on trust must have read our loader."""
+        """Warn of a seeded training loader that has not been started by the end of an epoch's first step."""
         for driver in self.drivers("train"):
             if not driver.has_begun:
                 driver.reader.warn(
@@ -221,10 +255,12 @@ class Loaders:
                 )
 
     def share_seeds_by_rank(self) -> None:
+        """Tell the existing loaders of the generators that have since been found to be seeded by rank."""
         for reader in self.readers():
             reader.relations.by_rank.update(self._by_rank)
 
     def spare_passes(self, stage: str) -> None:
+        """Keep `end_epoch` from ending the passes that the user's own code has started so far."""
         for driver in self.drivers(stage):
             driver.spare_passes()
 
@@ -233,6 +269,7 @@ class Loaders:
             driver.end_epoch()
 
     def close(self, stage: str) -> None:
+        """Stop the stage's workers, and give a user's CombinedLoader its own leaves back."""
         for driver in self.drivers(stage):
             driver.close()
         if stage in self._borrowed:
@@ -240,7 +277,7 @@ class Loaders:
             combined.flattened = leaves
 
     def end_run(self) -> None:
-        """From now on, each pass over a loader that the user has kept is a further epoch."""
+        """Detach the loaders from the Trainer. If the user has kept one, each pass is now a further epoch."""
         for stage in self._factories:
             self.close(stage)
         for driver in self.drivers():

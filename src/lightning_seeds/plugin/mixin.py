@@ -1,4 +1,4 @@
-"""SeededDataMixin and SeededDataModule."""
+"""`SeededDataMixin` and `SeededDataModule`, which seed a DataModule's hooks even without a Trainer."""
 
 import functools
 import threading
@@ -22,11 +22,15 @@ from lightning_seeds.plugin.options import PINNED, options_of, resolve
 from lightning_seeds.plugin.seeding.data_hooks import reload_epoch, split_stream
 from lightning_seeds.plugin.session import session_of
 
+# These are the hooks that we seed, each with the stage of the loaders that it returns. `setup` has none.
 _HOOKS = {"setup": "", **{f"{stage}_dataloader": stage for stage in STAGES}}
 
 
 class _Calls(threading.local):
-    """The DataModules whose hooks are running. A hook that another calls is left as it is."""
+    """The ids of the DataModules that are inside a seeded hook in this thread.
+
+    A hook that another hook calls is not seeded again, and returns its loaders as they are.
+    """
 
     def __init__(self) -> None:
         self.running: set[int] = set()
@@ -35,7 +39,8 @@ class _Calls(threading.local):
 _CALLS = _Calls()
 
 
-def _settings(datamodule: Any) -> Settings:
+def _settings(datamodule: object) -> Settings:
+    """The settings of a replay or of the running Trainer, or else those that a run would get now."""
     if pin := PINNED.get():
         return pin[0]
     trainer: Trainer | None = getattr(datamodule, "trainer", None)
@@ -46,7 +51,11 @@ def _settings(datamodule: Any) -> Settings:
 
 
 def _seed_loaders(loaders: Any, stage: str, settings: Settings, trainer: Trainer | None) -> Any:
-    """For whoever calls a hook directly. Like Lightning's own hooks, it does not shard; a Trainer does."""
+    """Seed the loaders that a hook has returned, and keep the shape of their collection.
+
+    This serves code that calls the hook directly. The loaders are not sharded, as they would not be without
+    the mixin. A Trainer unwraps them, and seeds and shards them by itself.
+    """
     session = session_of(trainer)
     running = session is not None and session.is_open
     layout = data_parallel_layout(trainer) if trainer and running else process_layout()
@@ -63,14 +72,16 @@ def _seed_loaders(loaders: Any, stage: str, settings: Settings, trainer: Trainer
     return seeded if isinstance(loaders, COMBINED) else seeded.iterables
 
 
-def _seeded_hook(datamodule: Any, hook: Callable[..., Any], stage: str) -> Callable[..., Any]:
+def _seeded_hook(datamodule: object, hook: Callable[..., Any], stage: str) -> Callable[..., Any]:
+    """Wrap `hook`, so that it runs on the `split` stream and returns seeded loaders."""
+
     @functools.wraps(hook)
     def seeded(*args: Any, **kwargs: Any) -> Any:
         if id(datamodule) in _CALLS.running:
             return hook(*args, **kwargs)
         trainer = getattr(datamodule, "trainer", None)
         if not stage and trainer is not None and trainer.state.status == "running":
-            open_session(trainer)
+            open_session(trainer)  # A DataModule's `setup` runs before that of any callback.
         settings = _settings(datamodule)
         epoch = pin[1] if (pin := PINNED.get()) else reload_epoch(trainer)
         where = ("loaders", epoch if stage == "train" else 0) if stage else ("setup",)
@@ -103,7 +114,9 @@ class SeededDataMixin:
         return SeedTree(_settings(self).seed)
 
     def __getattribute__(self, name: str) -> Any:
-        # Wrapping at lookup covers hooks of any class in the hierarchy, and leaves `super()` calls alone.
+        # The mixin promises to seed a hook whichever class defines it. Overriding the hooks here would miss
+        # those of a subclass, which come first, and a hook that is assigned to the instance. Wrapping at
+        # lookup covers them all, changes no class of the user's, and leaves `super()` calls alone.
         value = super().__getattribute__(name)
         return _seeded_hook(self, value, _HOOKS[name]) if name in _HOOKS and callable(value) else value
 

@@ -1,4 +1,7 @@
-"""Gathers a run's settings from the callback, the DataModule and `seed_everything`."""
+"""Gathers a run's settings from the callback, the DataModule and `seed_everything`.
+
+Pickles of released versions name this module and `Options`, so neither may move.
+"""
 
 import contextlib
 import dataclasses
@@ -6,7 +9,6 @@ import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -29,7 +31,7 @@ class Options:
     vary_eval: bool
     strict_resume: bool
     verbose: bool
-    predictions: PredictionCount | None = None  # with `vary_predict`
+    predictions: PredictionCount | None = None  # This is None without `vary_predict`.
     logical_ranks: int | None = None
     exact_weights: bool = False
     pad_eval: bool = True
@@ -37,22 +39,23 @@ class Options:
 
 
 class ReportingCallback:
-    """The base of our callbacks. A resume has no hook of theirs to finish."""
+    """The base of this package's callbacks. Their hooks change no training state, so a resume skips them."""
 
 
 class HasOptions(ReportingCallback):
-    """The base by which this module knows a SeedCallback, which it cannot import."""
+    """The base by which other modules recognise a SeedCallback. Importing that class would be circular."""
 
     seed_options: Options
-    _start: Start | None = None  # of the call of a Trainer that has just begun
+    _start: Start | None = None  # This is how the generators stood when the Trainer was last called.
 
 
+# Within `pinned`, this holds the settings and the reload epoch that a seeded DataModule must use.
 PINNED: ContextVar[tuple[Settings, int] | None] = ContextVar("pinned", default=None)
 
 
 @contextlib.contextmanager
 def pinned(settings: Settings, reload_epoch: int) -> Iterator[None]:
-    """Make a seeded DataModule's hooks behave as they did in some other run."""
+    """Make a seeded DataModule's hooks behave as they did in another run, as a replay needs."""
     token = PINNED.set((settings, reload_epoch))
     try:
         yield
@@ -61,6 +64,7 @@ def pinned(settings: Settings, reload_epoch: int) -> Iterator[None]:
 
 
 def options_of(trainer: Trainer | None) -> Options | None:
+    """The arguments of the Trainer's SeedCallback, or None if it has none."""
     found = [callback.seed_options for callback in callbacks_of(trainer) if isinstance(callback, HasOptions)]
     if len(found) > 1:
         raise SeedError(
@@ -71,11 +75,13 @@ def options_of(trainer: Trainer | None) -> Options | None:
 
 
 def take_start(trainer: Trainer) -> Start | None:
+    """The `Start` that the callback has recorded for this call of the Trainer. It can be taken once."""
     ours = next((callback for callback in callbacks_of(trainer) if isinstance(callback, HasOptions)), None)
     return vars(ours).pop("_start", None) if ours else None
 
 
-def resolve(options: Options | None, datamodule: Any) -> Settings:
+def resolve(options: Options | None, datamodule: object) -> Settings:
+    """This process's settings. The callback's seed and scopes win over those from elsewhere."""
     seed = options.seed if options else None
     if seed is None:
         if "PL_GLOBAL_SEED" not in os.environ:
@@ -103,6 +109,7 @@ def agreed_settings(trainer: Trainer) -> Settings:
         )
     if any(settings != everyone[0] for settings in everyone):
         raise SeedError("The ranks have different streams or scopes. Give them all the same.")
-    if count:  # ranks may share the count, and by now all have read it
+    # Ranks may share this counter. All have read it before the exchange above, so it is safe to write now.
+    if count:
         count.set(earlier + 1)
     return dataclasses.replace(everyone[0], streams=dict(everyone[0].streams), predictions=earlier)

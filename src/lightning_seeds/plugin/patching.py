@@ -5,16 +5,25 @@ import threading
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-Around = Callable[..., Any]  # called with the original call, ready to run, and then its positional arguments
+# The original call, ready to run. A wrapper that must change its arguments uses `func` and `keywords`.
+Call = functools.partial[Any]
+# A wrapper. It is called with the `Call`, and then with that call's positional arguments.
+Around = Callable[..., Any]
 
 
 class Patch:
-    """An instance attribute over a method. In a pickle or a copy, the method is back."""
+    """Wraps one method of one object, by an instance attribute that hides it. The class is not touched.
+
+    The wrapper is in place from construction until `undo`, or until the end of a `with` block. A pickle or a
+    copy of the owner has the plain method.
+    """
 
     def __init__(self, owner: object, name: str, around: Around) -> None:
         self._owner, self._name, self._around = owner, name, around
         self.original, self._was_own = getattr(owner, name), name in vars(owner)
-        self._is_spent = False
+        self._is_undone = False
+        # Lightning reads a hook's signature to decide what to pass, and follows this attribute to find it.
+        self.__wrapped__ = unpatched(owner, name)
         setattr(owner, name, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -30,17 +39,20 @@ class Patch:
         return getattr, (self._owner, self._name)
 
     def undo(self) -> None:
-        if vars(self._owner).get(self._name) is not self:  # someone has wrapped it since, and still calls it
-            self._around, self._is_spent = lambda run, *args: run(), True
+        # Someone has wrapped the method since and still calls this wrapper, so it stays, and from now on only
+        # passes the call on.
+        if vars(self._owner).get(self._name) is not self:
+            self._around, self._is_undone = lambda run, *args: run(), True
         elif self._was_own:
             setattr(self._owner, self._name, self.original)
-            if isinstance(self.original, Patch) and self.original._is_spent:
+            if isinstance(self.original, Patch) and self.original._is_undone:
                 self.original.undo()
         else:
             delattr(self._owner, self._name)
 
 
 def unpatched(owner: object, name: str) -> Any:
+    """The method beneath any of our wrappers, or None if `owner` has no such attribute."""
     method = getattr(owner, name, None)
     while isinstance(method, Patch):
         method = method.original
@@ -48,9 +60,10 @@ def unpatched(owner: object, name: str) -> Any:
 
 
 class SharedPatch:
-    """For a module's function, which Trainers in other threads may be wrapping too.
+    """Wraps a function of a Python module, which Trainers in other threads may be wrapping too.
 
-    There is one wrapper, set by the first and removed by the last. Each sees its own thread's calls only.
+    Separate wrappers could be undone in the wrong order. So there is one, which the first user sets and the
+    last removes. It hands each call to the newest user in the calling thread.
     """
 
     _lock = threading.Lock()

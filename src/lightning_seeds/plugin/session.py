@@ -1,44 +1,43 @@
-"""The plugin's part in one Trainer. The callback and the mixin open it, whichever comes first."""
+"""Holds the plugin's state for one call of `fit`, `validate`, `test` or `predict`.
+
+The callback or the mixin opens a `Session` when the call starts, and Lightning's teardown closes it. It owns
+the settings, the seeded loaders and the model's generators, and decides what goes into a checkpoint.
+`training` and `evaluation` use it to seed the loops.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_seeds.errors import Warner
-from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.context import running_job
 from lightning_seeds.generators.modules import MODULES
 from lightning_seeds.generators.search import global_generators
 from lightning_seeds.generators.settings import RUN, without_run
-from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.plugin import distributed
-from lightning_seeds.plugin.checks.ranks import check_first_batches
 from lightning_seeds.plugin.checks.runner import Checks
 from lightning_seeds.plugin.lightning_private import signal_connector
 from lightning_seeds.plugin.lightning_private.counters import Loops
-from lightning_seeds.plugin.lightning_private.steps import heeding_sync_dist
+from lightning_seeds.plugin.lightning_private.steps import keeping_sync_dist
 from lightning_seeds.plugin.lightning_private.trainer import datamodule_of, version_warning
 from lightning_seeds.plugin.loaders import Loaders
-from lightning_seeds.plugin.logical.evaluation import Evaluation
 from lightning_seeds.plugin.logical.layout import Layout, check_training
 from lightning_seeds.plugin.logical.micro_batches import MicroBatches
 from lightning_seeds.plugin.options import agreed_settings, options_of
 from lightning_seeds.plugin.patching import Patch
-from lightning_seeds.plugin.reporting.announce import SeedLog, announce
+from lightning_seeds.plugin.reporting import SeedLog, announce
 from lightning_seeds.plugin.resume.resumer import Resumer
 from lightning_seeds.plugin.resume.signals import Signals
 from lightning_seeds.plugin.resume.state import STATE_KEY, RunState
 from lightning_seeds.plugin.resume.store_gather import StoreGather
-from lightning_seeds.plugin.seeding import repeats
-from lightning_seeds.plugin.seeding.by_rank import seeded_by_rank
 from lightning_seeds.plugin.seeding.data_hooks import reload_epoch, split_stream
 from lightning_seeds.plugin.seeding.model import ModelStream
 from lightning_seeds.plugin.seeding.runs import Run
@@ -46,17 +45,20 @@ from lightning_seeds.plugin.seeding.update import Update
 
 _ATTRIBUTE = "_lightning_seeds"
 _TRAINED = "lightning_seeds.trained"
-_WATCHED_STEPS = 4  # of each predict loader, to see whether the model draws
 
 
 def session_of(trainer: Trainer | None) -> Session | None:
+    """The session of the Trainer's running call, or of its latest one. `is_open` tells which."""
     return getattr(trainer, _ATTRIBUTE, None)
 
 
 class Session:
-    """One call of `fit`, `validate`, `test` or `predict`.
+    """One call of the Trainer. `earlier` is the session of the same Trainer's previous call.
 
-    `LoopPatches` calls the public methods. Each `run` argument is what Lightning itself would do there.
+    Most methods take the place of one of Lightning's (see `LoopPatches`), and get that one as `run`.
+
+    With the mixin alone there is no SeedCallback. `options` and `model` are then None, and only the data is
+    seeded.
     """
 
     def __init__(self, trainer: Trainer, earlier: Session | None) -> None:
@@ -65,65 +67,75 @@ class Session:
         MODULES.refresh()
         self.warn = Warner(trainer.global_rank)
         self.layout = layout = Layout.agreed(trainer, self.options)
-        self._loops = Loops(trainer, layout.ranks_per_device)
-        self._by_rank: dict[str, int] = {}  # as in `Relations`, for the global generators and the model's
-        self._loaders = Loaders(self._loops, self.settings, layout, self._by_rank, self.warn)
-        self._checks = Checks(self._loops, self.warn)
-        self._is_fit = trainer.state.fn == "fit"
-        self._run: Run = Run(trainer, self.settings, earlier._run if earlier else None, self._drop_loaders)
+        self.loops = Loops(trainer, layout.ranks_per_device)
+        # These are the global generators and the model's that the user has seeded by rank, in the form of
+        # `Relations.by_rank`. The loaders and the model's stream share this dict, and see it grow.
+        self._by_rank: dict[str, int] = {}
+        self.loaders = Loaders(self.loops, self.settings, layout, self._by_rank, self.warn)
+        self.checks = Checks(self.loops, self.warn)
+        self.is_fit = trainer.state.fn == "fit"
+        self.run: Run = Run(trainer, self.settings, earlier.run if earlier else None, self._drop_loaders)
         self._seed_log: SeedLog | None = None
         self._store_gather = StoreGather(trainer)
-        # A checkpoint saved after `test` still describes the last `fit`.
-        self.resumer: Resumer = earlier.resumer if earlier and not self._is_fit else self._new_resumer()
+        # A checkpoint that is saved after `test` must still describe the last `fit`, so only `fit` gets a new
+        # resumer.
+        self.resumer: Resumer = earlier.resumer if earlier and not self.is_fit else self._new_resumer()
         self._module = trainer.lightning_module
         is_same_model = earlier is not None and earlier._module is self._module
-        self._earlier_fit = earlier.resumer if earlier and is_same_model and self._is_fit else None
-        if earlier and earlier._signals:
-            earlier._signals.end_substitution()
-        self._signals: Signals | None = None
-        self._fits = self._eval_steps = 0  # calls of `fit` that are running; steps of this evaluation
-        self._is_trial = False
-        self._announced = self._has_opened = self._epoch_is_new = self._model_has_drawn = False
-        self._evaluation = Evaluation(trainer, layout, self.warn)
+        # A second `fit` of the same model goes on from where the first one stopped.
+        self.earlier_fit = earlier.resumer if earlier and is_same_model and self.is_fit else None
+        if earlier and earlier.signals:
+            earlier.signals.end_substitution()
+        self.signals: Signals | None = None
+        self.is_trial = False
+        self.has_announced = False  # The Tuner's calls, which only run trials, never get that far.
         self.micro_batches: MicroBatches | None = None
         self.update: Update | None = None
-        if self._is_fit and self.options:
+        if self.is_fit and self.options:
             check_training(trainer, layout, self.warn)
-        if self._is_fit and self.options and layout.size > 1:
+        if self.is_fit and self.options and layout.size > 1:
             self.update = Update(trainer, self._model_stream, self.warn)
             if layout.ranks_per_device > 1 or layout.is_exact:
                 self.micro_batches = MicroBatches(trainer, layout, self._model_stream, self.warn)
         if earlier is None and (warning := version_warning(trainer)):
             self.warn(warning)
         self.cleanup = contextlib.ExitStack()
-        self.cleanup.callback(lambda: self._run.end(has_run=self._announced))
-        self.cleanup.callback(self._loaders.end_run)
-        if self._is_fit and self.options and signal_connector.lead_to_checkpoint(trainer):
-            self._signals = Signals(trainer, f"{self._store_gather.name}/signals")
-            self.cleanup.callback(self._signals.close)
+        self.cleanup.callback(lambda: self.run.end(has_run=self.has_announced))
+        self.cleanup.callback(self.loaders.end_run)
+        if self.is_fit and self.options and signal_connector.lead_to_checkpoint(trainer):
+            self.signals = Signals(trainer, f"{self._store_gather.name}/signals")
+            self.cleanup.callback(self.signals.close)
         self.cleanup.enter_context(running_job())
         if layout.is_exact and trainer.strategy.root_device.type == "cpu":
-            # Launchers share the cores out among the ranks, and a kernel's bits depend on its threads.
+            # A CPU kernel's result depends on its number of threads, and launchers set that by the number of
+            # ranks. Exact weights therefore need the same number on any layout.
             self.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
         self.is_open = True
         setattr(trainer, _ATTRIBUTE, self)
 
     def __reduce__(self) -> Any:
+        """A pickled or copied Trainer has no session, as it is not the one that is running."""
         return type(None), ()
 
     def _drop_loaders(self) -> None:
-        """The streams have changed since `estimated_stepping_batches` or the like built the loaders."""
-        if self._loaders.drivers("train"):
-            self._loops.drop_training_data()
+        """Have the training loaders built again, because the `run` stream has changed.
+
+        They exist this early if a hook has read `estimated_stepping_batches` or the like.
+        """
+        if self.loaders.drivers("train"):
+            self.loops.drop_training_data()
 
     def await_start_hooks(self) -> None:
-        """Settle the `run` stream after the module's `on_fit_start`, which may seed torch."""
+        """Settle the `run` stream once the module's `on_fit_start` has run, since it may seed torch.
+
+        Callbacks get that hook before the module does, so the module's method is wrapped for one call.
+        """
 
         def on_fit_start(run: Callable[[], None]) -> None:
             patch.undo()
             run()
-            self._run.follow_start_hooks()
+            self.run.follow_start_hooks()
             if self._seed_log and RUN in self.settings.streams:
                 self._seed_log.add_run(self.settings.streams[RUN])
 
@@ -132,57 +144,67 @@ class Session:
 
     def _new_resumer(self) -> Resumer:
         return Resumer(
-            self._loops, self.settings, self.layout, self._store_gather, lambda: self._model, self.warn
+            self.loops, self.settings, self.layout, self._store_gather, lambda: self.model, self.warn
         )
 
     def _model_stream(self) -> ModelStream:
-        return cast(ModelStream, self._model)
+        """`model`, for the parts that exist only with a SeedCallback and must not create it early."""
+        return cast(ModelStream, self.model)
 
     def close(self) -> None:
-        if self.is_open and self._is_fit:
+        """Undo all that the session has changed. It is safe to call this twice."""
+        if self.is_open and self.is_fit:
             self.resumer.close()
-        if self.is_open and (model := vars(self).get("_model")):
+        if self.is_open and (model := vars(self).get("model")):
             model.restore_modules()
         self.is_open = False
         self.cleanup.close()
 
     def log_seed(self) -> None:
+        """Send the seed to the Trainer's loggers."""
         self._seed_log = SeedLog(self.trainer, self.settings)
         self.cleanup.callback(self._seed_log.finish)
-        if not self._is_fit and RUN in self.settings.streams:
+        if not self.is_fit and RUN in self.settings.streams:
             self._seed_log.add_run(self.settings.streams[RUN])
 
     def state(self) -> dict[str, Any]:
-        """What a checkpoint holds."""
+        """The plugin's entry in a checkpoint."""
         state = self.resumer.state()
         records = dataclasses.replace(state.records, trained=self._trained(), by_rank=sorted(self._by_rank))
-        if self._is_fit:
-            records = dataclasses.replace(records, val_workers=self._loaders.workers("val") or None)
+        if self.is_fit:
+            records = dataclasses.replace(records, val_workers=self.loaders.workers("val") or None)
         return dataclasses.replace(state, records=records).write()
 
     def _trained(self) -> dict[str, str]:
-        self._checks.note_training_rows(self._loaders.readers("train"))
-        return self._checks.trained.state()
+        """The record of the rows that the weights were trained on, for the check on leakage."""
+        self.checks.record_training_rows(self.loaders.readers("train"))
+        return self.checks.trained.state()
 
     def restore(self, run: Callable[[], None], path: object) -> None:
+        """`run` restores the module and the callbacks. The resumer must see what that changes."""
         self.resumer.restored.watch(run) if path else run()
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
-        """For a finder's short run, and for its return to where it began. The real run must see neither."""
-        outer = self.resumer, self._signals, self._is_trial
-        self.resumer, self._signals, self._is_trial = self._new_resumer(), None, True
+        """Set the real run's resume state and signal handling aside.
+
+        A finder of the learning rate or the batch size trains for a few steps, and then restores a checkpoint
+        of its own. Neither may move the position of the real run.
+        """
+        outer = self.resumer, self.signals, self.is_trial
+        self.resumer, self.signals, self.is_trial = self._new_resumer(), None, True
         try:
             yield
         finally:
-            self.resumer, self._signals, self._is_trial = outer
+            self.resumer, self.signals, self.is_trial = outer
 
     def resume(self, checkpoint: Mapping[str, Any], *, strict: bool) -> None:
-        if self._is_trial:
+        """Take in the checkpoint that `fit` resumes from. The loaders move to its position later."""
+        if self.is_trial:
             return
         saved = checkpoint["callbacks"].get(STATE_KEY)
         state = None if saved is None else RunState.read(saved)
-        self._run.resume(state.data.streams.get(RUN) if state else None)
+        self.run.resume(state.data.streams.get(RUN) if state else None)
         if state is None:
             return self.warn(
                 "The checkpoint was made without SeedCallback. Training goes on with seeded data, but in "
@@ -192,142 +214,115 @@ class Session:
         state.position.check_against(checkpoint)
         self.resumer.load(state, strict=strict)
         self.resumer.restored.read_checkpoint(checkpoint)
-        self._loaders.resume(state.workers(), is_within_epoch=state.position.is_within_epoch)
-        self._checks.load_checkpoint(state.records.trained or {})
+        self.loaders.resume(state.workers(), is_within_epoch=state.position.is_within_epoch)
+        self.checks.load_checkpoint(state.records.trained or {})
         rank, size = distributed.data_parallel_layout(self.trainer)
-        if size > 1:  # the hook that seeded them may not run again
+        if size > 1:  # The hook that seeded these generators by rank may not run again after a resume.
             self._by_rank.update(dict.fromkeys(state.records.by_rank or (), rank))
 
     @functools.cached_property
-    def _model(self) -> ModelStream | None:
+    def model(self) -> ModelStream | None:
+        """The seeding of the model's draws. It is made at first use, when the model is complete."""
         if self.options is None:
             return None
         trainer, rank = self.trainer, distributed.data_parallel_layout(self.trainer)[0]
         parts = trainer.lightning_module, datamodule_of(trainer), trainer.strategy.root_device
         return ModelStream(*parts, self.settings, rank, self._by_rank, self.warn)
 
-    def _find_seeds_by_rank(self) -> None:
-        """Call it after hooks that may have seeded, and never right after a step, whose seeds are ours."""
+    def find_seeds_by_rank(self) -> None:
+        """Record which generators the user has seeded by rank, so that they stay different by rank.
+
+        All ranks must call this, after hooks that may have seeded. Never call it right after a step: our own
+        seeds differ by rank there, and would be taken for the user's.
+        """
         if self.trainer.world_size == 1:
             return
-        held = self._model.generators.refs if self._model else global_generators("")
-        self._by_rank.update(seeded_by_rank(self.trainer, held))
-        self._loaders.share_seeds_by_rank()
+        held = self.model.generators.refs if self.model else global_generators("")
+        self._by_rank.update(distributed.seeded_by_rank(self.trainer, held))
+        self.loaders.share_seeds_by_rank()
 
-    def _seeded(self, run: Callable[[], Any], *where: str | int) -> Any:
-        """Run hooks that lie between steps."""
-        if self._model is None:
+    def run_hooks(self, run: Callable[[], Any], *where: str | int) -> Any:
+        """Run hooks that lie between steps, seeded alike on all ranks. `where` goes into the seeds."""
+        if self.model is None:
             return run()
-        with self._model.between_steps(*where):
+        with self.model.between_steps(*where):
             return run()
 
-    def _step(self, run: Callable[[], None], step: int, *where: str | int, micro_batch: int = 0) -> None:
-        if (model := self._model) is None:
-            return run()
-        if step == 0 and where[0] != "train":  # the hooks before it may have made generators
-            model.rescan()
-        context = model.at(*where, step=step, rank=self.layout.rank_of(micro_batch))
-        is_watched = where[0] == "predict" and step < _WATCHED_STEPS and not self._model_has_drawn
-        activity = Activity(model.generators.refs) if is_watched else None
-        with context:
-            run()
-        if activity:
-            self._model_has_drawn = context.was_used or bool(activity.drawn())
-        model.after_step()
+    def generators_restored(self) -> contextlib.AbstractContextManager[object]:
+        """A block after which the model's generators, and the global ones, are as they were before it."""
+        return self.model.saved() if self.model else contextlib.nullcontext()
 
-    def request(self, stage: str, run: Callable[[], Any]) -> Any:
+    def request(self, stage: str, run: Callable[[], object]) -> CombinedLoader:
+        """Run a dataloader hook on the `split` stream, and return its loaders for Lightning to inspect."""
         epoch = reload_epoch(self.trainer) if stage == "train" else 0
-        model = vars(self).get("_model")  # None until something has been seeded
+        # This avoids creating the model's stream before anything has been seeded.
+        model = vars(self).get("model")
         with (
             model.modules_as_given() if model else contextlib.nullcontext(),
             split_stream(self.settings, datamodule_of(self.trainer), "loaders", epoch) as context,
         ):
             loaders = run()
-        self._checks.hooks_took_entropy |= context.gave_entropy
-        return self._loaders.receive(stage, loaders)
+        self.checks.hooks_took_entropy |= context.gave_entropy
+        return self.loaders.receive(stage, loaders)
 
-    def adopt(self, stage: str, loader: Any) -> Any:
-        seeded = self._loaders.adopt(stage, loader)
-        if not self._is_fit and self._loaders.is_complete(stage):
-            self._announce(stage)
+    def adopt(self, stage: str, loader: object) -> object:
+        """Return the seeded loader that takes the place of one of the user's."""
+        seeded = self.loaders.adopt(stage, loader)
+        if not self.is_fit and self.loaders.is_complete(stage):
+            self.announce(stage)
         return seeded
 
-    @property
-    def is_next_fit_a_trial(self) -> bool:
-        """A finder runs the fit loop with other callbacks, and may do so from a hook of the real run."""
-        return self._fits > 0 or (self.options is not None and options_of(self.trainer) is None)
+    def keep_sync_dist(self) -> None:
+        """Keep `self.log(sync_dist=True)` in force on one device that runs several logical ranks.
 
-    def fit(self, run: Callable[[], None]) -> None:
-        is_trial = self.is_next_fit_a_trial
-        self._fits += 1
-        try:
-            with self.trial() if is_trial else contextlib.nullcontext():
-                self._fit(run)
-        finally:
-            self._fits -= 1
-
-    def _training_drivers(self) -> list[LoaderDriver]:
-        return self._loaders.drivers("train")
-
-    def _fit(self, run: Callable[[], None]) -> None:
-        check_training(self.trainer, self.layout, self.warn)  # configure_model may have added layers
-        if self.options and not self._is_trial:
-            earlier, self._earlier_fit = self._earlier_fit, None
-            if earlier and not self.trainer.ckpt_path:
-                self.resumer.go_on_after(earlier, self._training_drivers)
-        self.resumer.enter(self._training_drivers)
-        if not (self._announced or self._is_trial):
-            for text in self._run.begin_fit():
-                self.warn(text)
-            self._loops.set_up_training_data()
-            self._loops.set_up_validation_data(even_if_not_due=bool(self.settings.unmatched(())))
-            self._announce("train", "val")
-        self._heed_sync_dist()
-        with self._model.saved() if self._model else contextlib.nullcontext():
-            self.resumer.run(run)
-        self._checks.note_training_rows(self._loaders.readers("train"))
-
-    def _heed_sync_dist(self) -> None:
-        """From the first loop on. Earlier, `BatchSizeFinder` would take the run for a distributed one."""
+        This makes the strategy look distributed, which `BatchSizeFinder` refuses. So it waits until a loop
+        starts.
+        """
         if self.micro_batches:
-            self.cleanup.enter_context(heeding_sync_dist(self.trainer))
+            self.cleanup.enter_context(keeping_sync_dist(self.trainer))
 
-    def _announce(self, *stages: str) -> None:
-        if not self._announced:
-            self._announced, model = True, self._model.generators if self._model else None
-            readers = self._loaders.readers(*stages)
-            if self._model and "off" in self.settings.scopes.values():
-                self._model.spare(ref for r in readers for ref in r.inventory()[0] if ref.scope == "off")
+    def announce(self, *stages: str) -> None:
+        """Check the user's path patterns and print the summary, once the loaders of `stages` exist."""
+        if not self.has_announced:
+            self.has_announced, model = True, self.model.generators if self.model else None
+            readers = self.loaders.readers(*stages)
+            if self.model and "off" in self.settings.scopes.values():
+                self.model.spare(ref for r in readers for ref in r.inventory()[0] if ref.scope == "off")
             announce(self.trainer, self.settings, self.options, self.layout, readers, model)
 
-    def start_epoch(self, run: Callable[[], None]) -> None:
-        self._find_seeds_by_rank()
-        seeded = functools.partial(self._seeded, run, "train", self.trainer.current_epoch, "start")
-        self.resumer.start_epoch(seeded, self._training_drivers)
-        self._find_seeds_by_rank()
+    def tell_sampler(self, run: Callable[[], None], loader: object, epoch: int) -> None:
+        """Call a sampler's `set_epoch` in Lightning's place.
 
-    def tell_sampler(self, run: Callable[[], None], loader: Any, epoch: int) -> None:
-        """Lightning's own call would come unseeded, and with the epoch for evaluation too."""
-        if not (drivers := self._loaders.drivers_behind(loader)):
+        Lightning would call it unseeded, and would pass the training epoch to an evaluation's sampler too.
+        """
+        if not (drivers := self.loaders.drivers_behind(loader)):
             run()
         for driver in drivers:
             driver.tell_sampler(self.trainer.current_epoch)
 
     def evaluate_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        """Take in the checkpoint that `validate`, `test` or `predict` has loaded.
+
+        It tells which rows were trained on, and whether this run's seeds are those of the training run.
+        """
         trained = checkpoint.get(_TRAINED)
         if (saved := checkpoint.get("callbacks", {}).get(STATE_KEY)) is not None:
             state = RunState.read(saved)
             trained = state.records.trained or {}
-            # Validation and test are the same in all runs under one seed.
+            # The `run` stream does not affect validation and test, so it may differ.
             theirs = dataclasses.replace(state.data, streams=without_run(state.data.streams))
             ours = dataclasses.replace(self.settings, streams=without_run(self.settings.streams))
             if change := next(theirs.seed_changes(ours), None):
                 self.warn(f"This checkpoint's results may not be comparable: {change}")
         if checkpoint:
-            self._checks.load_checkpoint(trained)
+            self.checks.load_checkpoint(trained)
 
     def dump_checkpoint(self, run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """A checkpoint of the weights alone, or of a run with the mixin alone, still knows its split."""
+        """Build a checkpoint, and make sure that it records the rows that were trained on.
+
+        A checkpoint of the weights alone, or of a run with the mixin alone, has no entry of the callback's.
+        It gets that record under a key of its own.
+        """
         self.resumer.before_checkpoint()
         checkpoint = run()
         if STATE_KEY not in checkpoint.get("callbacks", {}):
@@ -335,110 +330,3 @@ class Session:
         else:
             self.resumer.recorder.after_save()
         return checkpoint
-
-    def open_epoch(self) -> None:
-        self._loaders.follow(self._loops.training_data)
-        if not self._has_opened:
-            self._has_opened = True
-            self._checks.note_training_orders(self._loaders.readers("train"))
-        self.resumer.open_epoch(self._loaders.drivers("train"), is_checked=self.options is not None)
-        self._epoch_is_new = True
-        if self._model:
-            self._model.rescan()
-        if self.micro_batches:
-            self.micro_batches.open_epoch()
-
-    def end_epoch(self, run: Callable[[], None]) -> None:
-        def end() -> None:
-            self._loaders.end_epoch("train")
-            self._checks.after_epoch(self._loaders.readers("train"))
-            self._seeded(run, "train", self.trainer.current_epoch, "end")
-
-        self.resumer.end_epoch(end)
-        self._at_safe_point()
-
-    def end_run(self, run: Callable[[], None]) -> None:
-        self.resumer.recorder.end_run(run)
-        self._at_safe_point()
-
-    def _at_safe_point(self) -> None:
-        if self._signals:
-            self._signals.at_safe_point()
-
-    def train_step(self, run: Callable[[], None]) -> None:
-        where = "train", self.trainer.current_epoch, "step"
-        self.resumer.train_step(functools.partial(self._step, run, self._loops.batches_taken, *where))
-        is_first, self._epoch_is_new = self._epoch_is_new, False
-        if is_first:
-            self._loaders.warn_of_unread()
-        self._checks.after_batch(self._loaders.readers("train"), is_first=is_first)
-        if self._signals and self.resumer.recorder.tracker.is_after_optimizer_step:
-            self._at_safe_point()
-
-    def _eval_epoch(self, stage: str) -> int:
-        return self.settings.varied(stage, self.trainer.current_epoch)
-
-    def evaluate(self, stage: str, run: Callable[[], Any]) -> Any:
-        if self._is_fit and not self.trainer.sanity_checking:
-            with self._signals.validation() if self._signals else contextlib.nullcontext():
-                return self.resumer.validate(functools.partial(self._evaluate, stage, run))
-        self._heed_sync_dist()
-        self._find_seeds_by_rank()
-        return self._evaluate(stage, run)
-
-    def _evaluate(self, stage: str, run: Callable[[], Any]) -> Any:
-        self._eval_steps = 0
-        self._loaders.spare_passes(stage)
-        with self._model.saved() if self._model else contextlib.nullcontext(), self._evaluation.running():
-            result = self._seeded(run, stage, self._eval_epoch(stage), "start")
-        self._loaders.end_epoch(stage)
-        if stage == "predict":
-            self._warn_if_predict_repeats()
-            return self._evaluation.in_order(result, self._loaders.readers(stage))
-        return result
-
-    def _warn_if_predict_repeats(self) -> None:
-        trainer = self.trainer
-        has_drawn = self._model_has_drawn or any(r.draws.paths for r in self._loaders.readers("predict"))
-        module, epoch = trainer.lightning_module, trainer.current_epoch
-        if has_drawn and (text := repeats.of_predict(module, self.settings, epoch, self._run.number)):
-            self.warn(text)
-
-    def sharded_iterables(self, stage: str) -> list[int]:
-        """Their positions among the stage's loaders."""
-        return [number for number, reader in enumerate(self._loaders.readers(stage)) if reader.is_sharded]
-
-    def start_evaluation(self, stage: str, run: Callable[[], None]) -> None:
-        run()
-        if stage != "predict":  # there, a rank may have no batch and skip all this
-            self._checks.before_evaluation(self._loaders.readers(stage))
-            if self._loops.evaluates_on_all_ranks:
-                self._find_seeds_by_rank()
-
-    def eval_step(self, stage: str, loader: int, batch: int, run: Callable[[], None], *, reads: bool) -> None:
-        """A step that `reads` from `dataloader_iter` comes with the numbers of an earlier batch."""
-        batch, self._eval_steps = self._eval_steps if reads else batch, self._eval_steps + 1
-        number, micro_batch = self._evaluation.place(self._loaders.readers(stage)[loader : loader + 1], batch)
-        with self._loaders.iterables.evaluating(stage, is_first=batch == 0):
-            self._step(run, number, stage, self._eval_epoch(stage), "step", loader, micro_batch=micro_batch)
-        self._evaluation.after_step(stage)
-        if batch == 0 and stage != "predict":  # there, a rank may have no batch
-            check_first_batches(
-                self.trainer, self._loaders.readers(stage)[loader : loader + 1], self._eval_epoch(stage)
-            )
-        self._in_validation(self._eval_steps)
-
-    def _in_validation(self, batches: float) -> None:
-        """The ranks cannot meet in a validation that some skip, or whose batches they make together."""
-        if self._signals and self._loops.evaluates_on_all_ranks and not self.sharded_iterables("val"):
-            self._signals.in_validation(batches)
-
-    def end_evaluation(self, stage: str, run: Callable[[], Any]) -> Any:
-        self._in_validation(math.inf)
-        return self._seeded(run, stage, self.trainer.current_epoch + self.settings.predictions, "end")
-
-    def predicted_indices(self, loader: Any) -> list[list[Any]] | None:
-        for driver in self._loaders.drivers_behind(loader):
-            if driver.reader.order is not None and driver.original.batch_sampler is not None:
-                return driver.reader.predicted_indices
-        return None

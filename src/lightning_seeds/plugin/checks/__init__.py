@@ -1,1 +1,1 @@
-"""Checks on the outcome of a run: the ranks' shares, leakage into evaluation, and DDP's replicas."""
+"""Checks on a run's outcome: how the ranks share the data, leakage into evaluation, and DDP's replicas."""

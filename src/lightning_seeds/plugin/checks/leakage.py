@@ -1,4 +1,8 @@
-"""Keeps the rows that a model was trained on, and sees whether an evaluation reads any of them."""
+"""Records the rows that a model was trained on, and sees whether an evaluation reads any of them.
+
+A "base dataset" is the one beneath any `Subset` or `ConcatDataset`, and rows are positions in it. The record
+goes into checkpoints, so that a later `test` with another split is noticed.
+"""
 
 import base64
 import weakref
@@ -16,13 +20,16 @@ from lightning_seeds.loading.inspection.rows import Part, Positions, distinct
 from lightning_seeds.loading.reader import Reader
 from lightning_seeds.memo import ObjectMemo
 
-# What is on record for a base dataset that no index selects from: read alone, or in a concatenation.
+# If training reads a whole base dataset, the record has one of these words in place of positions. The dataset
+# was either read by itself, or as a member of a concatenation.
 _ALL, _MEMBER = "all", "member"
-_ORDER = "order "  # before the digest of a stream's seed, in place of a base dataset
+# An iterable dataset has no positions. Its key in the record is this prefix and the digest of its shuffle's
+# seed.
+_ORDER = "order "
 
 
 def _packed(positions: Positions) -> str:
-    """The gaps between the positions, compressed: about two bits a row for a random split."""
+    """Positions as text. The gaps between them are compressed, to about two bits a row for a random split."""
     gaps = np.diff(positions, prepend=0).astype("<u8").view(np.uint8).reshape(-1, 8)
     return base64.b64encode(zlib.compress(gaps.T.tobytes())).decode()
 
@@ -33,26 +40,29 @@ def _unpacked(text: str) -> Positions:
 
 
 def _library_orders(reader: Reader) -> Iterator[tuple[str, GeneratorRef]]:
-    """The generators with which a library orders a stream, each under a name for the user's seed of it."""
+    """The generators with which a library shuffles an iterable dataset, each with its key in the record."""
     for ref in reader.fetching_refs() if reader.order is None else ():
         if ref.declared in ("shared", "off") and (state := users_state(ref)):
             yield _ORDER + state.hex(), ref
 
 
 class Trained:
-    """For each base dataset, the positions that training has read from; for streams, their seeds."""
+    """What training has read: the positions in each base dataset, and the seeds of iterable datasets."""
 
     def __init__(self) -> None:
         self._rows: dict[str, Positions | str] = {}
-        self._texts: dict[str, str] = {}  # packing a million positions takes too long for each checkpoint
+        # This caches the packed form, since packing a million positions takes too long to repeat for each
+        # checkpoint.
+        self._texts: dict[str, str] = {}
         self.only_for: weakref.ref[Any] | None = None
 
     @staticmethod
     def of(trainer: Trainer) -> "Trained":
-        """The record of the module's weights. It outlives the Trainer, as they do.
+        """The record for the Trainer's module. It outlives the Trainer, as the module's weights do.
 
-        A module that is trained afresh, as for the next fold, may get any fold's weights back by hand. From
-        then on, a record holds only for the Trainer that made it.
+        A module may be trained afresh, as for the next fold of a cross-validation. The user may then load any
+        fold's weights into it by hand, without our knowing. From then on, a record therefore holds only for
+        the Trainer that made it.
         """
         module = trainer.lightning_module
         records = _RECORDS.get(module, lambda: [Trained()])
@@ -66,6 +76,7 @@ class Trained:
         return bool(self._rows)
 
     def add(self, reader: Reader) -> None:
+        """Record the rows of a training loader."""
         rows = reader.rows()
         for part in rows.parts if rows else ():
             assert part.base
@@ -78,6 +89,7 @@ class Trained:
                 self._set(part.base, after)
 
     def add_orders(self, reader: Reader) -> None:
+        """Record the seeds with which a library shuffles a training loader's iterable dataset."""
         for name, _ in _library_orders(reader):
             self._set(name, _ALL)
 
@@ -86,6 +98,7 @@ class Trained:
         self._texts.pop(base, None)
 
     def state(self) -> dict[str, str]:
+        """The record, as a checkpoint holds it."""
         for base, rows in self._rows.items():
             if base not in self._texts:
                 self._texts[base] = rows if isinstance(rows, str) else _packed(rows)
@@ -102,6 +115,7 @@ class Trained:
         self._texts = dict(texts)
 
     def _among(self, part: Part) -> int:
+        """How many rows of `part` were trained on."""
         if (trained := self._rows.get(part.base or "")) is None:
             return 0
         if isinstance(trained, str):
@@ -116,8 +130,10 @@ class Trained:
         return sum(map(self._among, parts)), sum(part.count for part in parts)
 
     def shared_order(self, reader: Reader) -> str | None:
-        """The path of a stream that has the seed of a training stream, and that we reseed although code
-        that we cannot see into may cut a hold-out from it.
+        """The path of a shuffle that had the same seed as one in training, and that we reseed. None if none.
+
+        The user's code may cut a hold-out from two equally shuffled datasets by taking and skipping rows.
+        Once each gets an order of its own, the two parts overlap.
         """
         for name, ref in _library_orders(reader) if any(n.startswith(_ORDER) for n in self._rows) else ():
             if name in self._rows and ref.may_be_cut and ref.scope != "off" and not ref.pattern:
@@ -125,4 +141,5 @@ class Trained:
         return None
 
 
+# Each module's record is in a list of one, so that it can be replaced.
 _RECORDS: ObjectMemo[list[Trained]] = ObjectMemo()

@@ -1,4 +1,7 @@
-"""Checks across ranks that a loader's samples are shared out as its kind promises. All ranks call each."""
+"""Checks that the ranks share a loader's samples as they should, with none lost and none read twice.
+
+Most of these functions exchange values between the ranks, so all ranks must call them.
+"""
 
 import itertools
 from collections.abc import Hashable
@@ -18,11 +21,12 @@ from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.plugin import distributed
 from lightning_seeds.plugin.lightning_private.trainer import overfits
 
-_COMPARED_SHARDS = 4  # so many ranks, and workers of each, show an overlap as well as all would
+# Only so many ranks, and so many workers of each, are compared. They show an overlap as well as all would.
+_COMPARED_SHARDS = 4
 
 
 def check_sharding(trainer: Trainer, reader: Reader) -> None:
-    """Before a loader's first pass: ranks that each take a share of one order need the same dataset."""
+    """Before a loader's first pass, check that ranks which share one order have the same dataset."""
     order, loader_id = reader.order, reader.loader_id
     if order is None or order.world_size == 1:
         return
@@ -31,7 +35,7 @@ def check_sharding(trainer: Trainer, reader: Reader) -> None:
         if len({size for size, _ in sizes}) > 1 or (loader_id.stage != "predict" and len(set(sizes)) > 1):
             raise SeedError(
                 f"The {loader_id} has another dataset or sampler length on each rank ({sizes[:8]}), so "
-                "dealing it out would lose samples. If each rank already holds its own share, pass "
+                "sharding it would lose samples. If each rank already holds its own share, pass "
                 "Trainer(use_distributed_sampler=False)."
             )
         is_training = loader_id.stage == "train" and not overfits(trainer)
@@ -52,8 +56,9 @@ def check_sharding(trainer: Trainer, reader: Reader) -> None:
 def check_batch_order(reader: Reader, earlier: bytes | None, *, is_over: bool) -> bytes | None:
     """Warn if a batch sampler relied on the shuffled sampler that Lightning would have put inside it.
 
-    One that is given its indices in order may still shuffle by itself, so its first batches decide: they
-    are in order, or equal to `earlier`, which is what this returned at the end of the epoch before.
+    A batch sampler that gets its indices in order may still shuffle them by itself, so its first batches
+    decide. It does not shuffle if they are in order, or if they equal those of the epoch before. This returns
+    their digest, which the next epoch's call takes as `earlier`. `is_over` says that the epoch has ended.
     """
     order = reader.order
     if order is None or not order.is_sharded or not (is_over or len(order.first_units) == FIRST_UNITS):
@@ -89,18 +94,23 @@ def _difference(trainer: Trainer, reader: Reader) -> str | None:
 
 
 def check_first_batches(trainer: Trainer, readers: list[Reader], epoch: int) -> None:
-    """A sampler whose draw is dealt out must begin alike on all ranks. Call it after the first step."""
+    """After an epoch's first step, check that a sampler of the user's began alike on all ranks.
+
+    We shard such a sampler by running it on each rank and taking a share, which needs the same order
+    everywhere.
+    """
     for reader in readers:
         order, loader_id = reader.order, reader.loader_id
         if order is None or order.shuffled is not None or not order.is_sharded:
             continue
-        # The stored digest takes all objects for equal. The other looks inside, and may see a mere cache.
+        # The first digest treats all custom objects as equal, so a difference in it is certain. The second
+        # looks inside them, where a mere cache may differ, so it gives only a warning.
         ours = reader.first_digests.get((epoch, 0)), content_digest(order.first_units[: order.world_size])
         first_digests, contents = map(set, zip(*distributed.gather(trainer, ours), strict=True))
         if None in first_digests or len(first_digests) == len(contents) == 1:
             continue
         text = (
-            "gives each rank another order, so dealing it out would lose samples. If it shards itself, pass "
+            "gives each rank another order, so sharding it would lose samples. If it shards itself, pass "
             "Trainer(use_distributed_sampler=False). If not, let it draw from a generator that it holds, or "
             "from current_seeds()."
         )
@@ -110,7 +120,7 @@ def check_first_batches(trainer: Trainer, readers: list[Reader], epoch: int) -> 
 
 
 def _own_order(order: Order, *, is_over: bool) -> Hashable | None:
-    """What is equal on two ranks that read the same indices. None if too few have been drawn to tell."""
+    """A value that is equal on two ranks that read the same indices. None if it is too early to tell."""
     if type(order.sampler) is DistributedSampler:
         return order.rank, order.world_size
     if order.shuffled is None and (is_over or len(order.first_units) == FIRST_UNITS):
@@ -119,7 +129,10 @@ def _own_order(order: Order, *, is_over: bool) -> Hashable | None:
 
 
 def check_peers(trainer: Trainer, reader: Reader, *, is_over: bool) -> None:
-    """Warn if a sampler of the user's gives two ranks the same rows, for which they then draw apart."""
+    """Warn if a sampler of the user's gives two ranks the same rows.
+
+    Those ranks get different augmentations and dropout, which is wrong if they are model-parallel peers.
+    """
     order = reader.order
     if order is None or not order.per_rank or reader.settings.declaration([order.path]):
         return
@@ -142,7 +155,11 @@ def check_peers(trainer: Trainer, reader: Reader, *, is_over: bool) -> None:
 
 
 def check_own_rows(trainer: Trainer, reader: Reader) -> None:
-    """After hooks that made an unseeded generator: warn if ranks that share nothing out hold equal rows."""
+    """Warn if ranks that should each hold their own rows hold the same ones.
+
+    It is called if a data hook has made a generator with no seed. Without the plugin that differs by rank,
+    and the user may have relied on it. With the plugin it gets one seed on all ranks.
+    """
     order, loader_id = reader.order, reader.loader_id
     if (
         loader_id.devices == 1
@@ -164,7 +181,7 @@ def check_own_rows(trainer: Trainer, reader: Reader) -> None:
 
 
 def check_shards(trainer: Trainer, reader: Reader) -> None:
-    """Warn if the ranks' shards of an iterable overlap."""
+    """Warn if the ranks' shards of an iterable dataset overlap."""
     if reader.order is not None or reader.loader_id.world_size == 1:
         return
     rank, shards = reader.loader_id.rank, reader.shards

@@ -9,12 +9,12 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.plugin import distributed
 
-_SAMPLED = 64  # elements of each parameter
+_SAMPLED = 64  # About so many elements of each parameter go into its checksum one by one.
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its bits can be read. A DTensor is sharded in a way of its own, and FSDP frees storages."""
+    """Whether a tensor's bits can be read directly. A DTensor's cannot, nor those that FSDP has freed."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return False
     is_dense = type(tensor.data) is torch.Tensor and tensor.layout == torch.strided
@@ -22,13 +22,18 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _replicated(ddp: DistributedDataParallel) -> Iterator[tuple[str, torch.Tensor]]:
+    """The parameters that DDP is meant to keep equal on all ranks."""
     for name, parameter in ddp.module.named_parameters():
         if parameter.requires_grad and is_plain(parameter) and name not in ddp.parameters_to_ignore:
             yield name, parameter.data
 
 
 def bit_sums(weight: torch.Tensor) -> torch.Tensor:
-    """The sum of the bits sees a change anywhere, and the sample sees changes that cancel in that sum."""
+    """A few integers that change if the tensor does, computed on its own device.
+
+    The first is the sum of all elements' bits, which sees a change anywhere. The rest are a sample of the
+    elements, which sees changes that cancel in that sum.
+    """
     weight = torch.view_as_real(weight) if weight.is_complex() else weight
     bits = weight.view(_INTEGERS[weight.element_size()]).reshape(-1)
     return torch.cat([bits.sum(dtype=bits.dtype)[None], bits[:: len(bits) // _SAMPLED + 1]])

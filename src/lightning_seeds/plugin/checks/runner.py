@@ -1,4 +1,4 @@
-"""Runs the checks on a run's outcome, each when it is due. None of them changes a draw."""
+"""Decides when each check on a run's outcome runs. None of them changes a draw."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,35 +10,40 @@ from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.lightning_private.trainer import datamodule_of, overfits
 from lightning_seeds.plugin.seeding.data_hooks import hook_use
 
-# Optimizer steps of this process. The first may have a learning rate of 0, and the later ones see more rows.
+# The ranks are compared after these optimizer steps of this process. One would not do: the first may have a
+# learning rate of 0, and later ones have seen more rows.
 _CHECKED_STEPS = (1, 8, 64, 512)
 
 
 class Checks:
-    """For one call of `fit`, `validate` or `test`. All ranks must make the same calls."""
+    """The checks of one call of `fit`, `validate` or `test`. All ranks must make the same calls."""
 
     def __init__(self, loops: Loops, warn: Callable[[str], None]) -> None:
         self._loops, self._trainer, self._warn = loops, loops.trainer, warn
         self.trained = Trained.of(self._trainer)
         self._batches = self._epochs = 0
         self._has_drifted = self._checkpoint_is_unrecorded = False
-        self.hooks_took_entropy = False  # those of the module; a DataModule's are on record in `hook_use`
+        # This says whether a dataloader hook has made a generator with no seed. For the hooks that the mixin
+        # seeds, `hook_use` has the answer.
+        self.hooks_took_entropy = False
         self._seen: list[Reader] = []
-        self._first_batches: dict[str, bytes | None] = {}  # of the first epoch, by the loader's name
+        # By the loader's name, this has a digest of the previous epoch's first batches.
+        self._first_batches: dict[str, bytes | None] = {}
 
     def _is_new(self, reader: Reader) -> bool:
+        """Whether `reader` is seen for the first time. A reloaded loader has a new reader."""
         is_new = reader not in self._seen
         same_place = (reader.loader_id.stage, reader.loader_id.name)
         self._seen = [reader, *(r for r in self._seen if (r.loader_id.stage, r.loader_id.name) != same_place)]
         return is_new
 
     def after_batch(self, readers: list[Reader], *, is_first: bool) -> None:
-        """After each training batch. `is_first`: of those that this process runs in this epoch."""
+        """Follows each training batch. `is_first` marks the first that this process runs in an epoch."""
         self._batches += 1
         if is_first:
             ranks.check_first_batches(self._trainer, readers, self._trainer.current_epoch)
             new = list(filter(self._is_new, readers))
-            self.note_training_rows(new)
+            self.record_training_rows(new)
             if self.hooks_took_entropy or hook_use(datamodule_of(self._trainer)).took_entropy:
                 for reader in new if not self._epochs else ():
                     ranks.check_own_rows(self._trainer, reader)
@@ -50,6 +55,7 @@ class Checks:
         self._epochs += bool(self._batches)
 
     def _compare_ranks(self, readers: list[Reader], *, is_over: bool) -> None:
+        """Compare the ranks' data in the first epochs, and their weights until they are seen to differ."""
         if self._trainer.world_size == 1:
             return
         for reader in readers if not self._epochs else ():
@@ -66,21 +72,23 @@ class Checks:
             self._has_drifted = True
             self._warn(text)
 
-    def note_training_rows(self, readers: list[Reader]) -> None:
+    def record_training_rows(self, readers: list[Reader]) -> None:
+        """Record the rows of these loaders as trained on, unless no step has been taken yet."""
         for reader in readers if self._batches or self._trainer.global_step else ():
             self.trained.add(reader)
 
-    def note_training_orders(self, readers: list[Reader]) -> None:
-        """Call it before the first pass, while the generators are as the user seeded them."""
+    def record_training_orders(self, readers: list[Reader]) -> None:
+        """Record the seeds of iterable datasets. Call it before the first pass reseeds them."""
         for reader in readers:
             self.trained.add_orders(reader)
 
     def load_checkpoint(self, record: Mapping[str, str] | None) -> None:
-        """`record` is None for a checkpoint that was made without the plugin."""
+        """Take a checkpoint's record of trained rows, which is None if it was made without the plugin."""
         self._checkpoint_is_unrecorded = record is None
         self.trained.load(record or {})
 
     def before_evaluation(self, readers: list[Reader]) -> None:
+        """Warn if these loaders read rows that the weights were trained on, or may do so."""
         trainer = self._trainer
         if trainer.sanity_checking or overfits(trainer) or not trainer.is_global_zero:
             return
@@ -104,7 +112,7 @@ class Checks:
                 reader.warn(with_cause(text, f"a leak into the {reader.loader_id}"))
             if path := self.trained.shared_order(reader):
                 reader.warn(
-                    f"{path} is shuffled with the seed of a training stream, but each gets an order of its "
-                    "own. If they are one stream, from which your code takes or skips rows, these rows are "
+                    f"{path} is shuffled with the seed of a training dataset, but each gets an order of its "
+                    "own. If they are one dataset, from which your code takes or skips rows, these rows are "
                     f"trained on: declare scopes={{{path!r}: 'off'}}. If not, scopes={{{path!r}: 'shared'}}."
                 )

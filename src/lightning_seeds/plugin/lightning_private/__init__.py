@@ -1,1 +1,1 @@
-"""Every use of Lightning's private names."""
+"""All code that uses Lightning's private names. `names` lists them, and checks that they exist."""

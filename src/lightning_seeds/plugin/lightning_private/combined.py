@@ -1,4 +1,7 @@
-"""Lightning's CombinedLoader."""
+"""Takes apart and rebuilds Lightning's `CombinedLoader`, which holds all loaders of a stage.
+
+A "leaf" is one loader in it, however deeply the user's lists and dicts are nested.
+"""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +10,7 @@ from typing import Any
 import pytorch_lightning.utilities
 from lightning.pytorch.utilities import CombinedLoader
 
-COMBINED = (CombinedLoader, pytorch_lightning.utilities.CombinedLoader)
+COMBINED = (CombinedLoader, pytorch_lightning.utilities.CombinedLoader)  # Each package has its own class.
 
 
 def recombine(combined: CombinedLoader, leaves: list[Any]) -> CombinedLoader:
@@ -18,6 +21,7 @@ def recombine(combined: CombinedLoader, leaves: list[Any]) -> CombinedLoader:
 
 
 def combine(loaders: Any, stage: str) -> CombinedLoader:
+    """What a dataloader hook has returned, as the CombinedLoader that Lightning would make of it."""
     if isinstance(loaders, COMBINED):
         return loaders  # type: ignore[return-value]
     return CombinedLoader(loaders, "max_size_cycle" if stage == "train" else "sequential")
@@ -28,7 +32,7 @@ def mode_of(combined: CombinedLoader) -> str:
 
 
 def leaf_names(combined: CombinedLoader) -> list[str]:
-    """For each leaf, its keys and positions in the collection, joined by slashes."""
+    """The name of each leaf, which is its keys and positions in the collection, joined by slashes."""
     marks = [object() for _ in combined.flattened]
     names: dict[int, str] = {}
     pending: list[tuple[tuple[Any, ...], Any]] = [((), recombine(combined, marks).iterables)]
@@ -43,7 +47,10 @@ def leaf_names(combined: CombinedLoader) -> list[str]:
 
 
 def split_batch(combined: CombinedLoader, batch: Any) -> Iterator[tuple[str, Any, Any]]:
-    """For each leaf: its name, the loader, and its part of `batch`. A batch of another shape is one part."""
+    """Yield the name, the loader and the part of `batch` for each leaf.
+
+    If the batch does not have the collection's shape, it is yielded whole, with no loader.
+    """
     if combined.iterables is combined.flattened[0]:
         yield "0", combined.flattened[0], batch
         return
@@ -56,6 +63,6 @@ def split_batch(combined: CombinedLoader, batch: Any) -> Iterator[tuple[str, Any
 
 
 def live_iterator(combined: CombinedLoader, leaf: Any) -> Any:
-    """The one from which Lightning is taking that leaf's batches."""
+    """The iterator from which Lightning is taking the batches of `leaf`, or None if there is none."""
     iterators = combined._iterator.iterators if combined._iterator is not None else ()
     return next((it for other, it in zip(combined.flattened, iterators, strict=False) if other is leaf), None)

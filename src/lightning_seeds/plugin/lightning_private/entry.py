@@ -1,8 +1,19 @@
-"""Where the plugin enters Lightning: it opens a `Session`, and leads the Trainer's loops into it.
+"""Where the plugin enters Lightning: it opens a `Session`, and leads the Trainer's loops into the plugin.
 
 The public hooks come too late. Lightning starts a loader before it knows the epoch, and transfers a batch
 before `on_train_batch_start`. So some methods of the running loops are wrapped, on that Trainer's own
 objects, until the call of the Trainer ends. docs/architecture.md lists them.
+
+A training step passes through these wrappers, from the outside in:
+
+    epoch_loop.advance            Training.step              seeds the step, and checks its outcome
+                                  MicroBatches.device_step   takes a batch for each logical rank
+    automatic_optimization.run    Update.optimization        lets the ranks draw alike for the update
+    the optimizer's closure       MicroBatches.closure       runs the step for each logical rank
+    strategy.training_step        Update.training_step       returns to the rank's own draws
+
+`Update` takes part only with several ranks, real or logical. `MicroBatches` does so only if a device runs
+several logical ranks, or with `exact_weights`.
 """
 
 import functools
@@ -13,14 +24,15 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
+from lightning_seeds.plugin.evaluation import Evaluation
 from lightning_seeds.plugin.lightning_private import fetchers, names, steps
 from lightning_seeds.plugin.lightning_private.calls import CALLERS
 from lightning_seeds.plugin.lightning_private.restart import Restart
 from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, datamodule_of, imported
 from lightning_seeds.plugin.logical.micro_batches import MicroBatches
-from lightning_seeds.plugin.patching import Around, Patch, SharedPatch
-from lightning_seeds.plugin.seeding.update import Update
+from lightning_seeds.plugin.patching import Around, Call, Patch, SharedPatch
 from lightning_seeds.plugin.session import Session, session_of
+from lightning_seeds.plugin.training import Training
 
 _FIT, _EPOCH = "fit_loop", "fit_loop.epoch_loop"
 _DATA_CONNECTOR = "trainer.connectors.data_connector"
@@ -45,23 +57,27 @@ def open_session(trainer: Trainer) -> Session:
 
 
 class LoopPatches:
-    """The wrappers of one call of a Trainer. Each gets Lightning's own call, ready to run, as `run`."""
+    """The wrappers of one call of a Trainer. Each gets Lightning's own call, ready to run, as `run`.
+
+    The methods that return a dict map the path of a method, from the Trainer, to its wrapper.
+    """
 
     def __init__(self, session: Session) -> None:
         trainer = session.trainer
         self._session, self._trainer = session, trainer
         self._patches: list[Patch | SharedPatch] = []
-        self._on_borrowed: dict[str, list[Patch]] = {}  # These are on the user's own CombinedLoaders.
+        # By stage, these are the wrappers on a CombinedLoader of the user's own class.
+        self._on_borrowed: dict[str, list[Patch]] = {}
         self._are_hooks_ordered = False
         stage, loop = _EVALUATION[trainer.state.fn or ""]
-        is_fit = trainer.state.fn == "fit"
+        is_fit, evaluation = session.is_fit, Evaluation(session, stage)
         # Where two of these wrap one method, the later one is on the outside.
         for methods in (
             self._micro_batches(session.micro_batches) if session.micro_batches else {},
-            self._logical_ranks(stage, loop, is_fit=is_fit),
+            self._logical_ranks(evaluation, loop),
             self._common(),
-            self._evaluation(stage, loop),
-            self._training(session.update) if is_fit else self._evaluation_alone(stage),
+            self._evaluation(evaluation, loop),
+            self._training(Training(session)) if is_fit else self._evaluation_alone(evaluation),
         ):
             for path, around in methods.items():
                 owner, _, name = path.rpartition(".")
@@ -81,14 +97,16 @@ class LoopPatches:
         for stage in list(self._on_borrowed):
             self._give_back(stage)
 
-    def _fit(self, run: Callable[[], None]) -> None:
-        session = self._session
-        if session.options and not (session.is_next_fit_a_trial or self._are_hooks_ordered):
+    def _fit(self, training: Training, run: Callable[[], None]) -> None:
+        if self._session.options and not (training.is_next_fit_a_trial or self._are_hooks_ordered):
             self._order_hooks()
-        session.fit(run)
+        training.fit(run)
 
     def _order_hooks(self) -> None:
-        """From the start of the fit loop on, the session's `HookCalls` makes the calls of some hooks."""
+        """From now on, let `HookCalls` call the hooks, so that `Checkpoint` callbacks come last.
+
+        The lambdas look it up at each call, because a finder's trial replaces the session's resumer.
+        """
         self._are_hooks_ordered = True
         session, calls = self._session, imported(self._trainer, "trainer.call")
         of_callbacks, of_module = CALLERS
@@ -100,18 +118,21 @@ class LoopPatches:
         )
 
     def _give_back(self, stage: str) -> None:
+        """Take our wrappers off the user's own CombinedLoader."""
         for patch in self._on_borrowed.pop(stage, ()):
             patch.undo()
 
     def _common(self) -> dict[str, Around]:
+        """The wrappers that each call of the Trainer needs."""
+
         def teardown(run: Callable[[], None]) -> None:
             try:
                 run()
             finally:
                 self._session.close()
 
-        def prepare(run: Any, loader: Any) -> Any:
-            """In place of sampler injection, which rebuilds the loader and changes its sampler's meaning."""
+        def prepare(run: Call, loader: object) -> object:
+            """Replaces Lightning's sampler injection, which would rebuild the loader with another sampler."""
             return self._session.adopt(run.keywords["mode"].dataloader_prefix, loader)
 
         return {"_teardown": teardown, "_data_connector._prepare_dataloader": prepare}
@@ -125,24 +146,28 @@ class LoopPatches:
 
         trainer = self._trainer
         first = next(iter(callbacks_of(trainer)), datamodule_of(trainer))
-        if first is not None and not hasattr(first, "seed_options"):  # a SeedCallback does that itself
+        # A SeedCallback closes the session in its own hook.
+        if first is not None and not hasattr(first, "seed_options"):
             self._patches.append(Patch(first, "on_exception", on_exception))
 
-    def _evaluation(self, stage: str, loop: str) -> dict[str, Around]:
-        session, step = self._session, "_predict_step" if stage == "predict" else "_evaluation_step"
+    def _evaluation(self, evaluation: Evaluation, loop: str) -> dict[str, Around]:
+        """The wrappers of an evaluation loop, whether it runs by itself or within `fit`."""
+        stage = evaluation.stage
+        step = "_predict_step" if stage == "predict" else "_evaluation_step"
         methods: dict[str, Around] = {
-            f"{loop}._data_source.dataloader": lambda run: self._own(stage, session.request(stage, run)),
-            f"{loop}.run": lambda run: session.evaluate(stage, run),
-            f"{loop}.{step}": lambda run, _, batch, loader, source: session.eval_step(
-                stage, loader, batch, run, reads=source is not None
+            f"{loop}._data_source.dataloader": functools.partial(self._request_loaders, stage),
+            f"{loop}.run": evaluation.evaluate,
+            f"{loop}.{step}": lambda run, _, batch, loader, iterator: evaluation.step(
+                run, batch, loader, takes_iterator=iterator is not None
             ),
-            f"{loop}.on_run_end": lambda run: session.end_evaluation(stage, run),
+            f"{loop}.on_run_end": evaluation.end,
         }
         if stage != "predict":
-            methods[f"{loop}.on_run_start"] = lambda run: session.start_evaluation(stage, run)
+            methods[f"{loop}.on_run_start"] = evaluation.start
         return methods
 
-    def _evaluation_alone(self, stage: str) -> dict[str, Around]:
+    def _evaluation_alone(self, evaluation: Evaluation) -> dict[str, Around]:
+        """The further wrappers of `validate`, `test` and `predict`."""
         session = self._session
 
         def restore_model(run: Callable[[], None]) -> None:
@@ -151,30 +176,38 @@ class LoopPatches:
             session.evaluate_checkpoint(self._trainer._checkpoint_connector._loaded_checkpoint)
 
         methods: dict[str, Around] = {"_checkpoint_connector.restore_model": restore_model}
-        if stage == "predict":
-            methods["predict_loop._get_batch_indices"] = lambda run, dl: (
-                session.predicted_indices(dl) or run()
+        if evaluation.stage == "predict":
+            methods["predict_loop._get_batch_indices"] = lambda run, loader: (
+                evaluation.predicted_indices(loader) or run()
             )
         return methods
 
-    def _training(self, update: Update | None) -> dict[str, Around]:
+    def _training(self, training: Training) -> dict[str, Around]:
+        """The wrappers of `fit`: its loops, its checkpoints, and the weight update."""
         session = self._session
+
+        def advance(run: Call, fetcher: object) -> None:
+            if session.micro_batches:
+                training.step(functools.partial(session.micro_batches.device_step, run.func, fetcher))
+            else:
+                training.step(run)
+
         methods: dict[str, Around] = {
-            f"{_FIT}._data_source.dataloader": lambda run: self._own("train", session.request("train", run)),
+            f"{_FIT}._data_source.dataloader": functools.partial(self._request_loaders, "train"),
             f"{_FIT}.setup_data": functools.partial(fetchers.set_up_unstarted, self._trainer),
-            f"{_FIT}.run": self._fit,
-            f"{_FIT}.on_advance_start": session.start_epoch,
-            f"{_FIT}.on_advance_end": session.end_epoch,
-            f"{_EPOCH}.on_run_start": lambda run, _: session.open_epoch(),
-            f"{_EPOCH}.advance": self._advance,
-            f"{_FIT}.on_run_end": session.end_run,
+            f"{_FIT}.run": functools.partial(self._fit, training),
+            f"{_FIT}.on_advance_start": training.start_epoch,
+            f"{_FIT}.on_advance_end": training.end_epoch,
+            f"{_EPOCH}.on_run_start": lambda run, _: training.open_epoch(),
+            f"{_EPOCH}.advance": advance,
+            f"{_FIT}.on_run_end": training.end_run,
             "_checkpoint_connector.dump_checkpoint": lambda run, *_: session.dump_checkpoint(run),
             "_checkpoint_connector._restore_modules_and_callbacks": lambda run, path, *_: session.restore(
                 run, path
             ),
             "_checkpoint_connector.restore": self._restore_after_trial,
         }
-        if update:
+        if update := session.update:
             methods |= {
                 f"{_EPOCH}.automatic_optimization.run": lambda run, *_: update.optimization(run),
                 f"{_EPOCH}.manual_optimization.run": lambda run, *_: update.optimization(run),
@@ -186,16 +219,11 @@ class LoopPatches:
             }
         return methods
 
-    def _advance(self, run: Any, fetcher: Any) -> None:
-        session = self._session
-        session.train_step(
-            functools.partial(session.micro_batches.device_step, run.func, fetcher)
-            if session.micro_batches
-            else run
-        )
-
     def _micro_batches(self, micro_batches: MicroBatches) -> dict[str, Around]:
-        """These lie beneath those of `Update`, which switches streams in each turn."""
+        """The wrappers that repeat a step for each logical rank.
+
+        They lie inside those of `Update`, which switches the generators within each micro-batch.
+        """
         loop = f"{_EPOCH}.automatic_optimization"
         return {
             f"{loop}._make_closure": lambda run, kwargs, *others: steps.closure_of_micro_batches(
@@ -212,13 +240,14 @@ class LoopPatches:
             ),
         }
 
-    def _logical_ranks(self, stage: str, loop: str, *, is_fit: bool) -> dict[str, Around]:
+    def _logical_ranks(self, evaluation: Evaluation, loop: str) -> dict[str, Around]:
+        """The wrappers that correct Lightning's counts of batches under logical ranks."""
         layout, methods = self._session.layout, dict[str, Around]()
         if layout.ranks_per_device > 1:
-            methods[f"{loop}.setup_data"] = functools.partial(self._set_up_evaluation, stage, loop)
+            methods[f"{loop}.setup_data"] = functools.partial(self._set_up_evaluation, evaluation.stage, loop)
         if layout.is_logical:
-            methods[f"{loop}.reset"] = functools.partial(self._start_evaluation_data, stage, loop)
-        if layout.is_logical and is_fit:
+            methods[f"{loop}.reset"] = functools.partial(self._start_evaluation_data, evaluation, loop)
+        if layout.is_logical and self._session.is_fit:
             methods[f"{_EPOCH}._should_check_val_fx"] = functools.partial(
                 fetchers.validates_at_last_batch, self._trainer
             )
@@ -228,26 +257,36 @@ class LoopPatches:
         run()
         steps.scale_limits(self._trainer, attrgetter(loop)(self._trainer), stage)
 
-    def _start_evaluation_data(self, stage: str, loop: str, run: Callable[[], None]) -> None:
+    def _start_evaluation_data(self, evaluation: Evaluation, loop: str, run: Callable[[], None]) -> None:
         run()
-        if sharded := self._session.sharded_iterables(stage):
-            fetchers.read_to_the_end(self._trainer, attrgetter(loop)(self._trainer), stage, sharded)
+        if sharded := evaluation.sharded_iterables():
+            fetchers.read_to_the_end(
+                self._trainer, attrgetter(loop)(self._trainer), evaluation.stage, sharded
+            )
 
     def _restore_after_trial(self, run: Callable[[], None], *args: Any) -> None:
-        """A finder goes back to a checkpoint of its own. That drops the one that the run resumes from."""
+        """Let a finder restore its own checkpoint, without losing the one that the run resumes from.
+
+        Lightning holds one loaded checkpoint at a time, and would drop the outer one here.
+        """
         connector = self._trainer._checkpoint_connector
         outer = connector._loaded_checkpoint, connector._ckpt_path
         with self._session.trial():
             run()
             connector._loaded_checkpoint, connector._ckpt_path = outer
-            connector.restore_callbacks()  # one that applies its state later has just saved an empty one
+            # A callback that applies its loaded state later has saved an empty one in the finder's
+            # checkpoint, so it needs the real one again.
+            connector.restore_callbacks()
         Restart(self._trainer).undo()
 
-    def _own(self, stage: str, combined: CombinedLoader) -> CombinedLoader:
-        """`combined`, in this Trainer's package. It saves no loader states: they would be rank 0's alone.
+    def _request_loaders(self, stage: str, run: Callable[[], object]) -> CombinedLoader:
+        """Call a dataloader hook, and return a CombinedLoader of this Trainer's own Lightning package.
 
-        A copy of ours stays that way, for a checkpoint that is saved after the run.
+        It is kept from saving and loading the loaders' states, since Lightning would save only rank 0's, and
+        we save those of all ranks. A CombinedLoader that we have made stays that way, for a checkpoint that
+        is saved after the run. The user's own is put right at the end.
         """
+        combined = self._session.request(stage, run)
         own: type[CombinedLoader] = imported(self._trainer, "utilities.combined_loader").CombinedLoader
         if not issubclass(type(combined), own):
             combined = own(combined.iterables, combined._mode)

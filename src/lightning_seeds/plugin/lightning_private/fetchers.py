@@ -15,7 +15,7 @@ _END = object()
 
 
 class _Unstarted:
-    """Stands in for the training loop's fetcher while Lightning sets the data up."""
+    """Stands in for the training loop's fetcher while Lightning sets the data up. It starts no loader."""
 
     def __init__(self, trainer: Trainer, fetcher: Any) -> None:
         self._modes, self.fetcher = imported(trainer, "utilities.combined_loader")._SUPPORTED_MODES, fetcher
@@ -31,7 +31,10 @@ class _Unstarted:
 
 
 def set_up_unstarted(trainer: Trainer, setup_data: Callable[[], None]) -> None:
-    """Lightning starts a pass as it sets the training data up, before the epoch is known. Leave that out."""
+    """Run Lightning's `setup_data` without the pass over the loaders that it would start.
+
+    That pass would begin before the epoch, or the position of a resume, is known.
+    """
     loop: Any = trainer.fit_loop
     home = imported(trainer, "loops.fit_loop")
     patch = SharedPatch(home, "_select_data_fetcher", lambda run, *_: _Unstarted(trainer, run()))
@@ -44,7 +47,11 @@ def set_up_unstarted(trainer: Trainer, setup_data: Callable[[], None]) -> None:
 
 
 def look_ahead(fetcher: Any) -> None:
-    """A stream's length is an estimate. Let the training loop know its last batch if that comes sooner."""
+    """Read one batch ahead, so that the training loop knows its last batch when it gets it.
+
+    Lightning trusts a loader's length, but that of an iterable dataset is an estimate, and the data may end
+    sooner.
+    """
 
     def batches(source: Iterator[Any]) -> Iterator[Any]:
         following = next(source, _END)
@@ -58,23 +65,34 @@ def look_ahead(fetcher: Any) -> None:
 
 
 def validates_at_last_batch(trainer: Trainer, run: Callable[[], bool], *args: Any) -> bool:
-    """Lightning counts up to the length, and would skip the validation of an epoch that ends sooner."""
+    """Whether to validate now. `run` gives Lightning's own answer.
+
+    Lightning counts batches up to the loader's length, so it would skip the validation of an epoch that ends
+    sooner.
+    """
     loop = trainer.fit_loop.epoch_loop
-    is_due = loop.batch_progress.is_last_batch and trainer.val_check_batch == trainer.num_training_batches
-    return run() or (is_due and loop._should_check_val_epoch())
+    is_epoch_end = (
+        loop.batch_progress.is_last_batch and trainer.val_check_batch == trainer.num_training_batches
+    )
+    return run() or (is_epoch_end and loop._should_check_val_epoch())
 
 
-def read_to_the_end(trainer: Trainer, loop: Any, stage: str, dealt: list[int]) -> None:
-    """Let an evaluation go beyond the length of the loaders at `dealt`, unless the user has set a limit."""
+def read_to_the_end(trainer: Trainer, loop: Any, stage: str, sharded: list[int]) -> None:
+    """Let an evaluation read the loaders at the positions `sharded` until they really end.
+
+    Their lengths are estimates, at which Lightning would stop. A limit that the user has set still holds.
+    """
     fetcher, limit = loop._data_fetcher, getattr(trainer, f"limit_{stage}_batches")
     if type(limit) is float and limit == 1 and not trainer.sanity_checking:
         combined = fetcher.combined_loader
         limits = combined._iterator.limits = list(combined.limits)
-        for position in dealt:
+        for position in sharded:
             limits[position] = float("inf")
-        if mode_of(combined) == "sequential" or len(dealt) == len(limits):
+        if mode_of(combined) == "sequential" or len(sharded) == len(limits):
             fetcher.length, fetcher.done = None, False
-    # Whether there is one more batch depends on what the step before it has done, so read none ahead.
+    # Whether a device needs one more batch depends on what its previous step has done, so the fetcher must
+    # not read ahead.
     if ahead := getattr(fetcher, "batches", None):
-        rest = iter(fetcher.iterator.__next__, _END)  # `iter` would start Lightning's own again
+        # A plain `iter` on Lightning's iterator would start it again.
+        rest = iter(fetcher.iterator.__next__, _END)
         fetcher.iterator, fetcher.batches = itertools.chain(ahead, rest), []

@@ -1,12 +1,15 @@
-"""Imports both of Lightning's packages, and leaves its logging as the program had it.
+"""Imports both of Lightning's packages, without changing how the program's own one logs.
 
-Importing either one points the logger and the deprecation class that they share at itself.
+The callback derives from the classes of both `lightning.pytorch` and `pytorch_lightning`. The two share a
+logger and a class of deprecation warnings, and importing either one points those at itself. So they are put
+back afterwards.
 """
 
 import importlib
 import sys
 
-_PACKAGES = ("pytorch_lightning", "lightning.pytorch")  # if the program has imported neither, the last wins
+# If the program has imported neither, the last one keeps the logger.
+_PACKAGES = ("pytorch_lightning", "lightning.pytorch")
 
 
 def _import_both() -> None:

@@ -1,4 +1,4 @@
-"""What Lightning's loops must be told when a device takes several turns at each batch."""
+"""Adapts Lightning's steps, logging and batch limits to a device that runs several logical ranks."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -15,10 +15,14 @@ from lightning_seeds.plugin.lightning_private.trainer import imported
 
 
 class DeviceStepFetcher:
-    """Stands in for the training loop's fetcher in one step. It takes a round, and shows the first batch."""
+    """Stands in for the training loop's fetcher during one step.
+
+    When Lightning asks for a batch, it takes one for each of the device's logical ranks and returns the
+    first.
+    """
 
     def __init__(self, fetcher: Any, ranks_per_device: int, batches: list[Any]) -> None:
-        """`batches` gets the round."""
+        """The list `batches` is filled with all the batches that are taken."""
         self._fetcher, self._ranks_per_device, self._batches = fetcher, ranks_per_device, batches
 
     def __getattr__(self, name: str) -> Any:
@@ -36,7 +40,7 @@ class DeviceStepFetcher:
 
 
 def start_micro_batch(trainer: Trainer, batch: Any, number: int) -> Any:
-    """Do for a further turn what Lightning did for the first before its step. Returns the moved batch."""
+    """Move a later micro-batch to the device and call its start hooks, as Lightning did for the first."""
     batch = calls.on_device(trainer, batch)
     trainer._logger_connector.on_batch_start(batch)
     calls.call_hook(trainer, "on_train_batch_start", batch, number)
@@ -54,8 +58,10 @@ def log_for(trainer: Trainer, batch: Any) -> None:
 
 
 class StepLogs:
-    """Gives what the turns have logged `on_step` the value that real ranks would: the first's, or with
-    `sync_dist` the reduction of all.
+    """Gives each value that is logged with `on_step` the result that real ranks would give.
+
+    Each micro-batch overwrites the value of the one before. Real ranks would show rank 0's, or with
+    `sync_dist` the reduction over all.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -63,13 +69,15 @@ class StepLogs:
         self._before = {key: result._forward_cache for key, result in self._results.items()}
         self._values: dict[str, list[Any]] = {}
 
-    def note(self) -> None:
+    def collect(self) -> None:
+        """Keep the values that have been logged since the last call."""
         for key, result in self._results.items():
             if result._forward_cache is not self._before.get(key):
                 self._before[key] = result._forward_cache
                 self._values.setdefault(key, []).append(result._forward_cache)
 
     def merge(self) -> None:
+        """Write the value for the whole step back, where Lightning's loggers read it."""
         for key, values in self._values.items():
             result = self._results[key]
             is_reduced = result.is_tensor and result.meta.sync.should and not result.meta.sync.rank_zero_only
@@ -77,8 +85,11 @@ class StepLogs:
 
 
 @contextlib.contextmanager
-def heeding_sync_dist(trainer: Trainer) -> Iterator[None]:
-    """On one device `self.log` drops its `sync_dist`, which `StepLogs` needs to know of."""
+def keeping_sync_dist(trainer: Trainer) -> Iterator[None]:
+    """Make the strategy look distributed.
+
+    On one device `self.log` otherwise drops its `sync_dist` argument, which `StepLogs` needs to know.
+    """
     own = {} if trainer._accelerator_connector.is_distributed else vars(trainer.strategy)
     own["is_distributed"] = True
     try:
@@ -88,7 +99,10 @@ def heeding_sync_dist(trainer: Trainer) -> Iterator[None]:
 
 
 def scale_limits(trainer: Trainer, loop: Any, stage: str) -> None:
-    """Evaluation takes each logical rank's batch as one of its own, and a limit is meant for each rank."""
+    """Multiply `limit_val_batches` and the like by the number of logical ranks on this device.
+
+    The user's limit is meant for each rank, and Lightning counts the batches of all of them.
+    """
     parse = imported(trainer, "trainer.connectors.data_connector")._parse_num_batches
     limits = loop.max_batches if stage == "predict" else loop._max_batches
     for position, leaf in enumerate(() if loop._combined_loader is None else loop._combined_loader.flattened):
@@ -104,6 +118,7 @@ def scale_limits(trainer: Trainer, loop: Any, stage: str) -> None:
 
 @contextlib.contextmanager
 def scaled_sanity_check(trainer: Any, ranks_per_device: int) -> Iterator[None]:
+    """Multiply `num_sanity_val_steps` within this block, for the same reason as `scale_limits`."""
     steps = trainer.num_sanity_val_steps
     trainer.num_sanity_val_steps = steps * ranks_per_device if trainer.sanity_checking else steps
     try:
@@ -113,24 +128,32 @@ def scaled_sanity_check(trainer: Any, ranks_per_device: int) -> Iterator[None]:
 
 
 def count_in_floats(trainer: Trainer) -> None:
-    """`sync_dist` takes the mean of the ranks' counts of samples, and rounds it down if they are integers."""
+    """Make Lightning count the samples behind each logged mean in floats.
+
+    `sync_dist` averages the ranks' counts, and rounds the result down if they are integers. That gives a
+    wrong mean if the ranks have read different numbers of samples.
+    """
     for result in (trainer._results or {}).values():
         if result.is_tensor and result.meta.is_mean_reduction:
             result.cumulated_batch_size = result.cumulated_batch_size.to(result.value.dtype)
 
 
 def closure_of_micro_batches(
-    make: Any,
+    make: Callable[..., Any],
     kwargs: dict[str, Any],
     others: tuple[Any, ...],
-    play: Callable[[Any, Callable[[Any], Any]], Any],
+    run_all: Callable[[Any, Callable[[Any], Any]], Any],
 ) -> Any:
-    """Lightning's closure for a batch. It calls `play(batch, step)`, and `step(batch)` takes one turn."""
+    """Build the closure that Lightning hands to the optimizer, so that it runs all micro-batches.
+
+    `make(kwargs, *others)` is Lightning's own way to build one, and the first of `kwargs` is the batch. The
+    result calls `run_all(batch, step)`, where `step(batch)` runs Lightning's closure for one micro-batch.
+    """
     first = next(iter(kwargs))
 
     def step(batch: Any) -> Any:
         return make(type(kwargs)({**kwargs, first: batch}), *others).closure()
 
     closure = make(kwargs, *others)
-    closure.closure = torch.enable_grad()(lambda: play(kwargs[first], step))
+    closure.closure = torch.enable_grad()(lambda: run_all(kwargs[first], step))
     return closure

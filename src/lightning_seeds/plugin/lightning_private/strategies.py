@@ -1,4 +1,4 @@
-"""Facts about a Trainer's strategy, and its way with DDP's wrapper."""
+"""Answers questions about a Trainer's strategy, and lets a step bypass DDP's reduction of gradients."""
 
 import contextlib
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_seeds.loading.torch_private import ignored_by_ddp
 from lightning_seeds.plugin.lightning_private.trainer import imported
-from lightning_seeds.plugin.patching import Patch
+from lightning_seeds.plugin.patching import Call, Patch
 
 # The strategy calls a step through this, so that DDP's or FSDP's own forward runs around it.
 FORWARD = "_forward_redirection"
@@ -21,7 +21,10 @@ def ddp_of(trainer: Trainer) -> DistributedDataParallel | None:
 
 
 def keeps_whole_replicas(trainer: Trainer) -> bool:
-    """Whether this is one device or plain DDP. DeepSpeed's strategy derives from DDP's."""
+    """Whether each device holds the whole model and reads its own data, as on one device or under DDP.
+
+    The class alone does not tell, since DeepSpeed's strategy derives from DDP's.
+    """
     kinds, strategy = imported(trainer, "strategies"), trainer.strategy
     is_plain = isinstance(strategy, (kinds.SingleDeviceStrategy, kinds.DDPStrategy))
     layout = trainer.distributed_sampler_kwargs or {"num_replicas": 1}
@@ -33,7 +36,7 @@ def keeps_whole_replicas(trainer: Trainer) -> bool:
 
 
 def own_reduction(trainer: Trainer) -> str | None:
-    """What, if anything, makes DDP do other than average all gradients."""
+    """The option, if any, that makes DDP do something other than average all gradients."""
     options = vars(trainer.strategy)
     if options.get("_ddp_comm_hook") or options.get("_model_averaging_period"):
         return "a communication hook"
@@ -44,20 +47,28 @@ def own_reduction(trainer: Trainer) -> str | None:
 
 
 def syncs_batch_norm(trainer: Trainer) -> bool:
-    """Whether the Trainer was told to, which on one device has no effect."""
+    """Whether the Trainer has `sync_batchnorm=True`. On one device, the model's layers do not show it."""
     return trainer._accelerator_connector._layer_sync is not None
 
 
 def without_sync(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
-    """A backward in here need not reduce. Reducing gives the same mean, and a static graph insists on it."""
+    """Within this block, DDP does not reduce the gradients of a backward.
+
+    That only saves time, as the mean is the same either way. DDP with a static graph must always reduce, and
+    is left alone.
+    """
     ddp = ddp_of(trainer)
     return ddp.no_sync() if ddp and not ddp.static_graph else contextlib.nullcontext()
 
 
 def without_ddp(trainer: Trainer) -> contextlib.AbstractContextManager[object]:
-    """A step in here runs as on one device: nothing is reduced, and `torch.compile` splits no graph."""
+    """Within this block, a step bypasses DDP's wrapper and runs as on one device.
 
-    def direct(run: Any, wrapper: Any, module: Any, name: str, *args: Any) -> Any:
+    Nothing is reduced, and `torch.compile` does not split the graph at DDP's buckets, which could change the
+    bits.
+    """
+
+    def direct(run: Call, wrapper: object, module: object, name: str, *args: Any) -> Any:
         method: Callable[..., Any] = getattr(module, name)
         return method(*args, **run.keywords)
 

@@ -1,4 +1,4 @@
-"""Facts about a Trainer."""
+"""Reads facts from a Trainer that Lightning has no public or typed way to tell."""
 
 import importlib
 import sys
@@ -12,7 +12,7 @@ from lightning_seeds import versions
 
 
 def package_of(trainer: Trainer) -> str:
-    """`lightning.pytorch` or `pytorch_lightning`."""
+    """The package that the Trainer comes from: `lightning.pytorch` or `pytorch_lightning`."""
     return type(trainer.fit_loop.epoch_progress).__module__.rsplit(".loops.", 1)[0]
 
 
@@ -22,6 +22,7 @@ def imported(trainer: Trainer, name: str) -> Any:
 
 
 def version_warning(trainer: Trainer) -> str | None:
+    """A warning's text if Lightning or torch is newer than the versions that we have tested."""
     lightning = sys.modules[package_of(trainer)]
     return versions.warning_if_newer({"Lightning": lightning.__version__, "torch": torch.__version__})
 
@@ -52,7 +53,10 @@ def callbacks_of(trainer: Trainer | None) -> list[Any]:
 
 
 def is_in_hook(trainer: Trainer) -> bool:
-    """Whether the user's code is running, other than a step that reads its own batches."""
+    """Whether a hook or a step of the user's is running, so that a pass which starts now is the user's own.
+
+    A step that takes `dataloader_iter` does not count, since it reads Lightning's pass.
+    """
     module = trainer.lightning_module
     if (name := module._current_fx_name) is None:
         return False

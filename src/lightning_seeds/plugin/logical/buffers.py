@@ -1,4 +1,8 @@
-"""Makes buffers follow logical rank 0, as DDP's follow rank 0."""
+"""Keeps a model's buffers, such as BatchNorm's statistics, as they would be on real ranks.
+
+Under DDP each rank starts a step with rank 0's buffers, and only rank 0's changes last. A device that runs
+several logical ranks would instead update them once for each micro-batch.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,17 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from lightning_seeds.loading.torch_private import buffers_of, copy_all, ignored_by_ddp, is_saved_buffer
 from lightning_seeds.plugin.checks.replicas import is_plain
 
 
 class _Copy(NamedTuple):
-    """The buffers at one moment: for each of their places, the object and its values."""
+    """The buffers at one moment. `held` has the tensor objects, and `values` copies of their contents."""
 
     held: list[Tensor | None]
     values: list[Tensor | None]
-    attributes: dict[int, dict[str, Any]]  # of each owner, by its id
+    attributes: dict[int, dict[str, Any]]  # This has the attributes of each module with buffers, by its id.
 
 
 def _is_alike(a: Tensor | None, b: Tensor | None) -> bool:
@@ -24,7 +29,7 @@ def _is_alike(a: Tensor | None, b: Tensor | None) -> bool:
 
 
 class Buffers:
-    """Each turn of a batch starts from the same buffers, and those of the first turn stay."""
+    """Starts each micro-batch of a step from the same buffers, and keeps the first one's changes."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         ignored = ignored_by_ddp(module)
@@ -35,9 +40,11 @@ class Buffers:
             if (buffer is None or is_plain(buffer)) and f"{path}.{name}".lstrip(".") not in ignored
         ]
         self._owners = {id(owner): vars(owner) for owner, _ in self._places}
-        self._for_hooks: _Copy | None = None  # as the first turn's transfer and start hooks found them
-        self._for_step: _Copy | None = None  # as its step found them
-        self._first: _Copy | None = None  # as it left them
+        # These are the buffers as the first micro-batch's transfer and start hooks found them, as its step
+        # found them, and as it left them.
+        self._for_hooks: _Copy | None = None
+        self._for_step: _Copy | None = None
+        self._first: _Copy | None = None
 
     def _held(self) -> list[Tensor | None]:
         return [getattr(owner, name, None) for owner, name in self._places]
@@ -48,7 +55,9 @@ class Buffers:
         return _Copy(held, values, {key: dict(own) for key, own in self._owners.items()})
 
     def _put_back(self, copy: _Copy) -> None:
-        """Writes through `data`, so that a backward which is still to come takes no offence."""
+        """Restore a copy. It writes through `data`, so that autograd does not refuse a backward still to
+        come.
+        """
         targets: list[Tensor] = []
         sources: list[Tensor] = []
         reshaped: set[int] = set()
@@ -63,12 +72,14 @@ class Buffers:
             elif was is not None and value is not None:
                 was.data = value.clone()
         copy_all(targets, sources)
-        # A flag such as `initialized`, or the length of a cache, says what its module's buffers hold.
+        # A flag such as `initialized`, or the length of a cache, describes what its module's buffers hold. It
+        # must go back with them.
         for key, own in self._owners.items():
             kinds = (bool, int, type(None)) if key in reshaped else (bool,)
             own.update({name: value for name, value in copy.attributes[key].items() if type(value) in kinds})
 
     def before_hooks(self, micro_batch: int) -> None:
+        """Give a micro-batch's transfer and start hooks the buffers that the first one's hooks found."""
         if not micro_batch:
             self._for_hooks = self._copy()
         elif self._for_hooks:
@@ -76,7 +87,10 @@ class Buffers:
             self._put_back(self._for_hooks)
 
     def before_step(self, micro_batch: int) -> None:
-        """DDP's broadcast comes here, so all ranks get what rank 0's start hooks have set."""
+        """Give a micro-batch's step the buffers that the first one's step found.
+
+        DDP broadcasts at this point, so all real ranks get what rank 0's start hooks have set.
+        """
         if not micro_batch:
             self._for_step = self._copy()
         elif self._for_step:
@@ -85,7 +99,7 @@ class Buffers:
 
     @contextlib.contextmanager
     def of_first_micro_batch(self) -> Iterator[None]:
-        """For a hook that runs once, within a later turn. What it changes stays."""
+        """Show the first micro-batch's buffers to a hook that runs during a later one. Its changes stay."""
         own = self._copy()
         self._put_back(self._first or own)
         try:
@@ -95,12 +109,16 @@ class Buffers:
             self._put_back(own)
 
     def end(self) -> None:
+        """End the step with the buffers that the first micro-batch has left."""
         if self._first:
             self._put_back(self._first)
         self._for_hooks = self._for_step = self._first = None
 
-    def broadcast(self, group: Any, *, caches_too: bool) -> None:
-        """From the first device, which plays logical rank 0. A cache is a buffer that is not saved."""
+    def broadcast(self, group: ProcessGroup, *, caches_too: bool) -> None:
+        """Send the buffers of the first device, which runs logical rank 0, to the others.
+
+        Buffers that a checkpoint does not hold are sent only with `caches_too`.
+        """
         kinds: dict[object, list[Tensor]] = {}
         for place, buffer in zip(self._places, self._held(), strict=True):
             if buffer is not None and buffer.numel() and (caches_too or is_saved_buffer(*place)):

@@ -1,4 +1,9 @@
-"""Lets the devices make a stream's rounds together."""
+"""Lets the devices read a sharded iterable dataset together.
+
+The shards of logical ranks may differ in length. So the devices tell each other what they have left, and pass
+batches to ranks that have run out. `loading/iterable/rebalancing.py` decides what moves, and this module does
+the sending.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -16,21 +21,26 @@ from lightning_seeds.plugin.logical.layout import Layout
 
 
 class DeviceGroup:
-    """The `Devices` of one stage. All must make it at the same point.
+    """Implements `Devices` for one stage. All devices must create it at the same point.
 
-    It has a gloo group of its own, so that it waits for no GPU and keeps out of the model's exchanges.
+    It has a gloo process group of its own, so that it waits for no GPU and does not mix with the model's
+    collective operations.
     """
 
     def __init__(self, trainer: Trainer, layout: Layout) -> None:
         self.count, self._trainer, self._size = layout.devices, trainer, layout.size
         self._group: Any = dist.new_group(backend="gloo")
         everyone = distributed.gather(trainer, layout.rank)
-        peer = everyone[: dist.get_rank()].count(layout.rank)  # tensor-parallel peers each read the stream
+        # Tensor-parallel peers share a data-parallel rank, and each reads the dataset. A process sends to the
+        # peer in the same position on each other rank.
+        peer = everyone[: dist.get_rank()].count(layout.rank)
         processes: dict[int, list[int]] = {}
         for process, device in enumerate(everyone):
             processes.setdefault(device, []).append(process)
         self._device, self._processes = layout.rank, {device: own[peer] for device, own in processes.items()}
-        self._first_exchanges = self._later_exchanges = self._has_later = False
+        # These say whether an evaluation's first step, or a later one, has made a collective operation.
+        self._first_exchanges = self._later_exchanges = False
+        self._has_later = False  # It is known what later steps do.
 
     def close(self) -> None:
         if dist.is_initialized():
@@ -38,6 +48,7 @@ class DeviceGroup:
 
     @torch.inference_mode(False)
     def share(self, numbers: Mapping[int, int], failure: Exception | None = None) -> Mapping[int, int]:
+        """Return the numbers of all logical ranks, given our own. A failure on one device raises on all."""
         own = [numbers.get(rank, 0) for rank in range(self._size)]
         shared = torch.tensor([*own, failure is not None], device="cpu")
         dist.all_reduce(shared, dist.ReduceOp.MAX, self._group)
@@ -51,6 +62,7 @@ class DeviceGroup:
 
     @torch.inference_mode(False)
     def move(self, value: Any, source: int, destination: int) -> Any:
+        """Send `value` from the device of the logical rank `source` to that of `destination`."""
         held = [value]
         if source % self.count == self._device:
             dist.send_object_list(held, self._processes[destination % self.count], self._group)
@@ -59,13 +71,17 @@ class DeviceGroup:
         return held[0]
 
     def must_keep_step(self) -> bool:
-        """A first step may exchange what no other does, such as pictures for a logger."""
+        """Whether all devices must take equally many steps, because a step waits for the others.
+
+        Later steps decide once one has been seen. A first step may exchange what no other does, such as
+        pictures for a logger.
+        """
         exchanges = self._later_exchanges if self._has_later else self._first_exchanges
         return exchanges or not strategies.keeps_whole_replicas(self._trainer)
 
     @contextlib.contextmanager
     def watching_step(self, step: str, *, is_first: bool) -> Iterator[None]:
-        """Around an evaluation step, which is the module's method `step`, and its hooks."""
+        """Record whether an evaluation step or its hooks make a collective operation. `step` is its name."""
         trainer, exchanges = self._trainer, Exchanges(apart=self._group)
         with (
             exchanges.counting(),

@@ -1,7 +1,7 @@
-"""Validation, test and predict under logical ranks, and without padding.
+"""Validation, test and predict on a device that runs several logical ranks.
 
-Nothing is summed over a round here, so Lightning takes each logical rank's batch as one of its own. Each then
-has a `batch_idx` of its own too, by which a step or a writer may name its files.
+No gradients are summed here, so Lightning takes each logical rank's batch as an ordinary one. Each then has a
+`batch_idx` of its own, by which a step or a writer may name its files.
 """
 
 import contextlib
@@ -25,8 +25,8 @@ _MOVES_BUFFER = (
 )
 
 
-class Evaluation:
-    """Does nothing for a run that has asked for neither."""
+class LogicalEvaluation:
+    """Does nothing where each device runs one rank."""
 
     def __init__(self, trainer: Trainer, layout: Layout, warn: Callable[[str], None]) -> None:
         self._trainer, self._layout, self._warn = trainer, layout, warn
@@ -34,6 +34,9 @@ class Evaluation:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Wraps an evaluation. It scales the sanity check, and warns if the first validations change a
+        buffer.
+        """
         is_watched = self._layout.ranks_per_device > 1 and self._trainer.state.fn == "fit" and self._runs < 2
         self._runs += 1
         before = self._saved_buffers() if is_watched else {}
@@ -44,6 +47,7 @@ class Evaluation:
                 self._warn(with_cause(_MOVES_BUFFER.format(name), "validation changes a buffer"))
 
     def _saved_buffers(self) -> dict[str, bytes]:
+        """A checksum of each buffer that a checkpoint would hold."""
         return {
             f"{path}.{name}": checksum(buffer)
             for path, owner in self._trainer.lightning_module.named_modules(prefix="self")
@@ -51,16 +55,11 @@ class Evaluation:
             if is_plain(buffer) and buffer.numel() and is_saved_buffer(owner, name)
         }
 
-    def place(self, readers: list[Reader], batch: int) -> tuple[int, int]:
-        """The number that a batch has on its logical rank, and that rank's turn."""
-        return divmod(batch, readers[0].loader_id.ranks_per_device if readers else 1)
-
-    def after_step(self, stage: str) -> None:
-        if (self._layout.is_logical or not self._layout.pads_eval) and stage != "predict":
-            steps.count_in_floats(self._trainer)
-
     def in_order(self, outputs: Any, readers: list[Reader]) -> Any:
-        """What `predict` returns: a list of each batch's outputs, or such a list for each loader."""
+        """Put the rows that `predict` returns into the order that they have without logical ranks.
+
+        `outputs` is a list of each batch's output, or one such list for each loader.
+        """
         if not outputs or self._layout.ranks_per_device == 1:
             return outputs
         lists = [outputs] if len(readers) == 1 else outputs

@@ -23,7 +23,7 @@ class Exchanges:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator,unused-ignore]
     def _switch(self, is_on: bool) -> bool:
-        """Returns whether counting was on."""
+        """Count the operations so far, and switch counting on or off. Returns the old setting."""
         now, was_on = torch_private.collectives_so_far(self._apart), self._is_on
         self.count += now - self._reading if was_on else 0
         self._is_on, self._reading = is_on, now

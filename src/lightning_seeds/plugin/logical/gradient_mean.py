@@ -1,4 +1,4 @@
-"""Averages the gradients of a device's turns in the weights' own `grad`, where DDP then reduces them."""
+"""Averages the gradients of a device's micro-batches in the weights' own `grad`, where DDP reduces them."""
 
 from collections.abc import Callable, Iterable
 
@@ -7,8 +7,10 @@ from torch import Tensor
 
 
 class GradientMean:
-    """Each turn's backward gets the loss of a real rank, and the sum is divided at the end. So it does not
-    matter whether a hook clips a gradient, or `backward` adds a term of its own.
+    """Sums the micro-batches' gradients, and divides the sum at the end.
+
+    Dividing each loss instead would be simpler. But then a hook that clips a gradient, or a `backward` that
+    adds a term of its own, would see other values than on a real rank.
     """
 
     def __init__(self, ranks_per_device: int, weights: Callable[[], Iterable[Tensor]]) -> None:
@@ -20,7 +22,11 @@ class GradientMean:
         return list({id(w): (w, w.grad) for w in self._weights() if w.grad is not None}.values())
 
     def set_aside(self) -> None:
-        """Before a further turn's step, which may call `zero_grad` as an adversarial attack does."""
+        """Take the gradients off the weights before a later micro-batch's step.
+
+        The step may call `zero_grad`, as adversarial training does, which must not clear those of earlier
+        micro-batches.
+        """
         for weight, gradient in self._gradients():
             self._aside.append((weight, gradient))
             weight.grad = None
@@ -34,12 +40,15 @@ class GradientMean:
     @torch.no_grad()
     def before_backward(self) -> None:
         self._put_back()
-        for _, gradient in () if self._is_open else self._gradients():  # an accumulation goes on
+        # Gradients from earlier batches of an accumulation are already averaged. They are scaled up here,
+        # since `finish` divides them again.
+        for _, gradient in () if self._is_open else self._gradients():
             gradient.mul_(self._ranks_per_device)
         self._is_open = True
 
     @torch.no_grad()
     def finish(self) -> None:
+        """Turn the sum into the mean, after the last micro-batch."""
         self._put_back()
         for _, gradient in self._gradients() if self._is_open else ():
             gradient.div_(self._ranks_per_device)

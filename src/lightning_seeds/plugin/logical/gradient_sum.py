@@ -1,26 +1,33 @@
 """Adds the logical ranks' gradients in their order, so that the sum has the same bits on any layout.
 
-Each device owns a slice of the sum. After a turn's backward, all send that slice of their gradients to its
-owner, who adds them one after the other. At the batch's end each device gets all slices. Every operation acts
-on single elements, so it does not matter where the slices are cut.
+Floating-point addition depends on its order, and DDP's order depends on the number of devices. With
+`exact_weights`, this takes the place of DDP's reduction.
+
+Each device owns a slice of the sum. After a micro-batch's backward, all devices send that slice of their
+gradients to its owner, which adds them one after the other. At the step's end each device gets all slices.
+Every operation acts on single elements, so it does not matter where the slices are cut.
 """
 
 import itertools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.loading.torch_private import copy_all
 
-_LARGEST_PIECE = 2**22  # elements that are exchanged at once
+_LARGEST_PIECE = 2**22  # These two bound the number of elements that are exchanged at once.
 _SMALLEST_PIECE = 2**16
 
 
 class _Span(NamedTuple):
-    """A part of one tensor, and where it lies in the buffer that is sent."""
+    """A part of one tensor, and its `place` in the buffer that is sent.
+
+    `member` is 0 for the bucket's marks, and n + 1 for the gradient of its weight n.
+    """
 
     member: int
     part: slice
@@ -28,21 +35,24 @@ class _Span(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    """What is exchanged at once. Both buffers have a row for each device, and all pieces share them."""
+    """The part of a bucket that is exchanged at once.
+
+    `sent` and `received` have a row for each device. All pieces of a bucket share the memory of these two.
+    """
 
     spans: list[_Span]
     sent: Tensor
     received: Tensor
-    sum: Tensor  # of this device's row
+    sum: Tensor  # This is the running sum of the row that this device owns.
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    """Every backend can move these."""
+    """The tensor as bytes, which every backend can send, whatever types it supports."""
     return tensor.view(torch.uint8)
 
 
-def _all_gather(whole: Tensor, part: Tensor, group: Any) -> None:
-    """Newer releases of torch have another name for it."""
+def _all_gather(whole: Tensor, part: Tensor, group: ProcessGroup | None) -> None:
+    """Call `all_gather_into_tensor`, by the name that the installed torch has for it."""
     gather = getattr(torch.distributed, "all_gather_single", torch.distributed.all_gather_into_tensor)
     gather(whole, part, group)
 
@@ -52,15 +62,21 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
 
 
 class _Bucket:
-    """The weights of one type, read as one vector. It begins with a mark for each that has a gradient."""
+    """Sums the gradients of all weights with one dtype and device, read as one long vector.
 
-    def __init__(self, weights: list[Tensor], group: Any) -> None:
+    The vector begins with a mark for each weight, which is 1 if it has a gradient. The marks are summed with
+    the rest, and so tell each device which weights any rank has used. An unused weight must keep `grad =
+    None`, so that the optimizer skips it.
+    """
+
+    def __init__(self, weights: list[Tensor], group: ProcessGroup | None) -> None:
         self._weights, self._group = weights, group
         self._rank: int = group.rank() if group else 0
         devices: int = group.size() if group else 1
         self._strides = [torch.empty_like(weight, device="meta").stride() for weight in weights]
         self._marks = weights[0].new_zeros(len(weights))
-        self._is_used: list[bool] = []  # as far as this device knows
+        # For each weight, this says whether the device knows of a gradient for it.
+        self._is_used: list[bool] = []
         ends = list(itertools.accumulate(tensor.numel() for tensor in (self._marks, *weights)))
         # With two pieces or more, the buffers together are no larger than the gradients.
         width = -(-min(_LARGEST_PIECE, max(ends[-1] // 2 + 1, min(ends[-1], _SMALLEST_PIECE))) // devices)
@@ -82,7 +98,7 @@ class _Bucket:
                 start += count
 
     def _gradients(self) -> list[Tensor | None]:
-        """As vectors, in an order that is the same on all devices."""
+        """Each weight's gradient as a vector, with its elements in the same order on all devices."""
         for weight, strides in zip(self._weights, self._strides, strict=True):
             if weight.grad is not None and weight.grad.is_sparse:
                 raise SeedError(
@@ -93,7 +109,7 @@ class _Bucket:
         return [None if weight.grad is None else _in_memory_order(weight.grad) for weight in self._weights]
 
     def _packed(self) -> Iterable[_Piece]:
-        """Each piece in turn, with this device's gradients in its buffer."""
+        """Yield each piece, after copying this device's gradients into its `sent` buffer."""
         gradients = self._gradients()
         used = [gradient is not None for gradient in gradients]
         self._is_used = [now or before for now, before in zip(used, self._is_used, strict=True)]
@@ -113,15 +129,17 @@ class _Bucket:
             weight.grad = None
 
     def begin(self) -> None:
+        """Start the sum at zero, or at the gradients that the weights already have."""
         self._is_used = [False] * len(self._weights)
         if all(weight.grad is None for weight in self._weights):
             self._sum.zero_()
-        else:  # an accumulation goes on
+        else:  # Earlier batches of an accumulation have left gradients, which are equal on all devices.
             for piece in self._packed():
                 piece.sum.copy_(piece.sent[self._rank])
             self.clear()
 
     def add(self, ranks: int) -> None:
+        """Add one micro-batch's gradients from each device to the sum, in the order of the devices."""
         for piece in self._packed():
             piece.sent.div_(ranks)
             if self._group:
@@ -132,13 +150,17 @@ class _Bucket:
                 piece.sum.add_(row)
 
     def _target(self, member: int) -> Tensor | None:
-        """Where a weight's sum goes. The last turn's gradients are written over, as new memory is slow."""
+        """The tensor that a weight's sum is written to, or None if no rank has used the weight.
+
+        The last micro-batch's gradient is written over, since allocating new memory is slow.
+        """
         weight = self._weights[member - 1]
         if weight.grad is None and self._is_used[member - 1]:
             weight.grad = torch.empty_like(weight)
         return None if weight.grad is None else _in_memory_order(weight.grad)
 
     def finish(self) -> None:
+        """Collect all slices of the sum, and write them to the weights' gradients."""
         for piece in self._pieces:
             if self._group:
                 _all_gather(_bytes(piece.sent).view(-1), _bytes(piece.sum), self._group)
@@ -146,7 +168,9 @@ class _Bucket:
                 piece.sent.copy_(piece.sum)
             targets, sources = [], []
             for member, part, place in piece.spans:
-                if not member and not all(self._is_used[part]):  # reading them makes a GPU's host wait
+                # Reading the marks makes the CPU wait for the GPU, so it is done only if they can tell
+                # something new.
+                if not member and not all(self._is_used[part]):
                     self._is_used[part] = map(bool, place.tolist())
                 elif member and (target := self._target(member)) is not None:
                     targets.append(target[part])
@@ -157,24 +181,28 @@ class _Bucket:
 class GradientSum:
     """The mean of a batch's gradients over `ranks` logical ranks. All devices must make the same calls."""
 
-    def __init__(self, ranks: int, group: Any) -> None:
-        """`group` is that of the devices, or None for one alone."""
+    def __init__(self, ranks: int, group: ProcessGroup | None) -> None:
+        """`group` is the process group of the devices, or None on a single device."""
         self._ranks, self._group = ranks, group if group and group.size() > 1 else None
         self._trained: set[int] = set()
         self._buckets: list[_Bucket] = []
         self._layout: list[object] = []
-        self.is_open = False  # a batch is being summed
+        self.is_open = False  # This is True from `begin` until `finish`.
 
-    def note(self, weights: Iterable[Tensor]) -> list[Tensor]:
-        """Those that need a place in the sum. One that is frozen keeps its place, as only some ranks may."""
+    def register(self, weights: Iterable[Tensor]) -> list[Tensor]:
+        """Record which weights are trainable now, and return all that have ever been.
+
+        A weight that is frozen later keeps its place in the sum. Only some ranks may have frozen it, and all
+        must agree on the places.
+        """
         distinct = {id(weight): weight for weight in weights if weight.numel()}
         self._trained.update(key for key, weight in distinct.items() if weight.requires_grad)
         return [weight for key, weight in distinct.items() if key in self._trained]
 
     @torch.no_grad()
     def begin(self, weights: Iterable[Tensor]) -> None:
-        """Before a batch's first backward. The sum starts from the gradients that are there."""
-        weights = self.note(weights)
+        """Call this before a step's first backward. The sum starts from the gradients that are there."""
+        weights = self.register(weights)
         layout: list[object] = [(id(w), w.device, w.dtype, w.shape, w.stride()) for w in weights]
         if layout != self._layout:
             kinds: dict[object, list[Tensor]] = {}
@@ -190,7 +218,7 @@ class GradientSum:
 
     @torch.no_grad()
     def add(self, *, is_last: bool) -> None:
-        """After each turn's backward."""
+        """Call this after each micro-batch's backward."""
         for bucket in self._buckets:
             bucket.add(self._ranks)
             if not is_last:
@@ -198,7 +226,7 @@ class GradientSum:
 
     @torch.no_grad()
     def finish(self) -> None:
-        """Make the sum the weights' gradient. One that no rank has used has none."""
+        """Make the sum the weights' gradient. A weight that no rank has used gets none."""
         for bucket in self._buckets if self.is_open else ():
             bucket.finish()
         self.is_open = False

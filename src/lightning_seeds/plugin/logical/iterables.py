@@ -1,4 +1,8 @@
-"""What a run does for its iterable datasets, so that they give the same on any layout."""
+"""Connects a run's iterable datasets to its checkpoint and to the other devices.
+
+Their batches depend on the number of workers, so a resumed loader inherits the number that the checkpoint has
+saved. Under logical ranks, the devices must also pass batches to each other when one rank's shard ends early.
+"""
 
 import contextlib
 from collections.abc import Mapping
@@ -16,23 +20,29 @@ from lightning_seeds.plugin.logical.layout import Layout
 
 
 class Iterables:
-    """For one call of the Trainer."""
+    """Serves the iterable datasets of one call of the Trainer."""
 
     def __init__(self, trainer: Trainer, layout: Layout) -> None:
         self._trainer, self._layout = trainer, layout
-        self._links: dict[str, DeviceGroup] = {}
-        self._saved: dict[tuple[str, str], LogicalWorkers] = {}  # by stage and name, from the checkpoint
+        self._groups: dict[str, DeviceGroup] = {}
+        # These are the checkpoint's logical workers, by stage and loader name.
+        self._saved: dict[tuple[str, str], LogicalWorkers] = {}
         self._is_within_epoch = False
 
     def resume(self, saved: Mapping[tuple[str, str], LogicalWorkers], *, is_within_epoch: bool) -> None:
         self._saved, self._is_within_epoch = dict(saved), is_within_epoch
 
     def saved(self, stage: str) -> dict[str, LogicalWorkers]:
-        """What the checkpoint has passed on, for loaders that may not have been built yet."""
+        """The checkpoint's entries for a stage. The next checkpoint needs them if its loaders are not built
+        yet.
+        """
         return {name: workers for (own, name), workers in self._saved.items() if own == stage}
 
     def inherit(self, reader: Reader) -> None:
-        """A loader that is reloaded later inherits too, if the first one in its place had to."""
+        """Give a reader the logical workers that the checkpoint has saved for it.
+
+        If they differ from its own, the entry is kept, so that a loader that is reloaded later gets them too.
+        """
         key = reader.loader_id.stage, reader.loader_id.name
         if saved := self._saved.pop(key, None):
             reader.inherit(saved, is_within_epoch=self._is_within_epoch)
@@ -40,7 +50,7 @@ class Iterables:
                 self._saved[key] = workers
 
     def prepare(self, driver: LoaderDriver) -> None:
-        """All devices must call it, for each new loader."""
+        """Get a new loader ready. All devices must call this."""
         reader, trainer = driver.reader, self._trainer
         stage = driver.loader_id.stage
         self.inherit(reader)
@@ -48,19 +58,19 @@ class Iterables:
             return
         devices: Devices = Alone()
         if self._layout.devices > 1:
-            devices = self._links[stage] = self._links.get(stage) or DeviceGroup(trainer, self._layout)
+            devices = self._groups[stage] = self._groups.get(stage) or DeviceGroup(trainer, self._layout)
             sharded_twice.check(trainer, reader)
-        # A hook that looks at the data may well do so on one device.
+        # A pass that a hook starts must not wait for the other devices, since the hook may run on only one.
         driver.devices, driver.is_peeking = devices, lambda: is_in_hook(trainer)
 
     def evaluating(self, stage: str, *, is_first: bool) -> contextlib.AbstractContextManager[None]:
-        """Around each step."""
+        """Wraps each evaluation step, to see whether it exchanges tensors between the devices."""
         return (
-            link.watching_step("validation_step" if stage == "val" else f"{stage}_step", is_first=is_first)
-            if (link := self._links.get(stage))
+            group.watching_step("validation_step" if stage == "val" else f"{stage}_step", is_first=is_first)
+            if (group := self._groups.get(stage))
             else contextlib.nullcontext()
         )
 
     def close(self) -> None:
-        while self._links:
-            self._links.popitem()[1].close()
+        while self._groups:
+            self._groups.popitem()[1].close()

@@ -1,4 +1,4 @@
-"""Which logical ranks a device plays, and the runs in which it cannot."""
+"""Works out which logical ranks each device runs, and refuses a run in which that cannot work."""
 
 import dataclasses
 import inspect
@@ -17,15 +17,19 @@ from lightning_seeds.plugin.options import Options
 
 @dataclass(frozen=True)
 class Layout:
-    """In each turn of a batch, the devices play consecutive logical ranks."""
+    """How the logical ranks are spread over the devices.
 
-    rank: int  # the device's, and so that of its first logical rank
+    With two devices and six logical ranks, device 0 runs ranks 0, 2 and 4, and device 1 runs 1, 3 and 5.
+    Without `logical_ranks`, each device is one rank.
+    """
+
+    rank: int  # This is the device's data-parallel rank, and so also its first logical rank.
     devices: int
-    size: int  # of the logical world
-    is_logical: bool = False  # the user has asked for that size
-    is_exact: bool = False
+    size: int  # This is the number of logical ranks on all devices together.
+    is_logical: bool = False  # The user has set `logical_ranks`.
+    is_exact: bool = False  # The user has set `exact_weights`.
     pads_eval: bool = True
-    workers: int | None = None  # the logical ones of each rank, if the user has asked for a number
+    workers: int | None = None  # This is `logical_workers`, which counts those of one rank.
 
     @classmethod
     def agreed(cls, trainer: Trainer, options: Options | None) -> "Layout":
@@ -63,7 +67,10 @@ class Layout:
 
     @property
     def summed_by(self) -> str | None:
-        """Equal in two runs of one size whose gradients have the same bits. None is a plain run's."""
+        """How the gradients are summed, or None for DDP's ordinary way.
+
+        Two runs with as many logical ranks get the same bits if this is equal. A checkpoint stores it.
+        """
         return (
             "logical order"
             if self.is_exact
@@ -73,10 +80,15 @@ class Layout:
         )
 
     def rank_of(self, micro_batch: int) -> int:
+        """The logical rank that this device's micro-batch with that number belongs to."""
         return micro_batch * self.devices + self.rank
 
-    def object_to(self, obstacle: str, warn: Callable[[str], None]) -> None:
-        """Something needs a device for each rank. Where there is one, the user still hears of it early."""
+    def require_device_per_rank(self, obstacle: str, warn: Callable[[str], None]) -> None:
+        """Raise an error unless each logical rank has a device of its own, as `obstacle` demands.
+
+        If each has one, warn instead. The user should learn now that the run cannot later resume on fewer
+        devices.
+        """
         if self.ranks_per_device > 1:
             raise SeedError(
                 f"With logical_ranks={self.size}, each device must run {self.ranks_per_device} ranks, but "
@@ -90,6 +102,7 @@ _MANUAL = "the module steps its optimizers by itself (manual optimisation). Use 
 
 
 def _obstacles_to_micro_batches(trainer: Trainer) -> Iterator[str]:
+    """The reasons why one device could not run this training step for several ranks."""
     module: Any = trainer.lightning_module
     if not module.automatic_optimization:
         yield _MANUAL
@@ -104,6 +117,7 @@ def _obstacles_to_micro_batches(trainer: Trainer) -> Iterator[str]:
 
 
 def _obstacles_to_exact_sums(trainer: Trainer) -> Iterator[str]:
+    """The reasons why `GradientSum` could not sum this run's gradients."""
     module = trainer.lightning_module
     if not strategies.keeps_whole_replicas(trainer):
         yield f"{type(trainer.strategy).__name__} sums the gradients in its own way. Use one device or DDP."
@@ -117,10 +131,11 @@ def _obstacles_to_exact_sums(trainer: Trainer) -> Iterator[str]:
 
 
 def check_training(trainer: Trainer, layout: Layout, warn: Callable[[str], None]) -> None:
+    """Refuse a `fit` that cannot keep the promise of `logical_ranks` or `exact_weights`."""
     for obstacle in _obstacles_to_exact_sums(trainer) if layout.is_exact else ():
         raise SeedError(f"exact_weights=True cannot hold here: {obstacle} Or leave exact_weights out.")
     for obstacle in _obstacles_to_micro_batches(trainer) if layout.is_logical else ():
-        layout.object_to(obstacle, warn)
+        layout.require_device_per_rank(obstacle, warn)
     if (
         layout.is_exact
         and trainer.strategy.root_device.type == "cuda"

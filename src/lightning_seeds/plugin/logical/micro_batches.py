@@ -30,6 +30,7 @@ from lightning_seeds.plugin.logical.gradient_mean import GradientMean
 from lightning_seeds.plugin.logical.gradient_sum import GradientSum
 from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.logical.watch import StepWatch
+from lightning_seeds.plugin.patching import Call
 from lightning_seeds.plugin.seeding.model import ModelStep, ModelStream
 
 # The steps of this process that `StepWatch` looks at. An average of the weights does not move in the first.
@@ -85,8 +86,10 @@ class MicroBatches:
         self._has_zero_grad_hooks = has_several and bool(hook_owners.acting(trainer, ZERO_GRAD))
         self._is_first_of_epoch = True
         if self._layout.is_exact:
-            self._sum = self._sum or GradientSum(self._layout.size, self._ddp and self._ddp.process_group)
-            self._sum.note(self._weights())
+            self._sum = self._sum or GradientSum(
+                self._layout.size, self._ddp.process_group if self._ddp else None
+            )
+            self._sum.register(self._weights())
         elif strategies.keeps_whole_replicas(trainer):
             self._mean = GradientMean(self._count, self._weights)
 
@@ -123,7 +126,7 @@ class MicroBatches:
         for number in range(self._count):
             self.micro_batch, before = number, dict(vars(module))
             results.append(result := self._run_micro_batch(run_one))
-            step.logs.note()
+            step.logs.collect()
             if self._end_hook_owners:
                 changed = {
                     name: value for name, value in vars(module).items() if value is not before.get(name)
@@ -135,6 +138,7 @@ class MicroBatches:
         return _with_mean_loss(results)
 
     def _run_micro_batch(self, run_one: Callable[[Any], Any]) -> Any:
+        """Run one micro-batch with the seeds and the buffers that its logical rank would have."""
         step, number, model = self._step, self.micro_batch, self._model()
         with contextlib.ExitStack() as stack:
             if step.watch and self._is_last:
@@ -197,6 +201,7 @@ class MicroBatches:
             run()
 
     def backward(self, backward: Callable[..., None], loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        """Run one micro-batch's backward, so that the gradients end as the mean over all logical ranks."""
         if self._step.watch:
             self._step.watch.check_weights()
         if self._sum:
@@ -217,7 +222,10 @@ class MicroBatches:
         return run() if self._is_last else loss.detach()
 
     def _finish(self) -> None:
-        """This follows the last backward, or the closure's end if the last step returned no loss."""
+        """Put the micro-batches' gradients and buffers together, once.
+
+        This follows the last backward, or the closure's end if the last micro-batch returned no loss.
+        """
         if self._step.is_finished:
             return
         self._step.is_finished = True
@@ -227,10 +235,11 @@ class MicroBatches:
         self._broadcast_buffers()
 
     def _broadcast_buffers(self) -> None:
+        """Give all devices logical rank 0's buffers, as DDP's own broadcast does for real ranks."""
         if self._ddp and (self._sum or self._ddp.broadcast_buffers):
             self._buffers.broadcast(self._ddp.process_group, caches_too=self._ddp.broadcast_buffers)
 
-    def _end(self, name: str, run: "functools.partial[None]", *args: Any) -> None:
+    def _end(self, name: str, run: Call, *args: Any) -> None:
         """Takes the place of the `on_train_batch_end` of one callback, or of the module."""
         trainer, step, owner = self._trainer, self._step, self._end_hook_owners[name]
         if not step.results:  # The optimizer has not called its closure.
@@ -247,11 +256,11 @@ class MicroBatches:
             elif warning := batch_hooks.call_and_check(name, owner, call, first, self._count):
                 self._warn(warning)
         for result in step.results[1:] if batch_hooks.wants_each(owner) else ():
-            logs.note()
+            logs.collect()
             # Each real rank's call would start from the same state of the generators.
             with batch_hooks.showing(trainer, result, last), self._model().saved():
                 call(result.outputs, result.batch)
-        logs.note()
+        logs.collect()
         return logs.merge()
 
 

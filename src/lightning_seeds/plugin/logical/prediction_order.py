@@ -1,4 +1,9 @@
-"""Puts what `predict` returns into the order that it has without logical ranks."""
+"""Puts what `predict` returns into the order that it has without logical ranks.
+
+The logical ranks take alternate samples. With two of them, one device returns the batches [0, 2, 4] and [1,
+3, 5] where a plain run returns [0, 1, 2] and [3, 4, 5]. Users match predictions to samples by position, so
+the rows are moved back.
+"""
 
 import contextlib
 from collections.abc import Mapping
@@ -15,23 +20,29 @@ OUT_OF_ORDER = (
 
 
 class _NoRows(Exception):
+    """The outputs do not clearly have one row for each sample, so they cannot be reordered."""
+
     pass
 
 
-def _undealt(parts: list[Any], sizes: list[int]) -> list[Any]:
-    """One round's outputs, with their rows taken from each in turn, and cut to the same sizes again."""
+def _interleaved(parts: list[Any], sizes: list[int]) -> list[Any]:
+    """Reorder the outputs of one batch from each logical rank, which have `sizes` samples.
+
+    One row is taken from each part, then the next from each, and the result is cut to the same sizes again.
+    """
     first = parts[0]
     if any(type(part) is not type(first) for part in parts):
         raise _NoRows
     if first is None:
         return parts
     if isinstance(first, Mapping) and all(part.keys() == first.keys() for part in parts):
-        columns = {key: _undealt([part[key] for part in parts], sizes) for key in first}
+        columns = {key: _interleaved([part[key] for part in parts], sizes) for key in first}
         if type(first) is dict:
             return [{key: column[n] for key, column in columns.items()} for n in range(len(parts))]
     if not isinstance(first, (tuple, list)):
         return _by_sample(parts, sizes)
-    # It has an item for each output or for each sample. Where it could have either, a guess may mix them up.
+    # A list or a tuple has an item either for each of the model's outputs or for each sample. If both
+    # readings fit, a guess could mix the rows up, so neither is used.
     readings = []
     for read in (_by_output, _by_sample):
         with contextlib.suppress(_NoRows):
@@ -42,15 +53,19 @@ def _undealt(parts: list[Any], sizes: list[int]) -> list[Any]:
 
 
 def _by_output(parts: list[Any], sizes: list[int]) -> list[Any]:
+    """Read each part as several outputs, such as `(logits, labels)`, and reorder each output."""
     first = parts[0]
     if not first or any(len(part) != len(first) for part in parts):
         raise _NoRows
-    rows = zip(*(_undealt(list(column), sizes) for column in zip(*parts, strict=True)), strict=True)
+    rows = zip(*(_interleaved(list(column), sizes) for column in zip(*parts, strict=True)), strict=True)
     return [getattr(type(first), "_make", type(first))(row) for row in rows]
 
 
 def _has_samples(part: Any) -> bool:
-    """Samples are of one kind. A tuple holds them only as names do that `default_collate` has passed on."""
+    """Whether the items of `part` can be samples, which are all of one kind.
+
+    A tuple counts only if it holds strings or numbers, as `default_collate` passes file names on.
+    """
     if isinstance(part, (torch.Tensor, np.ndarray)):
         return part.ndim > 0
     if type(part) is tuple:
@@ -59,6 +74,7 @@ def _has_samples(part: Any) -> bool:
 
 
 def _by_sample(parts: list[Any], sizes: list[int]) -> list[Any]:
+    """Read each part as having one item for each sample, and reorder the items."""
     first, is_array = parts[0], isinstance(parts[0], (torch.Tensor, np.ndarray))
     if not all(map(_has_samples, parts)) or list(map(len, parts)) != sizes:
         raise _NoRows
@@ -70,13 +86,13 @@ def _by_sample(parts: list[Any], sizes: list[int]) -> list[Any]:
 
 
 def in_order(outputs: list[Any], sizes: list[int], ranks_per_device: int) -> list[Any] | None:
-    """`outputs` has one loader's, and `sizes` counts the samples of each. None if they are not by sample."""
+    """Reorder one loader's outputs, whose batches had `sizes` samples. None if they have no clear rows."""
     result: list[Any] = []
     for start in range(0, len(outputs), ranks_per_device):
         parts = outputs[start : start + ranks_per_device]
         counts = sizes[start : start + len(parts)]
         try:
-            result += parts if len(parts) == 1 or counts[0] == 1 else _undealt(parts, counts)
+            result += parts if len(parts) == 1 or counts[0] == 1 else _interleaved(parts, counts)
         except _NoRows:
             return None
     return result

@@ -1,6 +1,8 @@
-"""Refuses a stream that shards by rank, where its workers are dealt to the ranks as well.
+"""Refuses an iterable dataset that shards itself by rank, under logical ranks.
 
-Each device reads the start of the same logical worker, under the same seeds. They must get the same rows.
+There `get_worker_info()` counts the workers of all ranks, so sharding by worker already divides the data. A
+dataset that also shards by rank would lose rows. To find out, each device reads the start of the same logical
+worker under the same seeds. All must get the same rows.
 """
 
 import contextlib
@@ -24,7 +26,7 @@ _MOST_MEMBERS = 8
 
 
 def _first_rows(reader: IterableReader, epoch: int) -> dict[str, bytes]:
-    """A digest for each field. An error counts as one, and the real pass will raise it."""
+    """A digest of each field of the first batches. An error counts as a field. The real pass raises it."""
     try:
         with contextlib.closing(reader.read_worker(epoch, 0, 0, 0)) as batches:
             first = list(itertools.islice(batches, _BATCHES))
@@ -34,7 +36,7 @@ def _first_rows(reader: IterableReader, epoch: int) -> dict[str, bytes]:
 
 
 def _sharding_by_rank(reader: IterableReader) -> str:
-    """Where the user should look for it. A library's adapter may know the very call."""
+    """Where the user should look for the sharding by rank. A library's adapter may know the very call."""
     search = reader.search
     calls = [
         text for obj, adapter in search.adapted if adapter.rank_code and (text := adapter.rank_code(obj))
@@ -45,7 +47,7 @@ def _sharding_by_rank(reader: IterableReader) -> str:
 
 
 def check(trainer: Trainer, reader: Reader) -> None:
-    """Before the loader's first pass, on all devices."""
+    """Raise a `SeedError` if the dataset shards by rank. All devices call this before the first pass."""
     assert reader.workers
     loader_id = dataclasses.replace(reader.loader_id, rank=0, workers=reader.workers.count)
     probes = [IterableReader(reader.loader, reader.settings, loader_id, unchanged)]
@@ -61,12 +63,13 @@ def check(trainer: Trainer, reader: Reader) -> None:
 
 
 def _compare(trainer: Trainer, probe: IterableReader, warn: Callable[[str], None]) -> None:
+    """Compare the devices' first rows, leaving out fields that differ between two reads on one device."""
     loader_id = probe.loader_id
     epoch = probe.settings.varied(loader_id.stage, trainer.current_epoch)
     once = distributed.gather(trainer, _first_rows(probe, epoch))
     if all(theirs == once[0] for theirs in once):
         return
-    again = distributed.gather(trainer, _first_rows(probe, epoch))  # a field may hold the time
+    again = distributed.gather(trainer, _first_rows(probe, epoch))  # A field may hold the time, or the like.
     steady = [
         path
         for path in set().union(*once)

@@ -54,6 +54,7 @@ def _numbers(trainer: Trainer) -> dict[str, float]:
 
 
 def _schedule(trainer: Trainer) -> dict[str, float]:
+    """The first optimizer's learning rate and the first scheduler's count, by the words for a warning."""
     held = {}
     for optimizer in trainer.optimizers[:1]:
         held["the learning rate"] = optimizer.param_groups[0].get("lr")
@@ -97,7 +98,11 @@ def _copies_of_weights(trainer: Trainer) -> dict[str, tuple[torch.Size, bytes]]:
 
 
 class StepWatch:
-    """Watches the last micro-batch of one step. A change that is made only once a step is over by then."""
+    """Watches the last micro-batch of one step for changes.
+
+    Code that acts once a step has done so in the first micro-batch. What still changes in the last one
+    therefore changes in each.
+    """
 
     def __init__(self, trainer: Trainer, ranks_per_device: int, warn: Callable[[str], None]) -> None:
         self._trainer, self._ranks_per_device, self._warn = trainer, ranks_per_device, warn

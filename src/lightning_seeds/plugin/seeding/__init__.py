@@ -1,1 +1,1 @@
-"""Seeds all that draws outside the loaders: the model's steps, the weight update and the hooks."""
+"""Seeds all code that draws outside the loaders: the model's steps, the weight update and the hooks."""

@@ -23,8 +23,8 @@ from lightning_seeds.keys.digest import digest
 
 # `seed_everything` writes "0" or "1" here, and Lightning reads it with `int`. The mark is a leading zero.
 _VARIABLE = "PL_SEED_WORKERS"
-# In torch's state, the low three bytes of the Mersenne Twister's first word. That word is handed out as soon
-# as it is made, and the next refill reads its top bit alone.
+# These are the low three bytes of the Mersenne Twister's first word, within torch's state. Changing them
+# changes no draw: that word is handed out as soon as it is made, and the next refill reads only its top bit.
 _UNUSED_BYTES = slice(24, 27)
 
 
@@ -37,10 +37,12 @@ def set_state(state: bytes | bytearray) -> None:
 
 
 def state_after(seed: int) -> bytes:
+    """The state that torch's generator has right after `manual_seed(seed)`."""
     return torch.Generator().manual_seed(seed).get_state().numpy().tobytes()
 
 
 def number_of(state: bytes) -> int:
+    """The number of a run that finds torch's generator in `state`."""
     return int.from_bytes(digest(state)[:4], "little")
 
 
@@ -48,13 +50,14 @@ def number_of(state: bytes) -> int:
 class Start:
     """How the program has left the generators when it calls the Trainer."""
 
-    state: bytes  # of torch's generator
-    seed: int  # the last that torch was given
-    is_first: bool  # no fit has run since `seed_everything`
-    first_number: int | None  # otherwise, the number of the first that has
-    others: tuple[Any, Any]  # the states of Python's and NumPy's generators
+    state: bytes  # This is the state of torch's generator.
+    seed: int  # This is the last seed that torch was given.
+    is_first: bool  # No fit has run since `seed_everything`.
+    first_number: int | None  # If one has, this is the number of the first.
+    others: tuple[Any, Any]  # These are the states of Python's and NumPy's generators.
 
-    latest_first_number: ClassVar[int | None] = None  # the same, as the process remembers it
+    # The process keeps `first_number` here from one run to the next.
+    latest_first_number: ClassVar[int | None] = None
 
     @classmethod
     def now(cls) -> "Start":
@@ -69,10 +72,10 @@ class Start:
 
 
 def before_launch(logical_ranks: int | None) -> Start:
-    """DDP's launch puts the global generators back to the seed, so note them first.
+    """Record the global generators, before DDP's launch resets them to the seed.
 
-    A device that stands for several ranks then does as those would, so that start hooks draw alike on any
-    number of devices.
+    Under logical ranks they are then reset here too. One device has no such launch, and the start hooks must
+    draw alike on any number of devices.
     """
     start = Start.now()
     if (logical_ranks or 1) > 1:
@@ -92,9 +95,10 @@ def leave(in_generator: int | None, first_number: int | None) -> None:
 
 
 class MarksForParent:
-    """Under `ddp_spawn` and `ddp_fork` the program goes on in the parent process, where no hook runs.
+    """Carries the marks to the parent process of `ddp_spawn` or `ddp_fork`.
 
-    This travels there with `trainer.state`, and leaves the marks as it is unpickled.
+    The program goes on in the parent, where no hook of ours runs. Lightning sends `trainer.state` back there,
+    so this object travels in it, and leaves the marks as it is unpickled.
     """
 
     def __init__(self, in_generator: int | None, first_number: int | None) -> None:
@@ -103,5 +107,6 @@ class MarksForParent:
     def __reduce__(self) -> Any:
         return leave, self._marks
 
-    def __deepcopy__(self, memo: object) -> "MarksForParent":  # Lightning copies the state before it sends it
+    # Lightning copies the state before it sends it, which must not leave the marks yet.
+    def __deepcopy__(self, memo: object) -> "MarksForParent":
         return self

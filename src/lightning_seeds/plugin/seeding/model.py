@@ -1,10 +1,16 @@
-"""The `model` stream: what steps, batch-transfer hooks and the module's own generators draw from."""
+"""Seeds the `model` stream, from which steps, batch-transfer hooks and the module's own generators draw.
+
+The generators are reseeded before each step, from the stage, the epoch, the step's number and the rank. So a
+step draws the same whatever ran before it, and a checkpoint needs no generator's state. Hooks between steps
+are seeded alike on all ranks.
+
+`where` is the place in the run that goes into a seed, such as `("train", epoch, "step")`.
+"""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -22,7 +28,8 @@ from lightning_seeds.keys.tree import SeedTree
 _RULE = Rule("model", "rank", ("rank", "shared", "off"))
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
-# For `torch.cuda`, `torch.mps` and their like. These calls act on the current device, which Lightning sets.
+# This adapter serves `torch.cuda`, `torch.mps` and the like. Their functions act on the current device, which
+# Lightning has set.
 _DEVICE = Adapter(
     target="device",
     seed=lambda backend, value: backend.manual_seed(value),
@@ -33,6 +40,7 @@ _DEVICE = Adapter(
 
 
 def device_generators(device: torch.device, warn: Callable[[str], None]) -> tuple[GeneratorRef, ...]:
+    """The accelerator's default generator, from which dropout on that device draws."""
     if device.type in ("cpu", "meta"):
         return ()
     backend = getattr(torch, device.type, None)
@@ -42,19 +50,20 @@ def device_generators(device: torch.device, warn: Callable[[str], None]) -> tupl
     return (GeneratorRef(["model.global.device"], backend, _DEVICE, is_global=True),)
 
 
-def _transfers_batches(datamodule: Any) -> bool:
+def _transfers_batches(datamodule: object) -> bool:
+    """Whether the DataModule has a batch-transfer hook of its own, which runs within each step."""
     hooks = (getattr(datamodule, name, None) for name in _TRANSFER_HOOKS)
     return any(hook and "DataHooks" not in getattr(hook, "__qualname__", "") for hook in hooks)
 
 
 def model_generators(
     module: torch.nn.Module,
-    datamodule: Any,
+    datamodule: object,
     device: torch.device,
     context: SearchContext,
     warn: Callable[[str], None],
 ) -> GeneratorSet:
-    """All that a step may draw from."""
+    """Find all generators that a step may draw from."""
     roots = {"model": module, **({"datamodule": datamodule} if _transfers_batches(datamodule) else {})}
     extra = device_generators(device, warn)
     return GeneratorSet(
@@ -71,17 +80,20 @@ def model_generators(
 
 @dataclass
 class ModelStep:
-    """The step that is running, and its switches between the rank's stream and the one that ranks share."""
+    """The state of the running step.
+
+    A training step on several ranks switches between the rank's own stream and one that all ranks share.
+    `seeding.update` says when and why.
+    """
 
     where: tuple[str | int, ...]
     number: int
     context: SeedContext
-    switches: int = 0
-    is_alike: bool = False
-    own_states: dict[GeneratorRef, Saved] = field(
-        default_factory=dict
-    )  # put aside while the ranks draw alike
-    since_switch: Activity | None = None
+    switches: int = 0  # This counts the switches to the shared stream, each of which gets other seeds.
+    is_alike: bool = False  # The generators are on the shared stream now.
+    # These are the states on the rank's own stream, which are put aside while the ranks draw alike.
+    own_states: dict[GeneratorRef, Saved] = field(default_factory=dict)
+    since_switch: Activity | None = None  # This sees what is drawn or reseeded after the latest switch.
 
 
 def _key(where: tuple[str | int, ...], rank: int, scope: str) -> tuple[str | int, ...]:
@@ -89,12 +101,16 @@ def _key(where: tuple[str | int, ...], rank: int, scope: str) -> tuple[str | int
 
 
 class ModelStream:
-    """`by_rank` is as in `Relations`. Its owner adds to it as the run goes on."""
+    """Reseeds the model's generators for each step, and for the hooks between steps.
+
+    `by_rank` has the generators that the user has seeded by rank, as in `Relations`. The session adds to it
+    as the run goes on.
+    """
 
     def __init__(
         self,
         module: torch.nn.Module,
-        datamodule: Any,
+        datamodule: object,
         device: torch.device,
         settings: Settings,
         rank: int,
@@ -105,30 +121,39 @@ class ModelStream:
         self._step: ModelStep | None = None
         self._search_context = SearchContext(settings)
         self.generators = model_generators(module, datamodule, device, self._search_context, warn)
-        self._bound: dict[tuple[str | int, ...], Reseeder] = {}
-        self._as_given: dict[int, Saved] = {}  # the modules' generators from before we seeded them, by id
+        # A reseeder hashes its place once and then serves each step there, so they are kept.
+        self._reseeders: dict[tuple[str | int, ...], Reseeder] = {}
+        # By id, these are the states that generators in the user's Python modules had before we
+        # seeded them.
+        self._as_given: dict[int, Saved] = {}
 
     def rescan(self) -> None:
+        """Search for generators again, since hooks may have made or replaced some."""
         self.generators.rescan()
-        self._bound = {}
-        for note in self._search_context.take_warnings():
-            self._warn(note)
+        self._reseeders = {}
+        for text in self._search_context.take_warnings():
+            self._warn(text)
 
     def saved(self) -> Saved:
+        """The generators' present states. As a context manager, it puts them back at the end."""
         return Saved(self.generators.refs)
 
     def _of_modules(self) -> list[GeneratorRef]:
+        """The generators that are global variables of the user's Python modules."""
         return [ref for ref in self.generators.refs if ref.in_module]
 
     def restore_modules(self) -> None:
-        """Put the generators of the user's modules back to where the user's own code had left them."""
+        """Put the generators of the user's Python modules back to where the user's own code left them."""
         for saved in self._as_given.values():
             saved.restore()
         self._as_given = {}
 
     @contextlib.contextmanager
     def modules_as_given(self) -> Iterator[None]:
-        """For a dataloader hook, in which a module's generator with a fixed seed may choose a hold-out."""
+        """Within this block, the generators of the user's Python modules are as if we had not seeded them.
+
+        A dataloader hook needs that: it may choose a hold-out with such a generator, which has a fixed seed.
+        """
         seeded = [ref for ref in self._of_modules() if id(ref.obj) in self._as_given]
         with Saved(seeded):
             self.restore_modules()
@@ -136,7 +161,10 @@ class ModelStream:
             self._as_given = {id(ref.obj): Saved([ref]) for ref in seeded}
 
     def spare(self, refs: Iterable[GeneratorRef]) -> None:
-        """Leave out the modules' generators among `refs`, which a loader has with the scope `off`."""
+        """Stop seeding those of `refs` that are globals of a Python module.
+
+        A loader has them with the scope `off`, and a step must not reseed them behind its back.
+        """
         if spared := {id(ref.obj) for ref in self._of_modules()}.intersection(id(ref.obj) for ref in refs):
             self._search_context.spared |= spared
             for key in spared & self._as_given.keys():
@@ -144,24 +172,30 @@ class ModelStream:
             self.rescan()
 
     def _tree(self, where: tuple[str | int, ...], rank: int, step: int, scope: str) -> SeedTree:
+        """The seeds that `current_seeds(scope)` returns at that place."""
         root = self._settings.for_stage(str(where[0])).root("model")
         return root.child("current", scope, *_key(where, rank, scope), step)
 
-    def _bind(
+    def _reseeder(
         self, stage: str | int, refs: list[GeneratorRef], key: Callable[[GeneratorRef], tuple[str | int, ...]]
     ) -> Reseeder:
-        """One set of generators serves all stages, whose streams may differ."""
+        """A reseeder for `refs`. It depends on the stage, since only some stages follow the `run` stream."""
         settings, paths = self._settings.for_stage(str(stage)), self._search_context.names.paths
         return Reseeder(refs, key, lambda ref: settings.root("model", paths[ref.name]))
 
     def at(self, *where: str | int, step: int = 0, rank: int | None = None) -> SeedContext:
-        """Reseed, and return the context in which `current_seeds` answers for this step of a logical rank."""
-        played = self._rank if rank is None else rank
-        if (seeds := self._bound.get((played, *where))) is None:
-            seeds = self._bind(where[0], self.generators.refs, lambda ref: _key(where, played, ref.scope))
-            self._bound[(played, *where)] = seeds
+        """Reseed for one step of a logical rank, by default this device's first.
+
+        Run the step within the returned context, so that `current_seeds` works there.
+        """
+        for_rank = self._rank if rank is None else rank
+        if (seeds := self._reseeders.get((for_rank, *where))) is None:
+            seeds = self._reseeder(
+                where[0], self.generators.refs, lambda ref: _key(where, for_rank, ref.scope)
+            )
+            self._reseeders[(for_rank, *where)] = seeds
         seeds.apply(step)
-        tree = functools.partial(self._tree, where, played, step)
+        tree = functools.partial(self._tree, where, for_rank, step)
         self._step = ModelStep(where, step, SeedContext("a step", ("rank", "shared"), tree))
         return self._step.context
 
@@ -171,11 +205,11 @@ class ModelStream:
         return self._step
 
     def again_as(self, rank: int) -> SeedContext:
-        """As `at`, for another logical rank's turn at the running step."""
+        """Reseed for the running step once more, for the micro-batch of another logical rank."""
         return self.at(*self.step.where, step=self.step.number, rank=rank)
 
     def go_on(self, step: ModelStep) -> SeedContext:
-        """Return to a turn that was left while the ranks drew alike."""
+        """Return to an earlier micro-batch's step, when the optimizer calls its closure a second time."""
         self._step = step
         self.forget_draws()
         return step.context
@@ -184,10 +218,11 @@ class ModelStream:
         return rank_key(ref) in self._by_rank
 
     def draw_alike(self, *, even_by_rank: bool) -> None:
-        """Within a step, put the rank's generators aside for a stream that all ranks share.
+        """Within a step, put the generators' states aside and seed them alike on all ranks.
 
-        One that the user has declared the rank's stays so, and so does one of the module's own that they
-        seeded by rank. `even_by_rank` says whether a global one that they seeded by rank goes along.
+        Two kinds stay different by rank: a generator whose scope the user has declared as `rank`, and one
+        that the user has seeded by rank. With `even_by_rank`, a global generator of the second kind is
+        switched too.
         """
         if (step := self._step) is None:
             return
@@ -202,9 +237,9 @@ class ModelStream:
         for ref in new:
             if ref not in step.own_states:
                 step.own_states[ref] = Saved([ref])
-            if (key := (*where, ref.path)) not in self._bound:
-                self._bound[key] = self._bind(where[0], [ref], lambda ref: where)
-            self._bound[key].apply(step.number, step.switches)
+            if (key := (*where, ref.path)) not in self._reseeders:
+                self._reseeders[key] = self._reseeder(where[0], [ref], lambda ref: where)
+            self._reseeders[key].apply(step.number, step.switches)
         if new:
             step.switches += 1
             step.since_switch = Activity(step.own_states)
@@ -216,26 +251,31 @@ class ModelStream:
             step.since_switch = Activity(step.own_states)
 
     def draw_apart(self, *, only_by_rank: bool = False) -> list[GeneratorRef]:
-        """Go on with the rank's own stream, from where `draw_alike` left it. Returns what was drawn alike.
+        """Go on with the rank's own stream, from where `draw_alike` left it.
 
-        A state that the step's code has set since stays: activation checkpointing and sharpness-aware
-        optimizers do that to get the same dropout twice.
+        Returns the generators that were drawn from in between. With `only_by_rank`, only those that the user
+        has seeded by rank go back.
+
+        A generator whose state the step's own code has set in between keeps that state. Activation
+        checkpointing and sharpness-aware optimizers set it to get the same dropout twice.
         """
         if (step := self._step) is None or step.since_switch is None:
             return []
         if not only_by_rank:
             step.is_alike, step.context.scopes = False, ("rank", "shared")
-        due = [ref for ref in step.own_states if self._is_by_rank(ref) or not only_by_rank]
-        is_reseeded = step.since_switch.changes() if due else {}
-        due = [ref for ref in due if not is_reseeded.get(ref)]
-        for ref in due:
+        pending = [ref for ref in step.own_states if self._is_by_rank(ref) or not only_by_rank]
+        is_reseeded = step.since_switch.changes() if pending else {}
+        pending = [ref for ref in pending if not is_reseeded.get(ref)]
+        for ref in pending:
             step.own_states.pop(ref).restore()
-        return [ref for ref in due if ref in is_reseeded]
+        return [ref for ref in pending if ref in is_reseeded]
 
     def between_steps(self, *where: str | int) -> SeedContext:
-        """Reseed alike on all ranks: these hooks may resample or shuffle the data that the ranks share.
+        """Reseed for hooks outside any step, and return the context to run them in.
 
-        What differs by rank without us still does: a generator that the user seeded by rank, or not at all.
+        All ranks get the same seeds, because such a hook may resample or shuffle data that the ranks share. A
+        generator that differs by rank without the plugin still does: one that the user has seeded by rank, or
+        has not seeded at all.
         """
 
         def key(ref: GeneratorRef) -> tuple[str | int, ...]:
@@ -244,14 +284,15 @@ class ModelStream:
 
         self.rescan()
         self._as_given = {id(ref.obj): Saved([ref]) for ref in self._of_modules()} | self._as_given
-        self._bind(where[0], self.generators.refs, key).apply()
+        self._reseeder(where[0], self.generators.refs, key).apply()
         tree = functools.partial(self._tree, where, self._rank, 0)
         return SeedContext("an epoch's hooks", ("shared", "rank"), tree, lambda: tree("rank"))
 
     def after_step(self) -> None:
+        """End the step, and warn of a generator that was made during it, too late to be seeded."""
         self._step = None
         for ref in self.generators.refresh():
-            self._bound = {}
+            self._reseeders = {}
             if not ref.is_global:
                 self._warn(
                     f"{ref.path} was created or replaced during a step, so that step may draw otherwise "
