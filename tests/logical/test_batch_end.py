@@ -87,6 +87,28 @@ def test_the_one_call_gets_what_the_first_real_rank_gets():
     assert fit(loader(16, 2), model=Keeping, plugin={"logical_ranks": 2}).hooks == real.hooks
 
 
+def test_the_check_for_that_warning_changes_nothing_that_hooks_see():
+    class Batch(dict):
+        def __init__(self, rows, source):
+            super().__init__(rows=rows)
+            self.source = source
+
+    class Wrapping(Model):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return Batch(batch, "disk")
+
+        def training_step(self, batch, batch_idx):
+            self.positions = range(2)
+            return super().training_step(batch["rows"], batch_idx)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.hooks.append((outputs["added"], batch.source))
+
+    adding = Collecting(lambda outputs, batch: outputs.update(added=1))
+    result = fit(loader(16, 2), model=Wrapping, plugin=FOUR, callbacks=[adding], max_epochs=1)
+    assert result.hooks[1:-1] == [(1, "disk")] * 2  # The others are those of the epoch's hooks.
+
+
 def test_a_hook_that_only_counts_gets_no_warning():
     _, said = warned(1, loader(16, 2), plugin=FOUR, callbacks=[counting := Counting()], max_epochs=1)
     assert (counting.counts["batch_end"], said) == (2, [])

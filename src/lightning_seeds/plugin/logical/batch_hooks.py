@@ -8,13 +8,13 @@ that collects outputs sets `each_micro_batch = True`, and is then called for eac
 """
 
 import contextlib
+import dataclasses
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
-from lightning_utilities import apply_to_collection
 
 from lightning_seeds.plugin import hook_owners
 from lightning_seeds.plugin.lightning_private import steps
@@ -87,16 +87,41 @@ def showing(trainer: Trainer, result: StepResult, last: StepResult) -> Iterator[
         own.update({name: last.attributes[name] for name, value in shown.items() if own.get(name) is value})
 
 
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from _tensors_in([getattr(value, field.name, None) for field in dataclasses.fields(value)])
+
+
+def _with_aliases(value: Any, aliases: list[weakref.ref[torch.Tensor]]) -> Any:
+    """A copy of `value` in which each tensor is another object for the same memory, listed in `aliases`.
+
+    If one of them outlives the hook's call, then the hook has kept it. Only plain containers are copied,
+    because a class of the user's may not survive being rebuilt.
+    """
+    if type(value) is torch.Tensor and not value.requires_grad:
+        aliases.append(weakref.ref(alias := value.detach()))
+        return alias
+    if type(value) is dict:
+        return {key: _with_aliases(item, aliases) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_with_aliases(item, aliases) for item in value)
+    return value
+
+
 class _TensorUse(torch.overrides.TorchFunctionMode):
-    """Notes whether any function of torch's is given one of some tensors. It changes no result."""
+    """Records whether any function of torch's is given one of some tensors. It changes no result."""
 
     def __init__(self, ids: set[int]) -> None:
         super().__init__()
         self._ids, self.is_used = ids, False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands = (item for arg in args for item in (arg if type(arg) in (list, tuple) else (arg,)))
-        self.is_used |= any(id(operand) in self._ids for operand in operands)
+        self.is_used |= any(id(tensor) in self._ids for tensor in _tensors_in([args, kwargs]))
         return function(*args, **(kwargs or {}))
 
 
@@ -111,19 +136,14 @@ def call_and_check(
         call(result.outputs, result.batch)
         return None
     aliases: list[weakref.ref[torch.Tensor]] = []
-
-    def alias(tensor: torch.Tensor) -> torch.Tensor:
-        """Another object for the same memory. If it outlives the call, then the hook has kept it."""
-        if tensor.requires_grad or type(tensor) is not torch.Tensor:
-            return tensor
-        aliases.append(weakref.ref(other := tensor.detach()))
-        return other
-
-    given = apply_to_collection([result.outputs, result.batch], torch.Tensor, alias, allow_frozen=True)
-    ids: set[int] = set()
-    apply_to_collection([given, result.attributes], torch.Tensor, lambda t: ids.add(id(t)), allow_frozen=True)
-    with _TensorUse(ids) as use:
-        call(*given)
-    del given
+    outputs, batch = _with_aliases([result.outputs, result.batch], aliases)
+    as_given = dict(outputs)
+    with _TensorUse(set(map(id, _tensors_in([outputs, batch, result.attributes])))) as use:
+        call(outputs, batch)
+    # A hook may add to the outputs for the hooks after it, and has then added to our copy.
+    for key in outputs:
+        if key not in as_given or outputs[key] is not as_given[key]:
+            result.outputs[key] = outputs[key]
+    del outputs, batch, as_given
     is_kept = any(reference() is not None for reference in aliases)
     return _MISSES_BATCHES.format(name=name, count=count) if use.is_used or is_kept else None

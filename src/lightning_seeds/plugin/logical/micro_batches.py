@@ -243,7 +243,8 @@ class MicroBatches:
         """Takes the place of the `on_train_batch_end` of one callback, or of the module."""
         trainer, step, owner = self._trainer, self._step, self._end_hook_owners[name]
         if not step.results:  # The optimizer has not called its closure.
-            return run()
+            run()
+            return
 
         def call(outputs: Any, batch: Any) -> None:
             run.func(*args[:-3], outputs, batch, args[-1])
@@ -261,7 +262,7 @@ class MicroBatches:
             with batch_hooks.showing(trainer, result, last), self._model().saved():
                 call(result.outputs, result.batch)
         logs.collect()
-        return logs.merge()
+        logs.merge()
 
 
 def _with_mean_loss(results: list[Any]) -> Any:
