@@ -1,3 +1,5 @@
+import importlib.metadata
+import multiprocessing
 import os
 
 os.environ.update(
@@ -14,9 +16,15 @@ if "LIGHTNING_SEEDS_TEST_GPU" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = (
         ""  # even a Trainer on the CPU would start CUDA, which no fork survives
     )
+# Each new Trainer and each process group reads the entry points of all installed packages, which takes longer
+# than a small fit. So read them once, before Lightning and torch import the function.
+importlib.metadata.entry_points = importlib.metadata.entry_points().select
+# The tests' datasets and models are closures, which only a fork can hand to a worker. Python 3.14 defaults to
+# forkserver. The tests of the other start methods ask for them by name.
+multiprocessing.set_start_method("fork", force=True)
 
+import gc
 import logging
-import multiprocessing
 
 import pytest
 import torch
@@ -24,6 +32,12 @@ import torch
 torch.set_num_threads(1)  # a plugin of pytest may have imported torch before the line above
 
 pytest.register_assert_rewrite("tests.kit", "tests.data")
+
+
+def pytest_collection_finish():
+    """Keep the collector off the imported libraries. In a forked rank it would copy all of their pages."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
