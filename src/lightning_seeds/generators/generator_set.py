@@ -120,7 +120,9 @@ class GeneratorSet:
 
     def _of_modules(self) -> tuple[list[GeneratorRef], list[Watch]]:
         """The modules' generators, but for those below the roots, whose seeds depend on their path there."""
-        refs, watches = MODULES.look_up(self._modules_as) if self._modules_as else ([], [])
+        if not self._modules_as:
+            return [], []
+        refs, watches = MODULES.look_up(self._modules_as)
         left_out = self.search.found.keys() | self._search_context.spared
         return [ref for ref in refs if id(ref.obj) not in left_out], watches
 
@@ -129,18 +131,19 @@ class GeneratorSet:
         self._adopt(self._search())
 
     def _adopt(self, search: Search) -> None:
+        """Take over the results of `search`, and give its generators their scopes and names."""
         context, self.search = self._search_context, search
         context.warnings += search.warnings
         process_wide, (of_modules, in_modules) = self._process_wide(), self._of_modules()
         for ref in process_wide:
             context.warnings += filter(None, [adapter_version_warning(ref.path.rpartition(".")[2])])
-        self._process, self._outside = _process_state(), [id(ref.obj) for ref in process_wide + of_modules]
+        if self._globals_as or self._modules_as:
+            self._process = _process_state()
+            self._outside = [id(ref.obj) for ref in process_wide + of_modules]  # those not below the roots
 
-        watches, futile = (
-            [*search.trail.values(), *search.watches[: self._most_watches]],
-            self._futile_searches,
-        )
-        self._watches = [w for w in watches + in_modules if futile.get(w.path, 0) < _MOST_FUTILE_SEARCHES]
+        self._watches = [*search.trail.values(), *search.watches[: self._most_watches], *in_modules]
+        if futile := self._futile_searches:
+            self._watches = [watch for watch in self._watches if futile[watch.path] < _MOST_FUTILE_SEARCHES]
         self._unset = [watch.path for watch in in_modules if watch.expected is None]
 
         generators = [*search.found.values(), *self._extra, *process_wide, *of_modules]

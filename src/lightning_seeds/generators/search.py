@@ -49,6 +49,7 @@ GLOBALS: dict[str, Any] = {
     "numpy": edges.bound_to(np.random.get_state),
     "torch": torch.default_generator,
 }
+_GLOBALS_BY_ID = {id(obj): obj for obj in GLOBALS.values()}
 _TRANSFORM_NAME = re.compile("transform|augment|mask|collate", re.IGNORECASE)
 _ORDER_NAME = re.compile("shuffl|sampler|shard", re.IGNORECASE)
 
@@ -105,14 +106,13 @@ class _Node(NamedTuple):
     @property
     def scope(self) -> str | None:
         """What the adapters on the way declare for this path. The outermost wins."""
-        declared = (
-            scope
-            for holder in self.holders
-            for inside, scope in holder.scopes.items()
-            if holder.covers(inside, self.path)
-        )
-        scope = next(declared, None)
-        is_fixed = any(h.covers(inside, self.path) for h in self.holders for inside in h.structure.fixed)
+        scope, is_fixed = None, False
+        for holder in self.holders:
+            for inside, declared in holder.scopes.items():
+                if scope is None and holder.covers(inside, self.path):
+                    scope = declared
+            for inside in holder.structure.fixed:
+                is_fixed |= holder.covers(inside, self.path)
         return "off" if is_fixed and (scope == "shared" or not self.in_transform) else scope
 
 
@@ -201,7 +201,7 @@ class Search:
     _large: list[tuple[str, int]] = field(default_factory=list)  # the large containers that were entered
 
     def run(self, roots: Mapping[str, Any]) -> Search:
-        self._seen.update({id(obj): obj for obj in GLOBALS.values()})
+        self._seen.update(_GLOBALS_BY_ID)  # they have paths of their own
         for path, root in roots.items():
             root = root.inner if issubclass(type(root), edges.Transparent) else root
             queue = deque([_Node(path, Edge(path, root), in_transform=path == "collate_fn", pipeline=path)])
@@ -215,8 +215,8 @@ class Search:
                     self._large.clear()
                     break
                 self._visit(node, queue)
-        paths = [path for found in self.found.values() for path in found.paths]
         for container, size in self._large:
+            paths = (path for found in self.found.values() for path in found.paths)
             if not any(path.startswith(container + "[") for path in paths):
                 self.known_data.add((container, size))
         return self
