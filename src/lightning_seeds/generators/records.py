@@ -6,6 +6,7 @@ Where it cannot be sure, it answers that the container may hold more than data.
 """
 
 import collections
+import dataclasses
 import enum
 import functools
 import gc
@@ -55,16 +56,22 @@ def _collector_sees_all() -> bool:
     CPython's does, but it promises that only for objects that may be part of a cycle. If this fails, no
     container is taken for plain data, and the search visits each record.
     """
-    classes = [type("Record", (), members) for members in ({}, {"__slots__": ("held",)})]
-    records, held = [cls() for cls in classes], object()
-    for record in records:
-        record.held = held
-    for holder in (*records, {"held": held}, *(kind([held]) for kind in SEQUENCES)):
+
+    @dataclasses.dataclass
+    class Record:
+        held: object
+
+    @dataclasses.dataclass(slots=True)
+    class SlottedRecord:
+        held: object
+
+    held = object()
+    for holder in (Record(held), SlottedRecord(held), {"held": held}, *(kind([held]) for kind in SEQUENCES)):
         first = gc.get_referents(holder)
         second = gc.get_referents(*(value for value in first if type(value) is dict))  # an instance's dict
         if not any(value is held for value in first + second):
             return False
-    return bool(classes[0].__flags__ & ~dict.__flags__ & _IS_WRITTEN_IN_PYTHON)
+    return bool(Record.__flags__ & ~dict.__flags__ & _IS_WRITTEN_IN_PYTHON)
 
 
 @functools.lru_cache(maxsize=4096)
