@@ -46,11 +46,17 @@ def test_a_teacher_moves_once_a_step_on_any_number_of_devices(model):
 COLLECTORS = {
     "a loss's value": lambda outputs, batch: outputs["loss"].item(),
     "a loss": lambda outputs, batch: outputs["loss"],
+    "an output with a graph": lambda outputs, batch: outputs["logits"],
     "all outputs": lambda outputs, batch: outputs,
     "the batch": lambda outputs, batch: batch,
     "its size": lambda outputs, batch: len(batch),
     "its rows": lambda outputs, batch: torch.cat([batch]).tolist(),
 }
+
+
+class WithLogits(Model):
+    def training_step(self, batch, batch_idx):
+        return {"loss": super().training_step(batch, batch_idx), "logits": self.layer.weight * 2}
 
 
 class Collecting(L.Callback):
@@ -66,7 +72,7 @@ class Collecting(L.Callback):
 def test_a_hook_that_collects_gets_a_warning_that_names_the_way_to_get_each(name):
     once, each = Collecting(COLLECTORS[name], from_epoch=1), Collecting(COLLECTORS[name])
     each.each_micro_batch = True
-    _, said = warned(1, loader(32, 2), plugin=FOUR, callbacks=[once, each])
+    _, said = warned(1, loader(32, 2), model=WithLogits, plugin=FOUR, callbacks=[once, each])
     assert (len(once.taken), len(each.taken)) == (4, 32)
     assert len(said) == 1 and "Collecting.on_train_batch_end" in said[0]
     assert "each_micro_batch = True" in said[0]

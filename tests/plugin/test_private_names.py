@@ -53,7 +53,7 @@ def test_torchs_table_has_all_that_is_used():
 
 
 def test_no_other_part_of_the_plugin_or_the_tools_has_a_private_name_of_theirs():
-    files = [p for top in ("plugin",) for p in (SOURCE / top).rglob("*.py")]
+    files = [p for top in ("plugin", "tools") for p in (SOURCE / top).rglob("*.py")]
     defined, _ = names_in(SOURCE.rglob("*.py"))
     _, used = names_in(path for path in files if path.parent.name != "lightning_private")
     assert used - defined <= {"_lightning_seeds", "_target_"}

@@ -20,11 +20,11 @@ from lightning_seeds.loading.iterable.reader import IterableReader
 from lightning_seeds.loading.iterable.rebalancing import Devices
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.mapped.reader import MapReader
-from lightning_seeds.loading.order.self_resume import SavedPass
+from lightning_seeds.loading.order.samplers import SavedPass
 from lightning_seeds.loading.passes import Failed, Pass
 from lightning_seeds.loading.reader import Reader
 from lightning_seeds.loading.sequences import length_of
-from lightning_seeds.loading.state import compatibility, continuation, stored
+from lightning_seeds.loading.state import compatibility, stored
 from lightning_seeds.loading.state.fingerprints import OTHER_ORDER, step_of
 from lightning_seeds.loading.state.format import (
     BatchFingerprint,
@@ -291,14 +291,14 @@ class LoaderDriver:
         reader, mismatches = self.reader, list[str]()
         if fingerprint := saved.cursor_of(self.loader_id.rank).fingerprint:
             reader.on_mismatch, outer = mismatches.append, reader.on_mismatch
-            continuation.read_again(saved, fingerprint, self.reader, may_be_changed=False)
+            compatibility.read_again(saved, fingerprint, self.reader, may_be_changed=False)
             reader.on_mismatch = outer
         return not mismatches
 
     def verify_between_epochs(self, saved: LoaderState, *, may_be_changed: bool) -> None:
         """For a state with no pass under way, report it if the loader seems to remember earlier epochs.
 
-        A resume would have lost that memory. `continuation.read_again` explains `may_be_changed`.
+        A resume would have lost that memory. `compatibility.read_again` explains `may_be_changed`.
         """
         cursor, order = saved.cursor_of(self.loader_id.rank), self.reader.order
         if (
@@ -313,7 +313,7 @@ class LoaderDriver:
             may_be_changed |= not (order.runner.is_stock and self.reader.outlives_pass)
             # The batch is read without those before it, and a subclass's `__iter__` may have counted those.
             may_be_changed |= torch_private.overrides(self.original, "__iter__")
-            continuation.read_again(saved, cursor.fingerprint, self.reader, may_be_changed=may_be_changed)
+            compatibility.read_again(saved, cursor.fingerprint, self.reader, may_be_changed=may_be_changed)
         is_unknown = not (isinstance(self.original, DataLoader) or adapter_for(type(self.original)))
         if (
             self.reader.is_opaque
@@ -321,7 +321,7 @@ class LoaderDriver:
             and not cursor.previous_position
             and not has_own_state(self.original)
         ):
-            continuation.start_twice(self.reader)
+            compatibility.start_twice(self.reader)
 
     def expect(
         self, saved: LoaderState, epoch: int, done: int, consumed: Iterable[int], *, cycles: bool
@@ -337,7 +337,7 @@ class LoaderDriver:
                 *place_after(done, length_of(order) if cycles else None),
                 cursor.first_digest,
                 saved.global_batch_size // (saved.world_size if saved.per_rank else 1),
-                step_of(cursor.fingerprint) if continuation.has_same_batches(saved, self.reader) else None,
+                step_of(cursor.fingerprint) if compatibility.has_same_batches(saved, self.reader) else None,
                 frozenset(consumed),
                 lambda: self.reader.on_mismatch(OTHER_ORDER),
             )
@@ -364,8 +364,8 @@ class LoaderDriver:
         reader.restore(saved)
         fingerprint = cursor.fingerprint if verifies and not cursor.keeps_iterator else None
         # If the batches are cut differently now, the epoch will not come by that batch, so it is read here.
-        if fingerprint and not continuation.has_same_batches(saved, reader):
-            continuation.read_again(saved, fingerprint, reader, may_be_changed=False)
+        if fingerprint and not compatibility.has_same_batches(saved, reader):
+            compatibility.read_again(saved, fingerprint, reader, may_be_changed=False)
             fingerprint = None
         if is_reread:
             cursor = dataclasses.replace(cursor, cycle=None, offset=None, first_digest=None, within=None)

@@ -28,7 +28,7 @@ from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.loader_id import STAGES, LoaderId
 from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.loading.state import stored
-from lightning_seeds.loading.state.continuation import is_restored_by_user
+from lightning_seeds.loading.state.compatibility import is_restored_by_user
 from lightning_seeds.loading.state.format import Cursor, DataState, LogicalWorkers
 from lightning_seeds.loading.views import View
 

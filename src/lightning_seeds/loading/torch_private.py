@@ -199,7 +199,9 @@ def default_store() -> Any:
 
 def collectives_so_far(apart: object = None) -> int:
     """How many operations this process has made in all of its process groups, but for the group `apart`."""
-    groups: Iterable[Any] = torch.distributed.distributed_c10d._world.pg_map
+    groups: Iterable[Any] = (
+        torch.distributed.distributed_c10d._world.pg_map if torch.distributed.is_available() else ()
+    )
     return sum(group._get_sequence_number_for_group() for group in groups if group is not apart)
 
 

@@ -18,7 +18,7 @@ from lightning_seeds.plugin.lightning_private.entry import open_session
 from lightning_seeds.plugin.options import HasOptions, Options
 from lightning_seeds.plugin.predictions import PredictionCount
 from lightning_seeds.plugin.resume.state import STATE_KEY
-from lightning_seeds.plugin.seeding.marks import Start, before_launch
+from lightning_seeds.plugin.seeding.runs import Start, before_launch
 from lightning_seeds.plugin.session import session_of
 
 # These attributes belong to one run, and are left out of a pickle. Lightning sets the first two, which refer

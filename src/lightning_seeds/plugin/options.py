@@ -18,7 +18,7 @@ from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.plugin import distributed
 from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, datamodule_of
 from lightning_seeds.plugin.predictions import PredictionCount
-from lightning_seeds.plugin.seeding.marks import Start
+from lightning_seeds.plugin.seeding.runs import Start
 
 
 @dataclass(frozen=True)

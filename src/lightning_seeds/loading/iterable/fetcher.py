@@ -26,7 +26,7 @@ from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
 from lightning_seeds.loading.inspection.contents import content_digest
 from lightning_seeds.loading.inspection.fields import fields_of
-from lightning_seeds.loading.iterable import first_row, scopes, shuffles
+from lightning_seeds.loading.iterable import shuffles
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.sequences import take, unchanged
 from lightning_seeds.loading.state.format import WorkerCursor
@@ -115,7 +115,7 @@ class IterableFetcher(Fetcher):
         self.search()
 
     def _rule(self, ref: GeneratorRef) -> Rule:
-        return scopes.rule_for(ref, is_opaque=self._is_opaque, reseeded=ref.path in self._reseeded)
+        return shuffles.rule_for(ref, is_opaque=self._is_opaque, reseeded=ref.path in self._reseeded)
 
     def _roots(self) -> dict[str, Any]:
         return {self._root: self.dataset, "collate_fn": self.collate_fn}
@@ -229,10 +229,10 @@ class IterableFetcher(Fetcher):
         if self.worker is None:  # In the main process, the model uses the global generators between batches.
             self._live_swap = Swap(lambda: self.sets[0].refs)
         workers, held = self._worker_count(), (ref for ref in self.sets[0].refs if not ref.in_module)
-        self.search_context.warnings += scopes.shared_by_guess(held, workers)
+        self.search_context.warnings += shuffles.shared_by_guess(held, workers)
         is_sharded = self.loader_id.world_size * workers > 1 and not self._is_opaque
         self._checks_order = request.checks_order and is_sharded
-        suspects = scopes.undeclared_apart(self.sets[0]) if self._checks_order else []
+        suspects = shuffles.undeclared_apart(self.sets[0]) if self._checks_order else []
         # Shards may overlap where the user or an adapter has said that the workers draw their own rows.
         own = (ref for ref in self.sets[0].refs if ref.is_global or not ref.in_transform)
         samples = any(ref.scope == "worker" and (ref.pattern or ref.declared) for ref in own)
@@ -323,7 +323,7 @@ class IterableFetcher(Fetcher):
         suspects, self._live_suspects = self._live_suspects, []
         if suspects:
             in_worker = self.worker is not None
-            self._live_rows = first_row.WatchedRows(
+            self._live_rows = shuffles.WatchedRows(
                 self.dataset, suspects, self._warn_of_shuffle, in_worker=in_worker
             )
         else:
@@ -393,7 +393,7 @@ class IterableFetcher(Fetcher):
         wanted = self._batch_size or 1
         with self.reading(self._roots()):
             rows = list(take(self._live_rows, wanted))
-        self.search_context.warnings += scopes.shared_by_guess(
+        self.search_context.warnings += shuffles.shared_by_guess(
             self._live_guesses.moved(), self._worker_count()
         )
         if self._rows_to_report > 0:

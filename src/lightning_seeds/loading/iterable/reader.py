@@ -15,11 +15,10 @@ from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.search import Search
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.fetcher import FetchResult
-from lightning_seeds.loading.iterable import first_row, rebalancing, shuffles
+from lightning_seeds.loading.iterable import rebalancing, shuffles
 from lightning_seeds.loading.iterable.fetcher import IterableFetcher, IterableRequest, Report
 from lightning_seeds.loading.iterable.logical_workers import WorkerGroup
-from lightning_seeds.loading.iterable.prefetch_queue import PrefetchQueue, WorkerProgress
-from lightning_seeds.loading.iterable.rank_iterator import RankIterator
+from lightning_seeds.loading.iterable.rank_iterator import PrefetchQueue, RankIterator, WorkerProgress
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.reader import WHOLE, Batches, PassPlan, Reader
@@ -60,7 +59,7 @@ class ShardCheck:
         shard = self.shards[report.worker]
         shard.add(report.rows, ignores_workers=report.ignores_workers)
         # A pass that is cut off after a few rows, as the sanity check's is, shows too little.
-        self._is_settled |= is_last or shard.count > first_row.LATER_ROWS
+        self._is_settled |= is_last or shard.count > shuffles.LATER_ROWS
         if not is_last and any(shard.count < shuffles.COMPARED_ROWS for shard in self.shards):
             return True
         if text := shuffles.overlap(self.shards):

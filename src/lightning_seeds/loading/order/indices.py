@@ -25,7 +25,7 @@ from lightning_seeds.generators.registry import package_of
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.shuffle import Shuffle
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.order import self_resume
+from lightning_seeds.loading.order import samplers
 from lightning_seeds.loading.order.samplers import SamplerRunner, shards_itself
 from lightning_seeds.loading.order.sharding import (
     RepeatCounter,
@@ -135,7 +135,7 @@ class Order:
         entropy_scope = "rank" if self.per_rank else "shared"
         self.runner = SamplerRunner(sampler, self.path, search_context, loader_id, rule, entropy_scope)
         self.first_units: list[Any] = []  # These are of the latest pass.
-        self.saved_pass: self_resume.SavedPass | None = None  # The pass that a checkpoint interrupted.
+        self.saved_pass: samplers.SavedPass | None = None  # The pass that a checkpoint interrupted.
         # The sampler has left out the batches of `saved_pass` that were done.
         self.has_resumed_itself = False
         self._resumed_first_digest: str | None = None  # The digest of its first units when it did so.
@@ -222,10 +222,10 @@ class Order:
         """The steps of a sampler that has to be run.
 
         After a resume, the sampler may have left out the batches that were done by itself. The caller will
-        skip that many all the same, so placeholders are put in front. See self_resume.py.
+        skip that many all the same, so placeholders are put in front. See samplers.py.
         """
         width, keep = self.batch_size * self.world_size, list if self._whole_batches else unchanged
-        grown = self_resume.growth(self.runner.first_numbers, self.runner.numbers())
+        grown = samplers.growth(self.runner.first_numbers, self.runner.numbers())
         chunks, saved = self.runner.chunks(epoch, cycle, width, keep, warn), self.saved_pass
         if saved is None or (saved.epoch, saved.cycle) != (epoch, cycle):
             for number, step in enumerate(self._sharded(chunks, epoch, cycle, warn)):
@@ -234,7 +234,7 @@ class Order:
                     and self.has_resumed_itself
                     and self.first_digests.get((epoch, cycle)) == self._resumed_first_digest
                 ):
-                    warn(self_resume.SKIPS_AGAIN)
+                    warn(samplers.SKIPS_AGAIN)
                 yield step
             return
         head = list(itertools.islice(chunks, -(-saved.width // width)))
@@ -242,7 +242,7 @@ class Order:
         steps = self._sharded(itertools.chain(head, chunks), epoch, cycle, warn)
         if not begins_alike:
             world_size = self._loader_id.world_size
-            done, steps = self_resume.done_before(
+            done, steps = samplers.done_before(
                 saved, steps, grown, self.last_length or length_of(self), world_size
             )
             # Placeholders stand for the steps that the sampler left out, and the caller drops them.
@@ -253,7 +253,7 @@ class Order:
                 yield from (
                     [joined([saved.last_step] * len(self.ranks))] if saved.last_step else first
                 ) * done
-                steps = self_resume.warning_of_repeats(saved, itertools.chain(first, steps), warn)
+                steps = samplers.warning_of_repeats(saved, itertools.chain(first, steps), warn)
         yield from steps
 
     def _sharded(

@@ -2,6 +2,8 @@
 
 Some of them leave state out of a checkpoint, or go wrong when they are restored from one. This module saves
 and repairs that. It also tells apart the callbacks that cannot change a run.
+
+`ModelPruning`, for one, saves pruned weights without their masks, so they would grow back after a resume.
 """
 
 import functools
@@ -9,12 +11,67 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, ModelPruning
+from torch.nn.utils import prune
 
-from lightning_seeds.plugin.lightning_private import pruning
+from lightning_seeds.loading.state.stored import optional
 from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, imported
 from lightning_seeds.plugin.options import ReportingCallback
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """One pruned tensor."""
+
+    mask: torch.Tensor  # The mask is packed, with eight elements to a byte.
+    # Under the lottery ticket hypothesis, the callback resets the weights to a copy of their first values. On
+    # a single device the first reset makes the two share their memory, so that later resets do nothing. A
+    # resumed run has to do the same.
+    is_tied: bool
+    # Torch computes the pruned tensor in each forward pass, so hooks see the values of the latest one. They
+    # are saved if a resume will call hooks before its first forward pass.
+    last_used: torch.Tensor | None = optional()
+
+
+def _tensors(
+    pruner: ModelPruning, module: torch.nn.Module
+) -> Iterator[tuple[str, torch.nn.Module, str, torch.Tensor | None]]:
+    """For each tensor to prune: its path, its module, its name there, and the lottery ticket's copy."""
+    paths = {id(owner): path for path, owner in module.named_modules()}
+    for owner, name in pruner._parameters_to_prune:
+        ticket = (pruner._original_layers or {}).get(id(owner))
+        yield f"{paths.get(id(owner))}.{name}", owner, name, getattr(ticket["data"], name) if ticket else None
+
+
+def _masks(pruner: ModelPruning, module: torch.nn.Module, *, hooks_follow: bool) -> dict[str, Pruned]:
+    """What to save of each tensor that has been pruned so far, by path."""
+    return {
+        path: Pruned(
+            torch.from_numpy(np.packbits(getattr(owner, f"{name}_mask").bool().cpu().numpy())),
+            ticket is not None and ticket.data_ptr() == getattr(owner, f"{name}_orig").data_ptr(),
+            getattr(owner, name).detach().cpu().clone() if hooks_follow else None,
+        )
+        for path, owner, name, ticket in _tensors(pruner, module)
+        if pruner._make_pruning_permanent and hasattr(owner, f"{name}_mask")
+    }
+
+
+def prune_again(pruner: ModelPruning, module: torch.nn.Module, saved: dict[str, Pruned]) -> None:
+    """Apply the saved masks to the restored weights."""
+    for path, owner, name, ticket in _tensors(pruner, module):
+        if (entry := saved.get(path)) is None:
+            continue
+        weight = getattr(owner, name)
+        mask = np.unpackbits(entry.mask.cpu().numpy(), count=weight.numel()).reshape(weight.shape)
+        prune.custom_from_mask(owner, name, torch.from_numpy(mask).to(weight))
+        if entry.is_tied and ticket is not None:
+            ticket.data = weight.data
+        if entry.last_used is not None:
+            setattr(owner, name, entry.last_used.to(weight))
+
 
 # These callbacks only report on a run or watch the clock. Nothing that they hold affects the weights.
 _REPORTING = (
@@ -61,7 +118,7 @@ def _all(trainer: Trainer, name: str) -> list[Any]:
 class Omitted:
     """What Lightning's callbacks need for an exact resume, and do not save themselves."""
 
-    pruned: dict[str, pruning.Pruned] = field(default_factory=dict)
+    pruned: dict[str, Pruned] = field(default_factory=dict)
     # These are the rates that `LearningRateFinder` has set, by attribute. It runs again at a resume, and
     # would find another rate for the trained weights.
     rates: dict[str, float] = field(default_factory=dict)
@@ -87,9 +144,9 @@ def _has_stopped(stopper: EarlyStopping) -> bool:
 def omitted(trainer: Trainer, *, hooks_follow: bool) -> Omitted:
     """Read what is to be saved. `hooks_follow` says that a resume will call hooks before its first step."""
     module, get = trainer.lightning_module, imported(trainer, "utilities.parsing").lightning_getattr
-    pruned: dict[str, pruning.Pruned] = {}
+    pruned: dict[str, Pruned] = {}
     for pruner in _all(trainer, "ModelPruning"):
-        pruned |= pruning.pruned(pruner, module, hooks_follow=hooks_follow)
+        pruned |= _masks(pruner, module, hooks_follow=hooks_follow)
     rates = {
         name: float(rate) for name in _tuned_names(trainer) if isinstance(rate := get(module, name), float)
     }
@@ -101,7 +158,7 @@ def put_back(trainer: Trainer, saved: Omitted) -> None:
     """Restore each part of `saved` whose callback the Trainer still has."""
     module = trainer.lightning_module
     for pruner in _all(trainer, "ModelPruning"):
-        pruning.prune_again(pruner, module, saved.pruned)
+        prune_again(pruner, module, saved.pruned)
     for name in set(saved.rates).intersection(_tuned_names(trainer)):
         imported(trainer, "utilities.parsing").lightning_setattr(module, name, saved.rates[name])
     # SWA sets this attribute at the start of its last epoch and reads it in `on_train_end`, so a later resume

@@ -103,8 +103,8 @@ def _with_aliases(value: Any, aliases: list[weakref.ref[torch.Tensor]]) -> Any:
     If one of them outlives the hook's call, then the hook has kept it. Only plain containers are copied,
     because a class of the user's may not survive being rebuilt.
     """
-    if type(value) is torch.Tensor and not value.requires_grad:
-        aliases.append(weakref.ref(alias := value.detach()))
+    if type(value) is torch.Tensor and not (value.requires_grad and value.is_leaf):  # An alias has no `grad`.
+        aliases.append(weakref.ref(alias := value.view_as(value) if value.requires_grad else value.detach()))
         return alias
     if type(value) is dict:
         return {key: _with_aliases(item, aliases) for key, item in value.items()}
