@@ -18,7 +18,6 @@ from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.plugin import distributed
 from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, datamodule_of
 from lightning_seeds.plugin.predictions import PredictionCount
-from lightning_seeds.plugin.seeding.runs import Start
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,6 @@ class HasOptions(ReportingCallback):
     """The base by which other modules recognise a SeedCallback. Importing that class would be circular."""
 
     seed_options: Options
-    _start: Start | None = None  # This is how the generators stood when the Trainer was last called.
 
 
 # Within `pinned`, this holds the settings and the reload epoch that a seeded DataModule must use.
@@ -72,12 +70,6 @@ def options_of(trainer: Trainer | None) -> Options | None:
             "callbacks=[...]."
         )
     return found[0] if found else None
-
-
-def take_start(trainer: Trainer) -> Start | None:
-    """The `Start` that the callback has recorded for this call of the Trainer. It can be taken once."""
-    ours = next((callback for callback in callbacks_of(trainer) if isinstance(callback, HasOptions)), None)
-    return vars(ours).pop("_start", None) if ours else None
 
 
 def resolve(options: Options | None, datamodule: object) -> Settings:

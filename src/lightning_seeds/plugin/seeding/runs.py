@@ -29,8 +29,8 @@ from lightning_seeds.generators.settings import RUN, Settings
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.memo import ObjectMemo
 from lightning_seeds.plugin import distributed
-from lightning_seeds.plugin.lightning_private.trainer import returns_to_parent
-from lightning_seeds.plugin.options import options_of, take_start
+from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, returns_to_parent
+from lightning_seeds.plugin.options import HasOptions, options_of
 
 # `seed_everything` writes "0" or "1" here, and Lightning reads it with `int`. The mark is a leading zero.
 _VARIABLE = "PL_SEED_WORKERS"
@@ -92,6 +92,12 @@ def before_launch(logical_ranks: int | None) -> Start:
     if (logical_ranks or 1) > 1:
         reset_seed()
     return start
+
+
+def take_start(trainer: Trainer) -> Start | None:
+    """The `Start` that the callback has recorded for this call of the Trainer. It can be taken once."""
+    ours = next((callback for callback in callbacks_of(trainer) if isinstance(callback, HasOptions)), None)
+    return vars(ours).pop("_start", None) if ours else None
 
 
 def leave(in_generator: int | None, first_number: int | None) -> None:
