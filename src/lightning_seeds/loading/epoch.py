@@ -108,7 +108,8 @@ class Epoch:
         reader, seen = self._reader, None
         place, expected = Place(self._epoch, self._cycle, self._offset), self._expected
         if reader.loader_id.stage == "train" and type(batch) is not Failed:
-            seen = SeenBatch(place, reader.loader_id.rank, LazyFingerprint(batch), reader.last_step)
+            step = None if reader.order is None else reader.order.last_step
+            seen = SeenBatch(place, reader.loader_id.rank, LazyFingerprint(batch), step)
         self._recent[self.count] = _Done(self._cycle, self._offset, within, seen)
         if expected and (place_of(expected), expected.rank) == (place, reader.loader_id.rank):
             self._expected = None

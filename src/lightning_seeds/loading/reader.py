@@ -20,11 +20,10 @@ from lightning_seeds.generators.relations import Relations
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
 from lightning_seeds.loading.inspection.rows import Rows
-from lightning_seeds.loading.iterable import shuffles
 from lightning_seeds.loading.iterable.rebalancing import Devices
+from lightning_seeds.loading.iterable.shuffles import Shard
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.order.indices import FirstBatchDigests, Order
-from lightning_seeds.loading.order.sharding import Step
 from lightning_seeds.loading.passes import surviving
 from lightning_seeds.loading.state.format import Cursor, LoaderState, LogicalWorkers, PassCursor
 from lightning_seeds.loading.workers import Processes, Workers
@@ -97,6 +96,7 @@ class Reader(ABC):
         # Whether it is a DataLoader whose work we do, by its settings.
         self.torch_loader = isinstance(loader, DataLoader)
         self.first_digests = FirstBatchDigests()
+        self.shards: list[Shard] = []  # The first rows that each worker of an iterable dataset has read.
         self._known_data: set[tuple[str, int]] = set()  # See `SearchContext`.
         self._persistent: Workers | None = None
 
@@ -143,6 +143,8 @@ class Reader(ABC):
     @property
     def undivided(self) -> str | None:
         """Why a device's share of this loader cannot be divided among logical ranks, if it cannot."""
+        if self.order is None and not self.is_sharded:
+            return "shares itself out among the devices" if self.is_elastic else "is iterated as it is"
         if self.order is not None and self.order.world_size != self.loader_id.world_size:
             return "is shared out by code of its own, or not at all, as under use_distributed_sampler=False"
         return None
@@ -186,6 +188,8 @@ class Reader(ABC):
     @property
     def outlives_pass(self) -> bool:
         """Whether the next pass reads the same copy of the dataset as this one."""
+        if workers := self.workers:
+            return not workers.count or workers.is_persistent
         return not self.num_workers or self.processes.are_persistent
 
     @property
@@ -220,28 +224,13 @@ class Reader(ABC):
         return refs, paths
 
     def rows(self) -> Rows | None:
-        """The rows that a map-style loader may read now."""
-        return None
-
-    @property
-    def first_rows(self) -> Rows | None:
-        """The first result of `rows`. A dataset that is resampled for each epoch has others later."""
-        return None
-
-    @property
-    def last_step(self) -> Step | None:
-        """The indices of a map-style loader's latest device step."""
-        return None
-
-    @property
-    def predicted_indices(self) -> list[list[Any]]:
-        """The indices of each batch of the latest pass of `predict`, which its writers ask for."""
-        return []
-
-    @property
-    def shards(self) -> list[shuffles.Shard]:
-        """The first rows that each worker of an iterable dataset has read."""
-        return []
+        """The rows that a map-style loader may read now. They are looked up once in each pass."""
+        if (order := self.order) is None:
+            return None
+        if order.rows is None:
+            order.rows = self.inspect(lambda dataset: Rows.of(dataset, order.sampler))
+            order.first_rows = order.first_rows or order.rows
+        return order.rows
 
     @abstractmethod
     def complete(self, cursor: Cursor) -> Cursor:

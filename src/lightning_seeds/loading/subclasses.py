@@ -30,12 +30,9 @@ from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.fetcher import Fetcher
 from lightning_seeds.loading.inspection.contents import content_digest
-from lightning_seeds.loading.inspection.rows import Rows
 from lightning_seeds.loading.iterable.fetcher import IterableFetcher
-from lightning_seeds.loading.iterable.shuffles import Shard
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.order.indices import Order
-from lightning_seeds.loading.order.sharding import Step
 from lightning_seeds.loading.passes import Failed, Pass, surviving
 from lightning_seeds.loading.reader import WHOLE, Batches, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of
@@ -117,7 +114,7 @@ class SubclassReader(Reader):
     def __init__(self, inner: Reader) -> None:
         super().__init__(inner.loader, inner.settings, inner.loader_id, inner.warn)
         self.inner, self.order, self.first_digests = inner, inner.order, inner.first_digests
-        self.relations, self.draws = inner.relations, inner.draws
+        self.relations, self.draws, self.shards = inner.relations, inner.draws, inner.shards
         inner.on_mismatch = lambda text: self.on_mismatch(text)  # A resume replaces ours for a while.
         self.is_sharded = inner.is_sharded
         self._name = type(self.loader).__name__
@@ -144,10 +141,6 @@ class SubclassReader(Reader):
         return self.inner.fetcher()
 
     @property
-    def undivided(self) -> str | None:
-        return self.inner.undivided
-
-    @property
     def is_elastic(self) -> bool:
         return self.inner.is_elastic
 
@@ -158,29 +151,6 @@ class SubclassReader(Reader):
     @property
     def processes(self) -> Processes:
         return self.inner.processes
-
-    @property
-    def outlives_pass(self) -> bool:
-        return self.inner.outlives_pass
-
-    def rows(self) -> Rows | None:
-        return self.inner.rows()
-
-    @property
-    def first_rows(self) -> Rows | None:
-        return self.inner.first_rows
-
-    @property
-    def last_step(self) -> Step | None:
-        return self.inner.last_step
-
-    @property
-    def predicted_indices(self) -> list[list[Any]]:
-        return self.inner.predicted_indices
-
-    @property
-    def shards(self) -> list[Shard]:
-        return self.inner.shards
 
     def complete(self, cursor: Cursor) -> Cursor:
         return replace(self.inner.complete(cursor), keeps_iterator=self._keeps_iterator)

@@ -133,5 +133,5 @@ class Evaluation:
         """The sample indices of each batch, which a prediction writer gets. None if we do not know them."""
         for driver in self._loaders.drivers_behind(loader):
             if driver.reader.order is not None and driver.original.batch_sampler is not None:
-                return driver.reader.predicted_indices
+                return driver.reader.order.predicted_indices
         return None

@@ -44,14 +44,14 @@ class ShardCheck:
     One pass that is long enough settles that for the whole run.
     """
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        self.shards: list[shuffles.Shard] = []
+    def __init__(self, shards: list[shuffles.Shard], warn: Callable[[str], None]) -> None:
+        self.shards = shards  # It is the reader's list, and is changed in place.
         self._warn, self._is_settled = warn, False
 
     def start(self, workers: int) -> bool:
         """Begin to collect the rows of a pass. Returns False if there is no need to."""
         if not self._is_settled:
-            self.shards = [shuffles.Shard() for _ in range(workers)]
+            self.shards[:] = [shuffles.Shard() for _ in range(workers)]
         return not self._is_settled
 
     def add(self, report: Report, *, is_last: bool) -> bool:
@@ -99,7 +99,7 @@ class IterableReader(Reader):
         self._has_state = has_own_state(self._dataset)
         self._inherited: LogicalWorkers | None = None  # A checkpoint's, in place of the loader's own.
         self._read_ahead: tuple[int, ...] = ()  # See `IterableRequest.read_ahead`.
-        self.shard_check = ShardCheck(warn)
+        self.shard_check = ShardCheck(self.shards, warn)
         self.remembers = False  # See `Cursor.remembers`.
         self._even_for: int | None = None  # See `Cursor.even_for`.
         if is_opaque and loader_id.workers:
@@ -121,12 +121,6 @@ class IterableReader(Reader):
     @functools.cached_property
     def is_sharded(self) -> bool:  # type: ignore[override]
         return self.loader_id.is_logical and self.loader_id.world_size > 1 and self._can_have_logical_workers
-
-    @property
-    def undivided(self) -> str | None:
-        if self.is_sharded:
-            return None
-        return "shares itself out among the devices" if self.is_elastic else "is iterated as it is"
 
     @property
     def workers(self) -> LogicalWorkers:
@@ -163,10 +157,6 @@ class IterableReader(Reader):
         )
         count = min(real, len(numbers))
         return Processes(count, workers.is_persistent, workers.prefetch, group if numbers else None)
-
-    @property
-    def outlives_pass(self) -> bool:
-        return not self.workers.count or self.workers.is_persistent
 
     def microbatches(self) -> int:
         stage, drops = self.loader_id.stage, self.torch_loader and self.loader.drop_last
@@ -212,10 +202,6 @@ class IterableReader(Reader):
     def goes_on_after(self, *, has_run_out: bool) -> bool:
         # An opaque loader's state may also hold its count of epochs, which we cannot set.
         return self._has_state and self.outlives_pass and (self.is_opaque or not has_run_out)
-
-    @property
-    def shards(self) -> list[shuffles.Shard]:
-        return self.shard_check.shards
 
     def complete(self, cursor: Cursor) -> Cursor:
         return dataclasses.replace(cursor, remembers=self.remembers, even_for=self._even_for)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_seeds.generators.settings import Settings
-from lightning_seeds.loading.inspection.rows import Rows
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.mapped.fetcher import MapFetcher
 from lightning_seeds.loading.mapped.sample_seeds import MapRequest
@@ -29,10 +28,6 @@ class MapReader(Reader):
         super().__init__(loader, settings, loader_id, warn)
         self.order = Order(loader, self.search_context, loader_id)
         self.first_digests = self.order.first_digests
-        self._rows: Rows | None = None
-        self._first_rows: Rows | None = None
-        self._last_step: Step | None = None
-        self._predicted_indices: list[list[Any]] = []
 
     def microbatches(self) -> int:
         return self.order.microbatches()
@@ -49,25 +44,6 @@ class MapReader(Reader):
             per_rank=self.order.per_rank,
         )
 
-    def rows(self) -> Rows | None:
-        """The rows that the loader may read. They are looked up once in each pass."""
-        if self._rows is None:
-            self._rows = self.inspect(lambda dataset: Rows.of(dataset, self.order.sampler))
-            self._first_rows = self._first_rows or self._rows
-        return self._rows
-
-    @property
-    def first_rows(self) -> Rows | None:
-        return self._first_rows
-
-    @property
-    def last_step(self) -> Step | None:
-        return self._last_step
-
-    @property
-    def predicted_indices(self) -> list[list[Any]]:
-        return self._predicted_indices
-
     def complete(self, cursor: Cursor) -> Cursor:
         runner = self.order.runner
         return (
@@ -77,7 +53,7 @@ class MapReader(Reader):
     def read(
         self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
     ) -> Batches:
-        self._predicted_indices, self._rows = [], None
+        self.order.predicted_indices, self.order.rows = [], None
         yield from self.read_steps(epoch, cycle, skip, self.order.steps(epoch, cycle, skip, self.warn))
 
     def read_steps(self, epoch: int, cycle: int, first: int, steps: Iterator[Step]) -> Batches:
@@ -94,9 +70,9 @@ class MapReader(Reader):
             for result in results:
                 # If nothing was sent, the result is an exception from the sampler.
                 step, micro_batch = sent.popleft() if sent else (None, 0)
-                self._last_step = step
+                self.order.last_step = step
                 if step and self.loader_id.stage == "predict":
-                    self._predicted_indices.append(step.each()[micro_batch].indices)
+                    self.order.predicted_indices.append(step.each()[micro_batch].indices)
                 if type(result) is not Failed:
                     self.receive(result)
                 yield result if type(result) is Failed else result.batch, None

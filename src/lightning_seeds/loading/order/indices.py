@@ -24,6 +24,7 @@ from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import package_of
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.shuffle import Shuffle
+from lightning_seeds.loading.inspection.rows import Rows
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.order import samplers
 from lightning_seeds.loading.order.samplers import SamplerRunner, shards_itself
@@ -139,6 +140,12 @@ class Order:
         # The sampler has left out the batches of `saved_pass` that were done.
         self.has_resumed_itself = False
         self._resumed_first_digest: str | None = None  # The digest of its first units when it did so.
+        # The reader fills in the following as it goes.
+        self.last_step: Step | None = None  # The indices of the latest device step.
+        # The indices of each batch of the latest pass of `predict`, which its writers ask for.
+        self.predicted_indices: list[list[Any]] = []
+        self.rows: Rows | None = None  # See `Reader.rows`.
+        self.first_rows: Rows | None = None  # A dataset that is resampled for each epoch has others later.
 
     @property
     def splits_batches(self) -> bool:

@@ -39,7 +39,7 @@ def describe(reader: Reader, cursor: Cursor) -> LoaderState:
         split = digest(list(map(plain_index, itertools.islice(dataset.indices, 1024)))).hex()
     # Indices that have changed since the loader was built are resampled for each epoch. They are no split,
     # and are not saved.
-    now, first = reader.rows(), reader.first_rows
+    now, first = reader.rows(), None if order is None else order.first_rows
     return LoaderState(
         length=None if order is None else length_of(dataset),
         split=split,

@@ -160,7 +160,7 @@ class LogicalEvaluation:
     def _ordered(self, outputs: list[Any], reader: Reader) -> list[Any]:
         if reader.order is None or not reader.order.splits_batches:
             return outputs
-        sizes = list(map(len, reader.predicted_indices))
+        sizes = list(map(len, reader.order.predicted_indices))
         if (ordered := in_order(outputs, sizes, reader.loader_id.ranks_per_device)) is None:
             self._warn(OUT_OF_ORDER.format(self._layout.size))
         return outputs if ordered is None else ordered

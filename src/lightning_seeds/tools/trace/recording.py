@@ -109,7 +109,7 @@ class Indices:
         The iterator must be named, since a hook may be reading the same loader through another.
         """
         if driver := driver_of(loader):
-            step = driver.reader.last_step
+            step = None if driver.reader.order is None else driver.reader.order.last_step
             return None if step is None else step.each()[micro_batch].indices
         taken = next((queue for known, queue in self._taken.items() if known is iterator), None)
         return taken.popleft() if taken else None
