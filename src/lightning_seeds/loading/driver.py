@@ -22,7 +22,7 @@ from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.mapped.reader import MapReader
 from lightning_seeds.loading.order.samplers import SavedPass
 from lightning_seeds.loading.passes import Failed, Pass
-from lightning_seeds.loading.reader import Reader
+from lightning_seeds.loading.reader import PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.loading.state import compatibility, stored
 from lightning_seeds.loading.state.fingerprints import OTHER_ORDER, step_of
@@ -377,24 +377,22 @@ class LoaderDriver:
             )
         # Starting each earlier pass again repeats the changes that it made, such as a shuffle in place.
         for earlier in range(self.loader_id.first_epoch, epoch) if cursor.remembers else ():
-            self._read_one(PreviousPosition(earlier, 0, 0, None))
-        if cursor.previous_position and (is_reseeded or any(self.layout_changes(saved))):
+            self._read_one(PassPlan(earlier))
+        previous = cursor.previous_position
+        if previous and (is_reseeded or any(self.layout_changes(saved))):
             reader.warn("It went on from epoch to epoch, but at this seed or layout it starts afresh.")
-        elif cursor.previous_position and not is_rebuilt:
+        elif previous and not is_rebuilt:
             # A cursor in a later pass, or the loader's own state, already includes the previous epoch's
             # position.
             is_own = isinstance(cursor.within, SubclassCursor) and cursor.within.own is not None
             if not ((cursor.cycle or is_own) and reader.can_skip(cursor.within)):
-                self._read_one(cursor.previous_position)
-            self._earlier_position, self._epoch = (
-                cursor.previous_position,
-                Epoch(reader, self._varied(self._number)),
-            )
+                self._read_one(PassPlan(previous.epoch, previous.cycle, previous.offset, previous.within))
+            self._earlier_position, self._epoch = previous, Epoch(reader, self._varied(self._number))
         position = cursor.cycle, cursor.offset, cursor.first_digest, cursor.within
         return Cursor(*position, fingerprint=fingerprint)
 
-    def _read_one(self, at: PreviousPosition) -> None:
+    def _read_one(self, plan: PassPlan) -> None:
         """Read one batch again and drop it, for the effect that reading has on the dataset."""
-        batch, _ = next(self.reader.read(at.epoch, at.cycle, at.offset, at.within), (None, None))
+        batch, _ = next(self.reader.read(plan), (None, None))
         if type(batch) is Failed:
             raise batch.error

@@ -78,7 +78,7 @@ class Epoch:
         devices: Devices | None = None,
     ) -> None:
         self._reader, self._epoch, self._cycles, self._history = reader, epoch, cycles, history
-        self._plan, self.count = PassPlan(devices), done
+        self._devices, self.count = devices, done
         self.has_begun = self.has_run_out = False
         self._cycle, self._offset = -1, 0
         # The place to resume at. It is None once the first pass has gone there.
@@ -142,10 +142,13 @@ class Epoch:
         self._rest_of_pass = rest
         return ()
 
+    def _read(self, skip: int, within: PassCursor | None, dropped: int = 0) -> DeviceSteps:
+        plan = PassPlan(self._epoch, self._cycle, skip, within, self._devices, dropped)
+        return self._reader.device_steps(plan)
+
     def _read_from_start(self, dropped: int = 0) -> DeviceSteps:
         self._cycle, self._offset = self._cycle + 1, 0
-        plan = self._plan._replace(dropped=dropped)
-        return self._reader.device_steps(self._epoch, self._cycle, plan=plan)
+        return self._read(0, None, dropped)
 
     def _skip_to(self, start: Cursor) -> DeviceSteps | None:
         """The batches after `start`, if the reader can get there without reading those before."""
@@ -163,11 +166,11 @@ class Epoch:
         self._recent[done] = _Done(self._cycle, self._offset, start.within)
         if reader.order is None or self._expected is None:
             # There is nothing to check here. The workers of an iterable dataset check their own cursors.
-            return reader.device_steps(self._epoch, self._cycle, self._offset, start.within, self._plan)
+            return self._read(self._offset, start.within)
         # The last batch is read again as a check. A worker's first batch cannot show that the worker
         # remembers earlier ones, so until some worker has given two, the pass is read from its start.
         first = self._offset - 1 if self._offset > reader.num_workers else 0
-        batches = reader.device_steps(self._epoch, self._cycle, first, start.within)
+        batches = self._read(first, start.within)
         for (batch, *_), within in itertools.islice(batches, self._offset - first - 1, self._offset - first):
             self._record(batch, within)
             self.last_read_again = [] if type(batch) is Failed else [batch]

@@ -39,13 +39,15 @@ DeviceSteps = Generator[tuple[list[Any], PassCursor | None], None, None]
 
 
 class PassPlan(NamedTuple):
-    """How the caller will take a pass. Only the reader of an iterable dataset needs to know."""
+    """Which pass to read, from where, and how the caller will take it."""
 
+    epoch: int
+    cycle: int = 0
+    skip: int = 0  # The pass starts after this many device steps.
+    cursor: PassCursor | None = None  # What the reader yielded at that place.
+    # Only the reader of an iterable dataset needs the last two.
     devices: Devices | None = None  # The other devices, if all of them take the pass together.
     dropped: int = 0  # The caller drops this many device steps at the start, so they may come as None.
-
-
-WHOLE = PassPlan()  # This device takes the pass alone, and wants every batch.
 
 
 class DrawLog:
@@ -115,19 +117,12 @@ class Reader(ABC):
         """A fetcher for the dataset as it is now."""
 
     @abstractmethod
-    def read(
-        self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
-    ) -> Batches:
-        """The batches of one pass after its first `skip` device steps. `cursor` was yielded there."""
+    def read(self, plan: PassPlan) -> Batches:
+        """The batches of one pass."""
 
-    def device_steps(
-        self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
-    ) -> DeviceSteps:
+    def device_steps(self, plan: PassPlan) -> DeviceSteps:
         """As `read`, but with the batches grouped into device steps."""
-        batches, ranks_per_device = (
-            self.read(epoch, cycle, skip, cursor, plan),
-            self.loader_id.ranks_per_device,
-        )
+        batches, ranks_per_device = self.read(plan), self.loader_id.ranks_per_device
         is_training = self.loader_id.stage == "train"
         # Lightning takes evaluation batches one by one. For a sharded iterable dataset, whether there is
         # another may depend on the step before, so we must not read ahead.

@@ -31,10 +31,11 @@ from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.fetcher import Fetcher
 from lightning_seeds.loading.inspection.contents import content_digest
 from lightning_seeds.loading.iterable.fetcher import IterableFetcher
+from lightning_seeds.loading.iterable.rebalancing import Devices
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.order.indices import Order
 from lightning_seeds.loading.passes import Failed, Pass, surviving
-from lightning_seeds.loading.reader import WHOLE, Batches, PassPlan, Reader
+from lightning_seeds.loading.reader import Batches, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.loading.state.format import (
     Cursor,
@@ -71,7 +72,7 @@ class _OuterPass:
     cycle: int
     pulled: int  # The batches taken, counting those that a resume has skipped.
     cursor: IterableCursor | ShardedCursor | None  # The inner reader's, after the last of those.
-    plan: PassPlan = WHOLE
+    devices: Devices | None = None  # As in `PassPlan`.
     own_state: Any = None  # The latest result of the loader's own `state_dict`.
     thread: threading.Thread = field(default_factory=threading.current_thread)
     inner_passes: int = 0  # How often the subclass has asked for torch's iterator.
@@ -187,16 +188,14 @@ class SubclassReader(Reader):
             )
         earlier, inner = outer.inner_passes, self.inner
         outer.inner_passes += 1
-        skip, cursor = (
-            (0, None) if earlier else (outer.pulled // self.loader_id.ranks_per_device, outer.cursor)
-        )
+        # A subclass may iterate several times in one pass. Each time gets a cycle that no other pass has.
+        # The subclass needs every batch, even one that our caller drops.
+        plan = PassPlan(outer.epoch, outer.cycle + (earlier << 32), devices=outer.devices)
+        if not earlier:
+            plan = plan._replace(skip=outer.pulled // self.loader_id.ranks_per_device, cursor=outer.cursor)
 
         def batches() -> Generator[Any, None, None]:
-            # A subclass may iterate several times in one pass. Each time gets a cycle that no other pass has.
-            cycle = outer.cycle + (earlier << 32)
-            for batch, latest in (
-                () if outer.has_ended else inner.read(outer.epoch, cycle, skip, cursor, outer.plan)
-            ):
+            for batch, latest in () if outer.has_ended else inner.read(plan):
                 outer.pulled += 1
                 outer.cursor = latest if isinstance(latest, (IterableCursor, ShardedCursor)) else None
                 self._pulled += 1
@@ -216,21 +215,18 @@ class SubclassReader(Reader):
         next_worker = skip % workers if torch_private.iterator_is_superseded(self.loader) else 0
         return IterableCursor([None] * workers, next_worker)
 
-    def read(
-        self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
-    ) -> Batches:
+    def read(self, plan: PassPlan) -> Batches:
+        epoch, cycle, skip, cursor, devices, _ = plan
         inner, own = (cursor.inner, cursor.own) if isinstance(cursor, SubclassCursor) else (None, None)
         skip *= self.loader_id.ranks_per_device
-        plan = PassPlan(plan.devices)  # The subclass needs every batch, even if the caller drops it.
         if own is None or self.inner.can_skip(inner):
-            yield from self._batches(_OuterPass(epoch, cycle, skip, inner, plan))
+            yield from self._batches(_OuterPass(epoch, cycle, skip, inner, devices))
             return
         # Only the loader's own state can bring us back. To test it, we go one batch further back if we can.
         is_tested = own.suffices and own.before is not None
         state, skip = (own.before, skip - 1) if is_tested else (own.state, skip)
-        batches = self._batches(
-            _OuterPass(epoch, cycle, skip, self._load_own_position(state, epoch, skip), plan, state)
-        )
+        inner = self._load_own_position(state, epoch, skip)
+        batches = self._batches(_OuterPass(epoch, cycle, skip, inner, devices, state))
         if is_tested and _batch_digest(next(batches, (None,))[0]) != own.check:
             self.on_mismatch(
                 f"{self._name}'s own state_dict did not bring it back to the same batch, so the rest of the "

@@ -21,7 +21,7 @@ from lightning_seeds.loading.iterable.logical_workers import WorkerGroup
 from lightning_seeds.loading.iterable.rank_iterator import PrefetchQueue, RankIterator, WorkerProgress
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.passes import Failed
-from lightning_seeds.loading.reader import WHOLE, Batches, PassPlan, Reader
+from lightning_seeds.loading.reader import Batches, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of, unchanged
 from lightning_seeds.loading.state.fingerprints import OTHER_VALUES
 from lightning_seeds.loading.state.format import (
@@ -239,11 +239,10 @@ class IterableReader(Reader):
             queue.receive = answers.__next__
             yield
 
-    def read(
-        self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
-    ) -> Batches:
+    def read(self, plan: PassPlan) -> Batches:
+        epoch, cycle, skip = plan.epoch, plan.cycle, plan.skip
         count, ranks_per_device, processes = max(1, self.workers.count), len(self._ranks), self.processes
-        starts = self._starts(cursor) or [IterableCursor([None] * count)] * ranks_per_device
+        starts = self._starts(plan.cursor) or [IterableCursor([None] * count)] * ranks_per_device
         # The workers are numbered as in `WorkerGroup`, and listed in the order in which they will be read.
         progress = {}
         for later in range(count):
@@ -270,7 +269,7 @@ class IterableReader(Reader):
         is_first = not skip
         try:
             with self._opened(queue, epoch, cycle, processes):
-                for batch in batches_of(iterators, self._step_numbers(iterators, skip, plan), plan):
+                for batch in batches_of(iterators, self._step_numbers(iterators, plan), plan):
                     if type(batch) is Failed:
                         yield batch, None
                         continue
@@ -287,9 +286,9 @@ class IterableReader(Reader):
         cursors = {str(rank): iterator.cursor() for rank, iterator in iterators.items()}
         return ShardedCursor(cursors) if self.is_sharded else cursors[str(self.loader_id.rank)]
 
-    def _step_numbers(self, iterators: dict[int, RankIterator], first: int, plan: PassPlan) -> Iterator[int]:
+    def _step_numbers(self, iterators: dict[int, RankIterator], plan: PassPlan) -> Iterator[int]:
         """Count the device steps. Before each, tell the ranks how many batches are still to be dropped."""
-        for number in itertools.count(first):
+        for number in itertools.count(plan.skip):
             for iterator in iterators.values():
                 iterator.will_drop(plan.dropped - number)
             yield number

@@ -12,9 +12,9 @@ from lightning_seeds.loading.mapped.sample_seeds import MapRequest
 from lightning_seeds.loading.order.indices import Order
 from lightning_seeds.loading.order.sharding import Step
 from lightning_seeds.loading.passes import Failed
-from lightning_seeds.loading.reader import WHOLE, Batches, PassPlan, Reader
+from lightning_seeds.loading.reader import Batches, PassPlan, Reader
 from lightning_seeds.loading.sequences import unchanged
-from lightning_seeds.loading.state.format import Cursor, PassCursor
+from lightning_seeds.loading.state.format import Cursor
 
 
 class MapReader(Reader):
@@ -50,11 +50,10 @@ class MapReader(Reader):
             cursor if runner.is_stock else dataclasses.replace(cursor, sampler_numbers=runner.first_numbers)
         )
 
-    def read(
-        self, epoch: int, cycle: int, skip: int = 0, cursor: PassCursor | None = None, plan: PassPlan = WHOLE
-    ) -> Batches:
+    def read(self, plan: PassPlan) -> Batches:
+        where = plan.epoch, plan.cycle, plan.skip
         self.order.predicted_indices, self.order.rows = [], None
-        yield from self.read_steps(epoch, cycle, skip, self.order.steps(epoch, cycle, skip, self.warn))
+        yield from self.read_steps(*where, self.order.steps(*where, self.warn))
 
     def read_steps(self, epoch: int, cycle: int, first: int, steps: Iterator[Step]) -> Batches:
         """The batches of `steps`, numbered from `first`."""

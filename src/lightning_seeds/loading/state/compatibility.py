@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Subset
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.mapped.reader import MapReader
 from lightning_seeds.loading.passes import Failed
-from lightning_seeds.loading.reader import Batches, Reader
+from lightning_seeds.loading.reader import Batches, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of, plain_index
 from lightning_seeds.loading.state.fingerprints import OTHER_VALUES, LazyFingerprint, step_of
 from lightning_seeds.loading.state.format import BatchFingerprint, Cursor, LoaderState, SubclassCursor
@@ -151,7 +151,7 @@ def _way_to_read(
         step = step_of(fingerprint)
         return step and (lambda: reader.read_steps(*where, iter([step])))
     if order.shuffled is not None and order.shuffled == saved.shuffled and has_same_batches(saved, reader):
-        return lambda: reader.read(*where, SubclassCursor(None))
+        return lambda: reader.read(PassPlan(*where, SubclassCursor(None)))
     return None
 
 
@@ -192,7 +192,7 @@ def read_again(
 
 def start_twice(reader: Reader) -> None:
     """Start the same pass of an opaque loader twice, and report it if the first batches differ."""
-    first, second = (_first(reader.read(0, 0)) for _ in range(2))
+    first, second = (_first(reader.read(PassPlan(epoch=0))) for _ in range(2))
     if first and (second is None or first.summary() != second.summary()):
         reader.on_mismatch(
             f"{type(reader.loader).__name__} goes on in each epoch from where the last one left it, and a "

@@ -61,7 +61,7 @@ class IterableReplay:
         reader = IterableReader(own.loader, own.settings, loader_id, own.warn)
         reader.relations, reader.shard_check = own.relations, own.shard_check
         reader.inherit(own.workers, is_within_epoch=True)
-        device_steps = reader.device_steps(epoch, 0, plan=PassPlan(dropped=numbers.start))
+        device_steps = reader.device_steps(PassPlan(epoch, dropped=numbers.start))
         self.length = 0
         with contextlib.closing(reader), contextlib.closing(device_steps):
             for of_ranks, _ in itertools.islice(device_steps, numbers.stop):
