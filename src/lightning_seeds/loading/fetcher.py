@@ -64,6 +64,9 @@ class Fetcher(ABC):
     @abstractmethod
     def fetch(self, request: Any) -> FetchResult: ...
 
+    def set_epoch(self, epoch: int) -> None:  # noqa: B027 - only an iterable dataset is told its epoch
+        """This is called before each pass, and before any new worker copies the fetcher."""
+
     def enter_process(self) -> None:
         """Search again at the start of a worker process, if the parent's search does not hold there.
 

@@ -263,24 +263,17 @@ class Reader(ABC):
 
     @contextlib.contextmanager
     def _fetching(
-        self,
-        requests: Iterator[Any],
-        first: tuple[int, int],
-        prepare: Callable[[Any], None],
-        processes: Processes,
+        self, requests: Iterator[Any], first: tuple[int, int], processes: Processes
     ) -> Iterator[Iterator[Any]]:
         """Send `requests` to a fetcher, and give an iterator with a `FetchResult` or a `Failed` for each.
 
-        Persistent workers are used again, unless another pass is using them at the same time.
-
-        Args:
-            first: The epoch and the cycle of this pass, from which new workers are seeded.
-            prepare: This is called with the fetcher before any worker copies it.
+        Persistent workers are used again, unless another pass is using them at the same time. `first` is the
+        epoch and the cycle of this pass, from which new workers are seeded.
         """
         kept = self._persistent if processes.are_persistent else None
         workers = kept if kept and not kept.busy else None
         fetcher = workers.fetcher if workers else self.fetcher()
-        prepare(fetcher)
+        fetcher.set_epoch(first[0])
         fetcher.batches_to_watch = self.draws.batches_to_watch()
         self._warn_all(fetcher.search_context.take_warnings())
         workers = workers or Workers(self.loader if self.torch_loader else None, fetcher, first, processes)

@@ -62,7 +62,8 @@ class PrefetchQueue:
         self._wanted = next(iter(progress))  # The worker whose answer the caller is waiting for.
         # The worker of each request that has not been answered yet, or None for an idle request.
         self._sent: collections.deque[int | None] = collections.deque()
-        self.receive: Callable[[], FetchResult | Failed]  # The reader sets it once the workers run.
+        # The answers to `requests`, in their order. The reader sets it once the workers run.
+        self.incoming: Iterator[FetchResult | Failed]
 
     def requests(self) -> Iterator[IterableRequest]:
         """An endless supply of requests. Idle ones come first if the pass resumes at a later process."""
@@ -103,7 +104,7 @@ class PrefetchQueue:
         """Wait for the worker's next answer. That may stand for several batches that it has passed over."""
         self._wanted, own = worker, self.progress[worker]
         while not own.answers:
-            answer = self.receive()
+            answer = next(self.incoming)
             owner = self._sent.popleft() if self._sent else None
             if not isinstance(answer, Failed):
                 owner = None if answer.report.idle else answer.report.worker

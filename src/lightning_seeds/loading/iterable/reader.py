@@ -4,7 +4,6 @@ The dataset shards itself by `get_worker_info()`, so its batches depend on the n
 the reader works with logical workers, whose number stays fixed whatever processes run them.
 """
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -228,17 +227,6 @@ class IterableReader(Reader):
             self.on_mismatch(OTHER_VALUES)
         self.remembers |= report.changed_itself and self.outlives_pass
 
-    @contextlib.contextmanager
-    def _opened(self, queue: PrefetchQueue, epoch: int, cycle: int, processes: Processes) -> Iterator[None]:
-        """Start the workers, and connect `queue` to them."""
-
-        def prepare(fetcher: IterableFetcher) -> None:
-            fetcher.set_epoch(epoch)
-
-        with self._fetching(queue.requests(), (epoch, cycle), prepare, processes) as answers:
-            queue.receive = answers.__next__
-            yield
-
     def read(self, plan: PassPlan) -> Batches:
         epoch, cycle, skip = plan.epoch, plan.cycle, plan.skip
         count, ranks_per_device, processes = max(1, self.workers.count), len(self._ranks), self.processes
@@ -268,7 +256,7 @@ class IterableReader(Reader):
         batches_of = self._rebalanced_batches if self.is_sharded else self._unsharded_batches
         is_first = not skip
         try:
-            with self._opened(queue, epoch, cycle, processes):
+            with self._fetching(queue.requests(), (epoch, cycle), processes) as queue.incoming:
                 for batch in batches_of(iterators, self._step_numbers(iterators, plan), plan):
                     if type(batch) is Failed:
                         yield batch, None
@@ -344,7 +332,8 @@ class IterableReader(Reader):
         on_answer = functools.partial(self._on_answer, _Reported(1))
         iterator = RankIterator(queue, range(worker, worker + 1), IterableCursor([None]), on_answer)
         iterator.will_drop(first)
-        with self._opened(queue, epoch, cycle, Processes(min(1, stock.size), False, 1, group)):
+        processes = Processes(min(1, stock.size), False, 1, group)
+        with self._fetching(queue.requests(), (epoch, cycle), processes) as queue.incoming:
             for number in itertools.takewhile(lambda _: iterator.peek(1), itertools.count()):
                 if type(batch := iterator.take().batch) is Failed:
                     raise batch.error

@@ -13,7 +13,6 @@ from lightning_seeds.loading.order.indices import Order
 from lightning_seeds.loading.order.sharding import Step
 from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.reader import Batches, PassPlan, Reader
-from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.loading.state.format import Cursor
 
 
@@ -65,7 +64,7 @@ class MapReader(Reader):
                     sent.append((step, micro_batch))
                     yield MapRequest(epoch, cycle, number, Step(indices, repeats), micro_batch)
 
-        with self._fetching(requests(), (epoch, cycle), unchanged, self.processes) as results:
+        with self._fetching(requests(), (epoch, cycle), self.processes) as results:
             for result in results:
                 # If nothing was sent, the result is an exception from the sampler.
                 step, micro_batch = sent.popleft() if sent else (None, 0)
