@@ -5,8 +5,9 @@ fast-forward otherwise. On the way it reads the checkpoint's last batch again, t
 """
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
@@ -15,14 +16,7 @@ from lightning_seeds.loading.iterable.rebalancing import Devices
 from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.reader import DeviceSteps, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of
-from lightning_seeds.loading.state.fingerprints import (
-    OTHER_ORDER,
-    OTHER_VALUES,
-    LazyFingerprint,
-    Place,
-    SeenBatch,
-    place_of,
-)
+from lightning_seeds.loading.state.fingerprints import OTHER_ORDER, OTHER_VALUES, LazyFingerprint
 from lightning_seeds.loading.state.format import (
     BatchFingerprint,
     Cursor,
@@ -38,7 +32,8 @@ class _Done(NamedTuple):
     cycle: int
     offset: int
     within: PassCursor | None
-    seen: SeenBatch | None = None
+    # For a training batch, this makes its fingerprint. That work waits until a checkpoint needs it.
+    fingerprint: Callable[[], BatchFingerprint] | None = None
 
 
 def place_after(done: int, length: int | None) -> tuple[int, int]:
@@ -105,20 +100,18 @@ class Epoch:
 
     def _record(self, batch: Any, within: PassCursor | None) -> None:
         """Remember the latest batch. If it is the checkpoint's last one, compare it with the fingerprint."""
-        reader, seen = self._reader, None
-        place, expected = Place(self._epoch, self._cycle, self._offset), self._expected
+        reader, order, expected = self._reader, self._reader.order, self._expected
+        place, seen, fingerprint = (self._epoch, self._cycle, self._offset, reader.loader_id.rank), None, None
         if reader.loader_id.stage == "train" and type(batch) is not Failed:
-            step = None if reader.order is None else reader.order.last_step
-            seen = SeenBatch(place, reader.loader_id.rank, LazyFingerprint(batch), step)
-        self._recent[self.count] = _Done(self._cycle, self._offset, within, seen)
-        if expected and (place_of(expected), expected.rank) == (place, reader.loader_id.rank):
+            seen = LazyFingerprint(batch)
+            fingerprint = functools.partial(seen.finished, place, None if order is None else order.last_step)
+        self._recent[self.count] = _Done(self._cycle, self._offset, within, fingerprint)
+        if expected and (expected.epoch, expected.cycle, expected.offset, expected.rank) == place:
             self._expected = None
             # A sampler that resumed by itself does not give that batch again. Without its saved indices,
             # `Order` has put another batch in its place.
-            is_stand_in = (
-                reader.order is not None and reader.order.has_resumed_itself and not expected.indices
-            )
-            if not (is_stand_in or (seen and seen.lazy_fingerprint.shows(expected))):
+            is_stand_in = order is not None and order.has_resumed_itself and not expected.indices
+            if not (is_stand_in or (seen and seen.shows(expected))):
                 reader.on_mismatch(OTHER_VALUES)
 
     def seek(self) -> None:
@@ -233,8 +226,8 @@ class Epoch:
 
     def fingerprint(self, count: int) -> BatchFingerprint | None:
         """The fingerprint of batch `count`, if that is a recent training batch."""
-        seen = self._recent[count].seen if count in self._recent else None
-        return seen.fingerprint() if seen else None
+        done = self._recent.get(count)
+        return done.fingerprint() if done and done.fingerprint else None
 
     def previous_position(self) -> PreviousPosition | None:
         """The position of the last batch, if the next epoch goes on from where this one left the loader."""

@@ -7,8 +7,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +24,9 @@ _MEMBERS = 64  # At most this many members of a container are looked at.
 # Each float may be off by this many roundings, as the last bits of a result depend on the thread count and on
 # the CPU.
 _ROUNDINGS = 8
+
+# Where a batch lies: its epoch, cycle, offset and rank. The first batch of a pass has the offset 1.
+Place = tuple[int, int, int, int]
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -117,41 +119,20 @@ class LazyFingerprint:
         exact = [leaf for leaf, total in zip(self._leaves, sums, strict=True) if total is None]
         return digest(exact).hex(), [total for total in sums if total]
 
-    def has(self, exact: str, sums: list[float]) -> bool:
-        """Whether this batch has the digest `exact`, and has `sums` up to rounding."""
-        ours, our_sums = self.summary()
-        if ours != exact or len(our_sums) != len(sums):
+    def shows(self, fingerprint: BatchFingerprint) -> bool:
+        """Whether this is the batch that `fingerprint` was taken of. Its sums may differ by rounding."""
+        exact, sums = self.summary()
+        if exact != fingerprint.digest or len(sums) != len(fingerprint.sums):
             return False
-        pairs = zip(our_sums, sums, strict=True)
+        pairs = zip(sums, fingerprint.sums, strict=True)
         return not any(abs(total - theirs) > slack for (total, slack), theirs in pairs)
 
-    def shows(self, fingerprint: BatchFingerprint) -> bool:
-        """Whether this is the batch that `fingerprint` was taken of."""
-        return self.has(fingerprint.digest, fingerprint.sums)
-
-
-class Place(NamedTuple):
-    """Where a batch lies. `offset` counts it, so the first batch of a pass has 1."""
-
-    epoch: int
-    cycle: int
-    offset: int
-
-
-@dataclass(frozen=True)
-class SeenBatch:
-    """A batch that was handed out. The work of making its `BatchFingerprint` waits for a checkpoint."""
-
-    place: Place
-    rank: int
-    lazy_fingerprint: LazyFingerprint
-    step: Step | None
-
-    def fingerprint(self) -> BatchFingerprint:
-        exact, sums = self.lazy_fingerprint.summary()
-        indices = _storable(self.step.indices) if self.step else None
-        repeats = self.step.repeats if self.step and indices is not None else None
-        return BatchFingerprint(*self.place, self.rank, exact, [total for total, _ in sums], indices, repeats)
+    def finished(self, place: Place, step: Step | None) -> BatchFingerprint:
+        """The fingerprint for a checkpoint. `step` has the batch's indices, if the loader has any."""
+        exact, sums = self.summary()
+        indices = _storable(step.indices) if step else None
+        repeats = step.repeats if step and indices is not None else None
+        return BatchFingerprint(*place, exact, [total for total, _ in sums], indices, repeats)
 
 
 def _storable(index: Any) -> Any:
@@ -169,7 +150,3 @@ def step_of(fingerprint: BatchFingerprint | None) -> Step | None:
     if fingerprint is None or fingerprint.indices is None or fingerprint.repeats is None:
         return None
     return Step(fingerprint.indices, fingerprint.repeats)
-
-
-def place_of(fingerprint: BatchFingerprint) -> Place:
-    return Place(fingerprint.epoch, fingerprint.cycle, fingerprint.offset)
