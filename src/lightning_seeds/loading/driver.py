@@ -26,13 +26,7 @@ from lightning_seeds.loading.reader import PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of
 from lightning_seeds.loading.state import compatibility, stored
 from lightning_seeds.loading.state.fingerprints import OTHER_ORDER, step_of
-from lightning_seeds.loading.state.format import (
-    BatchFingerprint,
-    Cursor,
-    LoaderState,
-    PreviousPosition,
-    SubclassCursor,
-)
+from lightning_seeds.loading.state.format import Cursor, LoaderState, SubclassCursor
 from lightning_seeds.loading.state.own_state import has_own_state
 from lightning_seeds.loading.subclasses import SubclassReader
 
@@ -139,9 +133,7 @@ class LoaderDriver:
         self.is_explicit = False  # The user made it, with `seed_loader`.
         self._number, self._epoch = 0, Epoch(self.reader, self._varied(0))
         self._is_open = False  # An owner has opened `_epoch`, and has not ended it.
-        # These describe the last batch of the epoch before the open one.
-        self._earlier_position: PreviousPosition | None = None
-        self._earlier_fingerprint: BatchFingerprint | None = None
+        self._earlier = Cursor()  # What the epoch before the open one has left. See `Epoch.left_behind`.
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()  # The owner's passes, which `end_epoch` ends.
 
     def _varied(self, epoch: int) -> int:
@@ -158,18 +150,9 @@ class LoaderDriver:
         history: int = 2,
     ) -> None:
         """Make the next pass begin epoch `number`, after `done` batches. `Epoch` explains the rest."""
-        self._earlier_position, self._earlier_fingerprint = (
-            self._latest_position(),
-            self._latest_fingerprint(),
-        )
+        self._earlier, varied = self._left_behind(), self._varied(number)
         self._epoch = Epoch(
-            self.reader,
-            self._varied(number),
-            done,
-            cursor,
-            cycles=cycles,
-            history=history,
-            devices=self.devices,
+            self.reader, varied, done, cursor, cycles=cycles, history=history, devices=self.devices
         )
         self._number, self._is_open = number, True
 
@@ -238,21 +221,14 @@ class LoaderDriver:
             return self._number + 1, 0, Cursor()
         return self._number, self._epoch.count, self._epoch.cursor(self._epoch.count)
 
-    def _latest_position(self) -> PreviousPosition | None:
-        return self._epoch.previous_position() if self._epoch.has_begun else self._earlier_position
-
-    def _latest_fingerprint(self) -> BatchFingerprint | None:
-        return self._epoch.last_fingerprint() if self._epoch.has_begun else self._earlier_fingerprint
+    def _left_behind(self) -> Cursor:
+        return self._epoch.left_behind() if self._epoch.has_begun else self._earlier
 
     def save(self, done: int | None) -> LoaderState:
         """The state after `done` batches of the open epoch, or after its end if that is None."""
-        reader = self.reader
-        previous_position = self._latest_position() if done is None else self._earlier_position
-        fingerprint = self._latest_fingerprint() if done is None else self._earlier_fingerprint
-        cursor = dataclasses.replace(
-            self._epoch.cursor(done) if done else Cursor(fingerprint=fingerprint),
-            previous_position=previous_position,
-        )
+        reader, cursor = self.reader, self._left_behind() if done is None else self._earlier
+        if done:
+            cursor = dataclasses.replace(self._epoch.cursor(done), previous_position=cursor.previous_position)
         if not stored.is_plain(stored.write(cursor)):
             reader.warn(
                 "The dataset's state_dict holds more than tensors, numbers, text, lists and dicts. It is "
@@ -307,7 +283,7 @@ class LoaderDriver:
             and self.reader.may_remember_passes
             and not cursor.keeps_iterator
         ):
-            self._earlier_fingerprint = cursor.fingerprint
+            self._earlier = dataclasses.replace(self._earlier, fingerprint=cursor.fingerprint)
             # Other values prove nothing if a custom sampler's `set_epoch` may have changed the dataset, or if
             # what the workers remembered has ended with them.
             may_be_changed |= not (order.runner.is_stock and self.reader.outlives_pass)
@@ -387,7 +363,8 @@ class LoaderDriver:
             is_own = isinstance(cursor.within, SubclassCursor) and cursor.within.own is not None
             if not ((cursor.cycle or is_own) and reader.can_skip(cursor.within)):
                 self._read_one(PassPlan(previous.epoch, previous.cycle, previous.offset, previous.within))
-            self._earlier_position, self._epoch = previous, Epoch(reader, self._varied(self._number))
+            self._earlier = dataclasses.replace(self._earlier, previous_position=previous)
+            self._epoch = Epoch(reader, self._varied(self._number))
         position = cursor.cycle, cursor.offset, cursor.first_digest, cursor.within
         return Cursor(*position, fingerprint=fingerprint)
 

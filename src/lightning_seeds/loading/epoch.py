@@ -206,30 +206,33 @@ class Epoch:
     def cursor(self, count: int) -> Cursor:
         """What a later `Epoch` needs to go on after batch `count`."""
         if self._start and count == self.count:
-            return dataclasses.replace(
-                self._start, fingerprint=self.fingerprint(count) or self._start.fingerprint
-            )
+            fingerprint = self._fingerprint(count) or self._start.fingerprint
+            return dataclasses.replace(self._start, fingerprint=fingerprint)
         if count not in self._recent:
             return Cursor()
         cycle, offset, within, _ = self._recent[count]
         first_digest = self._reader.first_digests.get((self._epoch, cycle))
-        return Cursor(cycle, offset, first_digest, within, fingerprint=self.fingerprint(count))
+        return Cursor(cycle, offset, first_digest, within, fingerprint=self._fingerprint(count))
 
-    def last_fingerprint(self) -> BatchFingerprint | None:
+    def left_behind(self) -> Cursor:
+        """What a later epoch needs to know of this one's latest batch."""
+        return Cursor(previous_position=self._previous_position(), fingerprint=self._last_fingerprint())
+
+    def _last_fingerprint(self) -> BatchFingerprint | None:
         """The fingerprint of the latest batch, if a later epoch may depend on it and can read it again."""
         done, reader = self._recent.get(self.count), self._reader
         if done is None or reader.order is None or not reader.may_remember_passes:
             return None
         if not (isinstance(done.within, SubclassCursor) or reader.can_skip(done.within)):
             return None
-        return self.fingerprint(self.count)
+        return self._fingerprint(self.count)
 
-    def fingerprint(self, count: int) -> BatchFingerprint | None:
+    def _fingerprint(self, count: int) -> BatchFingerprint | None:
         """The fingerprint of batch `count`, if that is a recent training batch."""
         done = self._recent.get(count)
         return done.fingerprint() if done and done.fingerprint else None
 
-    def previous_position(self) -> PreviousPosition | None:
+    def _previous_position(self) -> PreviousPosition | None:
         """The position of the last batch, if the next epoch goes on from where this one left the loader."""
         if not (self._offset and self._reader.goes_on_after(has_run_out=self.has_run_out)):
             return None
