@@ -63,67 +63,45 @@ def _places(search: Search) -> dict[int, list[str]]:
     return {key: ref.paths for key, ref in search.found.items()}
 
 
+@dataclass(eq=False, repr=False)
 class GeneratorSet:
-    """The generators below `roots`. `listed` has all of them, and `refs` those whose scope is not "off".
+    """The generators below `roots`. `listed` has all of them, and `refs` those whose scope is not "off"."""
 
-    Args:
-        roots: The objects to search, by their paths.
-        rule: Gives a generator's default stream and scope.
-        globals_as: If given, the set also has the global generators, under this path.
-        modules_as: Likewise for the generators that the user's modules hold.
-        extra: Further generators that the caller knows of.
-        skip_data: Stay out of datasets, samplers and loaders, other than the roots.
-        skipped: The ids of containers whose items are known to hold no generator.
-        most_watches: How many places to watch for a generator that is not there yet.
-    """
+    context: SearchContext
+    roots: Mapping[str, Any]  # the objects to search, by their paths
+    rule: Callable[[GeneratorRef], Rule]  # gives a generator's default stream and scope
+    globals_as: str | None = None  # if given, the set also has the global generators, under this path
+    modules_as: str | None = None  # likewise for the generators that the user's modules hold
+    extra: tuple[GeneratorRef, ...] = ()  # further generators that the caller knows of
+    skip_data: bool = False  # stay out of datasets, samplers and loaders, other than the roots
+    skipped: Container[int] = ()  # the ids of containers whose items are known to hold no generator
+    most_watches: int = 4096  # how many places to watch for a generator that is not there yet
 
-    def __init__(
-        self,
-        search_context: SearchContext,
-        roots: Mapping[str, Any],
-        rule: Callable[[GeneratorRef], Rule],
-        *,
-        globals_as: str | None = None,
-        modules_as: str | None = None,
-        extra: tuple[GeneratorRef, ...] = (),
-        skip_data: bool = False,
-        skipped: Container[int] = (),
-        most_watches: int = 4096,
-    ) -> None:
-        self._search_context, self._roots, self._rule = search_context, roots, rule
-        self._globals_as, self._modules_as, self._extra = globals_as, modules_as, extra
-        self._skip_data, self._skipped, self._most_watches = skip_data, skipped, most_watches
+    def __post_init__(self) -> None:
         self._futile_searches: Counter[str] = Counter()  # by the path of the change that caused them
         self._replaced: set[str] = set()  # the paths whose objects the latest `refresh` found replaced
         self.rescan()
 
     def _search(self) -> Search:
-        context = self._search_context
-        return Search(
-            context.settings,
-            context.known_data,
-            self._skip_data,
-            context.prepare,
-            context.ranks,
-            self._most_watches,
-            self._skipped,
-        ).run(self._roots)
+        context, limits = self.context, (self.skip_data, self.most_watches, self.skipped)
+        search = Search(context.settings, context.known_data, context.prepare, context.ranks, *limits)
+        return search.run(self.roots)
 
     def _process_wide(self) -> list[GeneratorRef]:
         """The global generators. Only a dataset gets those of all GPUs.
 
         A model has the generator of its own device among `extra`, and a sampler draws on the CPU.
         """
-        if not (prefix := self._globals_as):
+        if not (prefix := self.globals_as):
             return []
         return global_generators(prefix) + (device_generators(prefix) if prefix == "global" else [])
 
     def _of_modules(self) -> tuple[list[GeneratorRef], list[Watch]]:
         """The modules' generators, but for those below the roots, whose seeds depend on their path there."""
-        if not self._modules_as:
+        if not self.modules_as:
             return [], []
-        refs, watches = MODULES.look_up(self._modules_as)
-        left_out = self.search.found.keys() | self._search_context.spared
+        refs, watches = MODULES.look_up(self.modules_as)
+        left_out = self.search.found.keys() | self.context.spared
         return [ref for ref in refs if id(ref.obj) not in left_out], watches
 
     def rescan(self) -> None:
@@ -132,25 +110,25 @@ class GeneratorSet:
 
     def _adopt(self, search: Search) -> None:
         """Take over the results of `search`, and give its generators their scopes and names."""
-        context, self.search = self._search_context, search
+        context, self.search = self.context, search
         context.warnings += search.warnings
         process_wide, (of_modules, in_modules) = self._process_wide(), self._of_modules()
         for ref in process_wide:
             context.warnings += filter(None, [adapter_version_warning(ref.path.rpartition(".")[2])])
-        if self._globals_as or self._modules_as:
+        if self.globals_as or self.modules_as:
             self._process = _process_state()
             self._outside = [id(ref.obj) for ref in process_wide + of_modules]  # those not below the roots
 
-        self._watches = [*search.trail.values(), *search.watches[: self._most_watches], *in_modules]
+        self._watches = [*search.trail.values(), *search.watches[: self.most_watches], *in_modules]
         if futile := self._futile_searches:
             self._watches = [watch for watch in self._watches if futile[watch.path] < _MOST_FUTILE_SEARCHES]
         self._unset = [watch.path for watch in in_modules if watch.expected is None]
 
-        generators = [*search.found.values(), *self._extra, *process_wide, *of_modules]
+        generators = [*search.found.values(), *self.extra, *process_wide, *of_modules]
         self._scoped = [(ref, *self._scope(ref)) for ref in generators if not is_lost_in_fork(ref.obj)]
-        owner, groups = next(iter(self._roots.values()), None), self._groups()
+        owner, groups = next(iter(self.roots.values()), None), self._groups()
         context.names.assign(owner, [group for group in groups if not group[0].in_module])
-        if self._modules_as:
+        if self.modules_as:
             context.names.assign(MODULES, [group for group in groups if group[0].in_module])
         self._list()
 
@@ -160,11 +138,11 @@ class GeneratorSet:
 
     def _list(self) -> None:
         """Fill in what each generator's key is made of."""
-        names, relations = self._search_context.names, self._search_context.relations
+        names, relations = self.context.names, self.context.relations
         self.listed: list[GeneratorRef] = []
         for ref, pattern, rule in self._scoped:
             name = names.by_path[ref.path]
-            ref.root = self._search_context.settings.root(rule.stream, names.paths[name])
+            ref.root = self.context.settings.root(rule.stream, names.paths[name])
             ref.loader, ref.name = relations.linked.get(ref.path, (None, name))
             ref.scope, ref.guessed, ref.pattern = rule.scope, rule.guessed, pattern
             if pattern is None and rule.scope == "shared" and "rank" in rule.allowed and rule.may_part:
@@ -177,7 +155,7 @@ class GeneratorSet:
     def regroup(sets: Iterable["GeneratorSet"], before: Mapping[str, bytes | None]) -> None:
         """Decide again which generators are linked, as a `worker_init_fn` may have reseeded some."""
         for generators in sets:
-            generators._search_context.names.regroup(generators._groups(), before)
+            generators.context.names.regroup(generators._groups(), before)
             generators._list()
 
     def _scope(self, ref: GeneratorRef) -> tuple[str | None, Rule]:
@@ -185,7 +163,7 @@ class GeneratorSet:
 
         A pattern of the user's comes first, then what an adapter declares, and then the default rule.
         """
-        settings, rule = self._search_context.settings, self._rule(ref)
+        settings, rule = self.context.settings, self.rule(ref)
         pattern = settings.declaration(ref.paths)
         if ref.declared == "off" and not (pattern and pattern in ref.paths):
             return None, Rule(rule.stream, "off")  # a broad pattern is not meant for what a library needs
@@ -213,7 +191,7 @@ class GeneratorSet:
     def changes(self) -> list[Watch]:
         """The watched places that have changed. The generators of the whole process count as one place."""
         changes = changed(self._watches)
-        if (self._globals_as or self._modules_as) and _process_state() != self._process:
+        if (self.globals_as or self.modules_as) and _process_state() != self._process:
             if [id(ref.obj) for ref in (*self._process_wide(), *self._of_modules()[0])] == self._outside:
                 self._process = _process_state()
             else:
@@ -228,7 +206,7 @@ class GeneratorSet:
         """
         if not (changes := self.changes()):
             return False
-        if self._globals_as or self._modules_as:
+        if self.globals_as or self.modules_as:
             return True
         search = self._search()
         if _places(search) != _places(self.search):

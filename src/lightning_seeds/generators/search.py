@@ -178,9 +178,9 @@ class Search:
     settings: Settings
     # Large containers in which an earlier search found no generator, by path and length. `run` adds to it.
     known_data: set[tuple[str, int]]
-    skip_data: bool = False  # stay out of datasets, samplers and loaders, other than the roots
     prepare: bool = True  # let adapters change the objects that they are for
     ranks: int = 1  # the data-parallel ranks of the run
+    skip_data: bool = False  # stay out of datasets, samplers and loaders, other than the roots
     most_watches: int = MOST_OBJECTS  # the caller will use no more of `watches` than this
     skipped: Container[int] = ()  # the ids of containers whose items are known to hold no generator
 
@@ -352,7 +352,8 @@ class Search:
                 return True
             sample = records.probes(items)
             if not records.is_plain_data(sample):
-                probe = Search(self.settings, set(), self.skip_data, self.prepare, _seen=dict(self._seen))
+                seen = dict(self._seen)
+                probe = Search(self.settings, set(), self.prepare, skip_data=self.skip_data, _seen=seen)
                 if probe.run({f"{path}[{i}]": item for i, item in enumerate(sample)}).found:
                     return True
             text = (

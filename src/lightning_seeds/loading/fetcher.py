@@ -6,6 +6,7 @@ A fetcher turns a request into a batch. It runs in a worker, or in the main proc
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
@@ -37,20 +38,17 @@ class FetchResult(NamedTuple):
     drawn: frozenset[str] = frozenset()  # the paths that a watched batch drew from. "" is `current_seeds`
 
 
+@dataclass(eq=False, repr=False)
 class Fetcher(ABC):
     """Holds a dataset and its generators. Each worker has a copy."""
 
-    sets: list[GeneratorSet]
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    search_context: SearchContext
+    loader_id: LoaderId
+    sets: list[GeneratorSet] = field(init=False)
 
-    def __init__(
-        self,
-        dataset: Any,
-        collate_fn: Callable[[Any], Any],
-        search_context: SearchContext,
-        loader_id: LoaderId,
-    ) -> None:
-        self.dataset, self.collate_fn = dataset, collate_fn
-        self.search_context, self.loader_id = search_context, loader_id
+    def __post_init__(self) -> None:
         self.worker: int | None = None  # its number among the workers of its rank; None in the main process
         self.is_sharded = False  # its worker info counts the workers of all ranks
         self.batches_to_watch = 0  # for so many more batches, `FetchResult.drawn` is filled in

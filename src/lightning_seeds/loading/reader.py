@@ -9,6 +9,7 @@ import itertools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import DataLoader
@@ -50,53 +51,55 @@ class PassPlan(NamedTuple):
     dropped: int = 0  # The caller drops this many device steps at the start, so they may come as None.
 
 
+@dataclass
 class DrawLog:
     """Records which generators a loader's batches draw from.
 
     Watching is slow, so a fetcher does it only if somebody needs the answer, and stops at the first draw.
     """
 
-    def __init__(self, settings: Settings, warn: Callable[[str], None], *, watches_first: bool) -> None:
-        self.paths: set[str] = set()  # See `FetchResult.drawn`.
-        self._settings, self._warn = settings, warn
-        self._watches_first, self._watches_all = watches_first, False
-        self._warning_for_globals: str | None = None
-
-    def watch_all_batches(self) -> None:
-        self._watches_all = True
+    settings: Settings
+    warn: Callable[[str], None]
+    watches_first: bool  # The first few batches are watched.
+    watches_all: bool = False
+    paths: set[str] = field(default_factory=set)  # See `FetchResult.drawn`.
+    _warning_for_globals: str | None = None
 
     def warn_if_globals_are_drawn(self, text: str) -> None:
         """Warn if one of the first batches draws from a global generator that has no declared scope."""
-        self._watches_first, self._warning_for_globals = True, text
+        self.watches_first, self._warning_for_globals = True, text
 
     def batches_to_watch(self) -> int:
-        if self._watches_all and not self.paths:
+        if self.watches_all and not self.paths:
             return sys.maxsize
-        return _WATCHED_BATCHES if self._watches_first else 0
+        return _WATCHED_BATCHES if self.watches_first else 0
 
     def add(self, paths: frozenset[str]) -> None:
         self.paths |= paths
         drawn = [path for path in paths if path.startswith("global.")]
-        if self._warning_for_globals and any(self._settings.declaration([path]) is None for path in drawn):
-            self._warn(self._warning_for_globals)
+        if self._warning_for_globals and any(self.settings.declaration([path]) is None for path in drawn):
+            self.warn(self._warning_for_globals)
 
 
+@dataclass(eq=False)
 class Reader(ABC):
     """Reads any pass of one loader. It also answers what the checks and the checkpoint ask about it."""
 
-    order: Order | None = None  # Only a map-style loader has one.
-    is_opaque = False  # We cannot do the loader's work, and iterate it as it is.
+    loader: Any
+    settings: Settings
+    loader_id: LoaderId
+    warn: Callable[[str], None]
+    is_opaque: bool = False  # We cannot do the loader's work, and iterate it as it is.
+
+    order: Order | None = field(default=None, init=False)  # Only a map-style loader has one.
     is_sharded = False  # The workers of an iterable dataset are sharded among the logical ranks.
 
-    def __init__(
-        self, loader: Any, settings: Settings, loader_id: LoaderId, warn: Callable[[str], None]
-    ) -> None:
-        self.loader, self.settings, self.loader_id, self.warn = loader, settings, loader_id, warn
+    def __post_init__(self) -> None:
         self.relations = Relations()
-        self.on_mismatch = warn  # This is called with each sign that a resume does not continue the data.
-        self.draws = DrawLog(settings, warn, watches_first=loader_id.stage == "predict")
+        self.on_mismatch = self.warn  # It is called with each sign that a resume does not continue the data.
+        self.draws = DrawLog(self.settings, self.warn, watches_first=self.loader_id.stage == "predict")
         # Whether it is a DataLoader whose work we do, by its settings.
-        self.torch_loader = isinstance(loader, DataLoader)
+        self.torch_loader = isinstance(self.loader, DataLoader) and not self.is_opaque
         self.first_digests = FirstBatchDigests()
         self.shards: list[Shard] = []  # The first rows that each worker of an iterable dataset has read.
         self._known_data: set[tuple[str, int]] = set()  # See `SearchContext`.
@@ -244,12 +247,8 @@ class Reader(ABC):
             return None
 
     def search_context(self) -> SearchContext:
-        return SearchContext(
-            self.settings,
-            self._known_data,
-            relations=self.relations,
-            ranks=self.loader_id.world_size,
-        )
+        ranks = self.loader_id.world_size
+        return SearchContext(self.settings, self._known_data, relations=self.relations, ranks=ranks)
 
     def _warn_all(self, warnings: list[str]) -> None:
         for text in warnings:

@@ -128,7 +128,7 @@ class SubclassReader(Reader):
         self._needs_fast_forward = False  # See `SubclassCursor.needs_fast_forward`.
         self._pulled = 0  # The batches that the subclass has taken from `inner`, in all passes.
         if self._may_keep_position:
-            self.draws.watch_all_batches()
+            self.draws.watches_all = True
 
     def _view(self, outer: _OuterPass) -> DataLoader[Any]:
         """The user's loader, except that torch's iterator is replaced by a pass of the inner reader."""

@@ -6,7 +6,7 @@ The requests that a worker gets, and the reports that it sends back with its bat
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import numpy as np
 from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.context import SeedContext
 from lightning_seeds.generators.edges import instance_dict
-from lightning_seeds.generators.generator_set import GeneratorSet, Rule, SearchContext
+from lightning_seeds.generators.generator_set import GeneratorSet, Rule
 from lightning_seeds.generators.naming import state_digest
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import adapter_for
@@ -87,6 +87,7 @@ def _ignoring_set_epoch(datasets: list[Any]) -> Iterator[None]:
             del vars(dataset)["set_epoch"]
 
 
+@dataclass(eq=False, repr=False)
 class IterableFetcher(Fetcher):
     """Reads one worker's rows and collates them.
 
@@ -94,28 +95,20 @@ class IterableFetcher(Fetcher):
     The attributes whose names begin with `_live` belong to the running pass, and are not pickled.
     """
 
-    _live_rows: Iterator[Any] | None
-    _live_context: SeedContext
+    batch_size: int | None
+    drop_last: bool
+    is_opaque: bool
 
-    def __init__(
-        self,
-        dataset: Any,
-        collate_fn: Callable[[Any], Any],
-        search_context: SearchContext,
-        loader_id: LoaderId,
-        *,
-        batch_size: int | None,
-        drop_last: bool,
-        is_opaque: bool,
-    ) -> None:
-        super().__init__(dataset, collate_fn, search_context, loader_id)
-        self._batch_size, self._drop_last, self._is_opaque = batch_size, drop_last, is_opaque
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._live_rows: Iterator[Any] | None = None
+        self._live_context: SeedContext
         self._reseeded: dict[str, bytes | None] = {}  # See `Report.reseeded`.
-        self._root, self._serial = "loader" if is_opaque else "dataset", -1
+        self._root, self._serial = "loader" if self.is_opaque else "dataset", -1
         self.search()
 
     def _rule(self, ref: GeneratorRef) -> Rule:
-        return shuffles.rule_for(ref, is_opaque=self._is_opaque, reseeded=ref.path in self._reseeded)
+        return shuffles.rule_for(ref, is_opaque=self.is_opaque, reseeded=ref.path in self._reseeded)
 
     def _roots(self) -> dict[str, Any]:
         return {self._root: self.dataset, "collate_fn": self.collate_fn}
@@ -230,7 +223,7 @@ class IterableFetcher(Fetcher):
             self._live_swap = Swap(lambda: self.sets[0].refs)
         workers, held = self._worker_count(), (ref for ref in self.sets[0].refs if not ref.in_module)
         self.search_context.warnings += shuffles.shared_by_guess(held, workers)
-        is_sharded = self.loader_id.world_size * workers > 1 and not self._is_opaque
+        is_sharded = self.loader_id.world_size * workers > 1 and not self.is_opaque
         self._checks_order = request.checks_order and is_sharded
         suspects = shuffles.undeclared_apart(self.sets[0]) if self._checks_order else []
         # Shards may overlap where the user or an adapter has said that the workers draw their own rows.
@@ -341,7 +334,7 @@ class IterableFetcher(Fetcher):
         if cursor and cursor.state is not None:
             at_start = copy.deepcopy(self.dataset.state_dict())
             # torchdata's loaders start a pass to answer `state_dict`, and would hand that one out next.
-            if self._is_opaque:
+            if self.is_opaque:
                 iter(self.dataset)
             load_own_state(self.dataset, cursor.state)
             self._restart()
@@ -365,7 +358,7 @@ class IterableFetcher(Fetcher):
         if cursor and cursor.count and cursor.content not in (None, _batch_digest(batch)):
             self._report.gave_other_batch = True
         # A loader's state may count its epochs, so even its first batch needs one to go back to.
-        needs_state = cursor or (self._is_opaque and self.stateful)
+        needs_state = cursor or (self.is_opaque and self.stateful)
         self._live_state = copy.deepcopy(self.dataset.state_dict()) if needs_state else None
 
     def _cursor(self, batch: Any) -> WorkerCursor:
@@ -379,7 +372,7 @@ class IterableFetcher(Fetcher):
         before, self._live_state = getattr(self, "_live_state", None), state
         # A loader's state may hold counters that a resume moves, so there an equal batch will do.
         content = _batch_digest(batch)
-        accepted = [state, *([bytes.fromhex(content)] if content and self._is_opaque else [])]
+        accepted = [state, *([bytes.fromhex(content)] if content and self.is_opaque else [])]
         check = " ".join(digest([value, running]).hex() for value in accepted)
         return WorkerCursor(self._count, before, check, content)
 
@@ -390,7 +383,7 @@ class IterableFetcher(Fetcher):
         """
         assert self._live_rows is not None
         self._live_by_batch.apply(self._count)
-        wanted = self._batch_size or 1
+        wanted = self.batch_size or 1
         with self.reading(self._roots()):
             rows = list(take(self._live_rows, wanted))
         self.search_context.warnings += shuffles.shared_by_guess(
@@ -400,11 +393,11 @@ class IterableFetcher(Fetcher):
             self._report.rows += map(fields_of, rows[: self._rows_to_report])
             self._rows_to_report -= len(rows)
         if len(rows) < wanted:
-            close = getattr(self._live_rows, "close", None) if self._is_opaque else None
+            close = getattr(self._live_rows, "close", None) if self.is_opaque else None
             self._live_rows = iter(())
             if close:
                 close()
-            if not rows or self._drop_last:
+            if not rows or self.drop_last:
                 return True, None
         if new := self._seed_new_generators():
             scopes_off = dict.fromkeys((ref.path for ref in new), "off")
@@ -425,11 +418,11 @@ class IterableFetcher(Fetcher):
     def _collate(self, rows: list[Any]) -> Any:
         """Collate `rows`. If that makes a generator, seed it and collate again, so all draws are seeded."""
         self._live_collating = True
-        batch = self.collate_fn(list(rows) if self._batch_size else rows[0])
+        batch = self.collate_fn(list(rows) if self.batch_size else rows[0])
         if self._seed_new_generators():
             self._live_by_batch.apply(self._count)
             self._live_context.restart_entropy()
-            batch = self.collate_fn(rows if self._batch_size else rows[0])
+            batch = self.collate_fn(rows if self.batch_size else rows[0])
         self._live_collating = False
         return batch
 

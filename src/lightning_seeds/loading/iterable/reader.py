@@ -12,13 +12,11 @@ from typing import Any
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.search import Search
-from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.fetcher import FetchResult
 from lightning_seeds.loading.iterable import rebalancing, shuffles
 from lightning_seeds.loading.iterable.fetcher import IterableFetcher, IterableRequest, Report
 from lightning_seeds.loading.iterable.logical_workers import WorkerGroup
 from lightning_seeds.loading.iterable.rank_iterator import PrefetchQueue, RankIterator, WorkerProgress
-from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.reader import Batches, PassPlan, Reader
 from lightning_seeds.loading.sequences import length_of, unchanged
@@ -82,27 +80,19 @@ class IterableReader(Reader):
 
     _serials = itertools.count()  # See `IterableRequest.serial`.
 
-    def __init__(
-        self,
-        loader: Any,
-        settings: Settings,
-        loader_id: LoaderId,
-        warn: Callable[[str], None],
-        *,
-        is_opaque: bool = False,
-    ) -> None:
-        super().__init__(loader, settings, loader_id, warn)
-        self.torch_loader &= not is_opaque
-        self.is_opaque = is_opaque
-        self._dataset = loader.dataset if self.torch_loader else loader
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._dataset = self.loader.dataset if self.torch_loader else self.loader
         self._has_state = has_own_state(self._dataset)
         self._inherited: LogicalWorkers | None = None  # A checkpoint's, in place of the loader's own.
         self._read_ahead: tuple[int, ...] = ()  # See `IterableRequest.read_ahead`.
-        self.shard_check = ShardCheck(self.shards, warn)
+        self.shard_check = ShardCheck(self.shards, self.warn)
         self.remembers = False  # See `Cursor.remembers`.
         self._even_for: int | None = None  # See `Cursor.even_for`.
-        if is_opaque and loader_id.workers:
-            warn("logical_workers cannot apply to it, as it starts its workers by itself. Use a DataLoader.")
+        if self.is_opaque and self.loader_id.workers:
+            self.warn(
+                "logical_workers cannot apply to it, as it starts its workers by itself. Use a DataLoader."
+            )
 
     @functools.cached_property
     def search(self) -> Search:

@@ -9,14 +9,12 @@ from torch.utils.data import default_collate
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.context import SeedContext
-from lightning_seeds.generators.generator_set import SearchContext
 from lightning_seeds.generators.naming import state_digest
 from lightning_seeds.generators.reseeding import Saved
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
 from lightning_seeds.loading.inspection.contents import content_digest
-from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.mapped import plain_data
 from lightning_seeds.loading.mapped.dataset_generators import DatasetGenerators
 from lightning_seeds.loading.mapped.members import Route, fetches_batches
@@ -45,25 +43,19 @@ class _Attempt:
     drawn: set[str] = field(default_factory=set)
 
 
+@dataclass(eq=False, repr=False)
 class MapFetcher(Fetcher):
     """Reads and collates the samples of a request.
 
     Attributes whose names begin with `_live` are not pickled. `search` makes them again in a spawned worker.
     """
 
-    def __init__(
-        self,
-        dataset: Any,
-        collate_fn: Callable[[Any], Any],
-        search_context: SearchContext,
-        loader_id: LoaderId,
-        *,
-        batched: bool,
-        per_rank: bool,
-    ) -> None:
-        super().__init__(dataset, collate_fn, search_context, loader_id)
-        self._batched, self._per_rank = batched, per_rank
-        self._getitems = batched and fetches_batches(dataset)
+    batched: bool  # the loader has a batch sampler, so the collate function gets a list
+    per_rank: bool  # see `Order`
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._getitems = self.batched and fetches_batches(self.dataset)
         self._draws_in_getitems = False  # if so, `__getitems__` gets one index at a time
         self._ignores_entropy = False  # `__getitems__` asks for entropy, but its rows do not depend on it
         self.search()
@@ -71,18 +63,18 @@ class MapFetcher(Fetcher):
     def search(self) -> None:
         context, size = self.search_context, length_of(self.dataset) or 0
         self._live_generators = generators = DatasetGenerators(self.dataset, self.collate_fn, context)
-        self._live_seeds = SampleSeeds(generators, context, self.loader_id, size, per_rank=self._per_rank)
+        self._live_seeds = SampleSeeds(generators, context, self.loader_id, size, per_rank=self.per_rank)
         self.sets, self._live_is_plain = generators.sets, plain_data.is_plain(self.dataset)
 
     def fetch(self, request: MapRequest) -> FetchResult:
         indices, rows = request.step.indices, None
         if self._live_is_plain and torch_private.collates_as_shipped():
-            is_default = self._batched and self.collate_fn is default_collate
+            is_default = self.batched and self.collate_fn is default_collate
             if is_default and (batch := plain_data.collated(self.dataset, indices)) is not None:
                 return FetchResult(batch, [])
             rows = plain_data.rows_of(self.dataset, indices)
         if rows is not None and self._live_generators.collate is None:
-            return FetchResult(self.collate_fn(rows if self._batched else rows[0]), [])
+            return FetchResult(self.collate_fn(rows if self.batched else rows[0]), [])
         return self._seeded(request, rows)
 
     def _seeded(self, request: MapRequest, rows: list[Any] | None) -> FetchResult:
@@ -226,7 +218,7 @@ class MapFetcher(Fetcher):
             attempt.use = "collate"
             self._seed_as_first_sample(attempt, self._live_seeds.for_collate(attempt.request))
         try:
-            return self._watched(attempt, self.collate_fn, rows if self._batched else rows[0])
+            return self._watched(attempt, self.collate_fn, rows if self.batched else rows[0])
         except Exception as error:
             if self._draws_in_getitems:
                 raise SeedError(f"Collating failed: {error!r}. {_SPLIT}") from error

@@ -2,11 +2,9 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from lightning_seeds.generators.settings import Settings
-from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.mapped.fetcher import MapFetcher
 from lightning_seeds.loading.mapped.sample_seeds import MapRequest
 from lightning_seeds.loading.order.indices import Order
@@ -21,11 +19,9 @@ class MapReader(Reader):
 
     order: Order
 
-    def __init__(
-        self, loader: Any, settings: Settings, loader_id: LoaderId, warn: Callable[[str], None]
-    ) -> None:
-        super().__init__(loader, settings, loader_id, warn)
-        self.order = Order(loader, self.search_context, loader_id)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.order = Order(self.loader, self.search_context, self.loader_id)
         self.first_digests = self.order.first_digests
 
     def microbatches(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lightning_seeds.errors import any_member, with_cause
@@ -45,37 +46,34 @@ class Plan(NamedTuple):
         return Plan(self.sample + other.sample, self.batch + other.batch, self.fixed + other.fixed)
 
 
+@dataclass
 class SampleSeeds:
     """Makes the `Plan` for a sample or a collate function. Keys are hashes, so it keeps each plan."""
 
-    def __init__(
-        self,
-        generators: DatasetGenerators,
-        context: SearchContext,
-        loader_id: LoaderId,
-        size: int,
-        *,
-        per_rank: bool,
-    ) -> None:
-        self._generators, self._context, self._loader_id = generators, context, loader_id
-        self._size, self._per_rank = size, per_rank
+    generators: DatasetGenerators
+    context: SearchContext
+    loader_id: LoaderId
+    size: int  # of the dataset, or 0 if it has no length
+    per_rank: bool  # see `Order`
+
+    def __post_init__(self) -> None:
         self._valid_for = (-1, -1, -1)  # the epoch, the cycle and the version of the generators
         self._plans: dict[tuple[Route | str, int], Plan] = {}  # by what they are for, and the micro-batch
 
     def prepare(self, request: MapRequest) -> None:
         """Call it before each batch. It drops the plans if the pass or the generators have changed."""
-        if self._valid_for != (now := (request.epoch, request.cycle, self._generators.version)):
+        if self._valid_for != (now := (request.epoch, request.cycle, self.generators.version)):
             self._valid_for, self._plans = now, {}
 
     def key(self, scope: str, request: MapRequest, loader_id: LoaderId) -> tuple[str | int, ...]:
         """The part of a key that says where a generator of `scope` is used. See docs/stream-format.md."""
         if scope != "sample":
             return loader_id.key(scope, request.epoch, request.cycle)
-        rank = loader_id.rank if self._per_rank else -1
-        return loader_id.stage, loader_id.name, self._size, request.cycle, rank
+        rank = loader_id.rank if self.per_rank else -1
+        return loader_id.stage, loader_id.name, self.size, request.cycle, rank
 
     def _plan(self, refs: list[GeneratorRef], request: MapRequest, use: str) -> Plan:
-        loader_id = self._loader_id.for_micro_batch(request.micro_batch)
+        loader_id = self.loader_id.for_micro_batch(request.micro_batch)
 
         def bound(*scopes: str) -> Reseeder:
             chosen = (ref for ref in refs if ref.scope in scopes)
@@ -86,21 +84,21 @@ class SampleSeeds:
     def for_sample(self, route: Route, request: MapRequest) -> Plan:
         """The plan for the samples on `route`: the generators that all samples have, and then its own."""
         if (common := ("all samples", request.micro_batch)) not in self._plans:
-            self._plans[common] = self._plan(self._generators.for_all_samples(), request, "fetch")
+            self._plans[common] = self._plan(self.generators.for_all_samples(), request, "fetch")
         if (key := (route, request.micro_batch)) not in self._plans:
-            own = self._generators.for_sample(route)
+            own = self.generators.for_sample(route)
             self._warn_if_many(own)
             self._plans[key] = self._plans[common].joined(self._plan(own, request, "fetch"))
         return self._plans[key]
 
     def for_collate(self, request: MapRequest) -> Plan:
         if (key := ("collate", request.micro_batch)) not in self._plans:
-            self._plans[key] = self._plan(self._generators.for_collate(), request, "collate")
+            self._plans[key] = self._plan(self.generators.for_collate(), request, "collate")
         return self._plans[key]
 
     def _warn_if_many(self, refs: list[GeneratorRef]) -> None:
         undeclared = [ref for ref in refs if ref.scope == "sample" and ref.pattern is None]
-        if len(undeclared) >= _MANY_GENERATORS and "*" not in self._context.settings.scopes:
+        if len(undeclared) >= _MANY_GENERATORS and "*" not in self.context.settings.scopes:
             text = (
                 f"Its dataset holds {len(undeclared):,} generators, such as {any_member(undeclared[-1].path)}"
                 ", and all of them are seeded for each sample, which is slow. If they belong to datasets "
@@ -108,17 +106,17 @@ class SampleSeeds:
                 "then only the sample's own are seeded. Or let them share one generator. To accept the "
                 "cost, declare scopes={'*': 'sample'}."
             )
-            self._context.warnings.append(with_cause(text, "many generators"))
+            self.context.warnings.append(with_cause(text, "many generators"))
 
     def counter(self, index: Any, epoch: int) -> int:
         """The number that tells this sample in this epoch from all others. An index may be any key."""
-        if (position := position_of(index, self._size)) is not None:
-            return epoch * self._size + position
+        if (position := position_of(index, self.size)) is not None:
+            return epoch * self.size + position
         return int.from_bytes(digest((epoch, index))[:8], "little")
 
     def spreads(self, request: MapRequest, seeds: list[Reseeder]) -> Iterable[tuple[int, int]]:
         """`spread` of each sample's counter. That is quicker for a whole batch than between its samples."""
-        (indices, repeats, _), epoch, size = request.step, request.epoch, self._size
+        (indices, repeats, _), epoch, size = request.step, request.epoch, self.size
         if not any(seeds):
             return [(0, 0)] * len(indices)
         first = epoch * size

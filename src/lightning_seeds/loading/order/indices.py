@@ -202,7 +202,7 @@ class Order:
         """The permutation of one pass, or None if the loader does not shuffle."""
         self.runner.search()
         scope = "rank" if any(ref.scope == "rank" for ref in self.runner.generators.refs) else "shared"
-        key = self.runner.loader_id.key(scope, epoch, cycle)
+        key = self.runner.keying_id.key(scope, epoch, cycle)
         tree = self._settings.root("order", ["sampler", "sampler.generator"]).child("shuffle", *key)
         return Shuffle(self.units(), tree) if self.shuffled else None
 

@@ -47,27 +47,22 @@ def shards_itself(sampler: Any) -> bool:
     return False
 
 
+@dataclass(eq=False, repr=False)
 class SamplerRunner:
     """Calls a sampler's `set_epoch`, `__len__` and `__iter__`, each under seeds of its own."""
 
-    def __init__(
-        self,
-        sampler: Any,
-        path: str,
-        search_context: Callable[[], SearchContext],
-        loader_id: LoaderId,
-        rule: Callable[[GeneratorRef], Rule],
-        entropy_scope: str,
-    ) -> None:
-        self._sampler, self._path, self._rule, self._entropy_scope = sampler, path, rule, entropy_scope
-        self._new_search_context, self._settings, self._loader_id = (
-            search_context,
-            search_context().settings,
-            loader_id,
-        )
-        self.is_stock = type(sampler).__module__.startswith("torch.utils.data")
+    sampler: Any
+    path: str
+    new_search_context: Callable[[], SearchContext]
+    loader_id: LoaderId
+    rule: Callable[[GeneratorRef], Rule]
+    entropy_scope: str  # The scope of a generator that the sampler makes with no seed.
+
+    def __post_init__(self) -> None:
+        self._settings = self.new_search_context().settings
+        self.is_stock = type(self.sampler).__module__.startswith("torch.utils.data")
         self._told_epoch: int | None = None
-        self._first_missed_epoch = loader_id.first_epoch  # The first epoch that the sampler has not run.
+        self._first_missed_epoch = self.loader_id.first_epoch  # The first epoch that the sampler has not run.
         # The sampler's numbers as the uninterrupted run built it. A resumed run may build it with a count of
         # what was consumed, and the difference shows that.
         self.first_numbers = self.numbers()
@@ -80,7 +75,7 @@ class SamplerRunner:
         """The integer attributes of the sampler and of those that it wraps."""
         return {
             f"{depth}.{name}": value
-            for depth, (_, state) in enumerate(_layers(self._sampler))
+            for depth, (_, state) in enumerate(_layers(self.sampler))
             for name, value in state.items()
             if type(value) is int and value >= 0
         }
@@ -100,21 +95,21 @@ class SamplerRunner:
         self.first_numbers = first_numbers
 
     def search(self) -> None:
-        self._search_context = self._new_search_context()
+        self._search_context = self.new_search_context()
         self.generators = GeneratorSet(
             self._search_context,
-            {self._path: self._sampler},
-            self._rule,
-            globals_as=f"{self._path}.global",
-            modules_as=None if self.is_stock else f"{self._path}.modules",
+            {self.path: self.sampler},
+            self.rule,
+            globals_as=f"{self.path}.global",
+            modules_as=None if self.is_stock else f"{self.path}.modules",
             skip_data=self.is_stock,
         )
 
     @property
-    def loader_id(self) -> LoaderId:
+    def keying_id(self) -> LoaderId:
         """The id that keys the order. It is another loader's or rank's if the user's seeds relate the two."""
         related = (ref for ref in self.generators.refs if ref.loader is not None or ref.rank is not None)
-        return next(map(self._loader_id.of, related), self._loader_id)
+        return next(map(self.loader_id.of, related), self.loader_id)
 
     def _seeded(
         self, epoch: int, cycle: int, *use: str
@@ -124,15 +119,15 @@ class SamplerRunner:
         Each such context goes on with the draws where the last one stopped, and code outside sees none of
         them.
         """
-        refs, loader_id, root = self.generators.refs, self.loader_id, self._settings.root("order")
+        refs, loader_id, root = self.generators.refs, self.keying_id, self._settings.root("order")
 
         def tree(scope: str) -> SeedTree:
             return root.child("current", *use, scope, *loader_id.key(scope, epoch, cycle))
 
         swap = Swap(lambda: refs)
-        context = SeedContext("a sampler", ("shared", "rank"), tree, lambda: tree(self._entropy_scope))
+        context = SeedContext("a sampler", ("shared", "rank"), tree, lambda: tree(self.entropy_scope))
         with swap:
-            Reseeder(refs, lambda ref: (*self._loader_id.of(ref).key(ref.scope, epoch, cycle), *use)).apply()
+            Reseeder(refs, lambda ref: (*self.loader_id.of(ref).key(ref.scope, epoch, cycle), *use)).apply()
 
         @contextlib.contextmanager
         def seeded() -> Iterator[None]:
@@ -143,13 +138,13 @@ class SamplerRunner:
 
     def __len__(self) -> int:
         if self.is_stock:
-            return len(self._sampler)
+            return len(self.sampler)
         # The sampler must see one sequence of calls, whoever asks for its length first.
         if self._told_epoch is None:
-            self._tell(self._settings.varied(self._loader_id.stage, self._loader_id.first_epoch))
+            self._tell(self._settings.varied(self.loader_id.stage, self.loader_id.first_epoch))
         # Some samplers build their batches in `__len__`.
         with self._seeded(self._told_epoch or 0, 0, "len")():
-            self.last_length = len(self._sampler)
+            self.last_length = len(self.sampler)
         return self.last_length
 
     def set_epoch(self, epoch: int) -> None:
@@ -158,14 +153,14 @@ class SamplerRunner:
         After a resume it is first run through the epochs that it has missed, since it may shuffle in place or
         count its passes.
         """
-        may_build = self._loader_id.stage == "train" and not (self.is_stock or self._was_given_a_count)
+        may_build = self.loader_id.stage == "train" and not (self.is_stock or self._was_given_a_count)
         missed = range(self._first_missed_epoch, epoch) if may_build else range(0)
         if missed and (size := length_of(self)) and size * len(missed) <= _MOST_UNITS_RUN_AGAIN:
             for earlier in missed:
                 self._tell(earlier)
                 self.search()
                 with self._seeded(earlier, 0)():
-                    collections.deque(take(iter(self._sampler), size + 1), maxlen=0)
+                    collections.deque(take(iter(self.sampler), size + 1), maxlen=0)
         self._first_missed_epoch = max(self._first_missed_epoch, epoch)
         self._tell(epoch)
 
@@ -175,7 +170,7 @@ class SamplerRunner:
         self._told_epoch = epoch
         self.search()
         with self._seeded(epoch, 0, "set_epoch")():
-            for sampler in (getattr(self._sampler, "sampler", None), self._sampler):
+            for sampler in (getattr(self.sampler, "sampler", None), self.sampler):
                 if callable(set_epoch := getattr(sampler, "set_epoch", None)):
                     set_epoch(epoch)
         length_of(self)
@@ -197,7 +192,7 @@ class SamplerRunner:
         # With many generators, entering the context is slow, so more units are drawn at once.
         ahead = width * max(1, len(self.generators.refs) // 8)
         with seeded():
-            units = iter(self._sampler)
+            units = iter(self.sampler)
         while True:
             with seeded():
                 drawn = list(map(keep, take(units, ahead)))
