@@ -1,7 +1,5 @@
 """Reseeds generators, saves and restores their states, and lets two pieces of code take turns with them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -42,11 +40,6 @@ class Reseeder:
     def is_wide(self) -> bool:
         """Whether it needs the second value of a spread."""
         return bool(self._wide)
-
-    def __add__(self, other: Reseeder) -> Reseeder:
-        both = Reseeder((), lambda ref: ())
-        both._narrow, both._wide = self._narrow + other._narrow, self._wide + other._wide
-        return both
 
     def apply(self, counter: int = 0, repeat: int = 0) -> None:
         self.apply_spread(spread(counter, repeat))

@@ -1,7 +1,5 @@
 """The seeds that each batch and each sample of a map-style dataset give to its generators."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -42,9 +40,6 @@ class Plan(NamedTuple):
     batch: Reseeder  # the scope "worker": new seeds for each batch
     fixed: Reseeder  # the scopes "rank" and "shared": the same seeds again before each sample
 
-    def joined(self, other: Plan) -> Plan:
-        return Plan(self.sample + other.sample, self.batch + other.batch, self.fixed + other.fixed)
-
 
 @dataclass
 class SampleSeeds:
@@ -83,12 +78,10 @@ class SampleSeeds:
 
     def for_sample(self, route: Route, request: MapRequest) -> Plan:
         """The plan for the samples on `route`: the generators that all samples have, and then its own."""
-        if (common := ("all samples", request.micro_batch)) not in self._plans:
-            self._plans[common] = self._plan(self.generators.for_all_samples(), request, "fetch")
         if (key := (route, request.micro_batch)) not in self._plans:
             own = self.generators.for_sample(route)
             self._warn_if_many(own)
-            self._plans[key] = self._plans[common].joined(self._plan(own, request, "fetch"))
+            self._plans[key] = self._plan(self.generators.for_all_samples() + own, request, "fetch")
         return self._plans[key]
 
     def for_collate(self, request: MapRequest) -> Plan:
