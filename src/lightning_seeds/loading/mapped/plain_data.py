@@ -4,7 +4,6 @@ They draw nothing, so they need no seeds, and a whole batch can be read in one c
 cheap that seeding each one would take longer than reading it.
 """
 
-import collections
 import contextlib
 import operator
 from collections.abc import Sequence
@@ -39,17 +38,6 @@ def _rows(dataset: Any, indices: Sequence[int]) -> Sequence[Any]:
         return _rows(dataset.dataset, _rows(dataset.indices, indices))
     if cls is TensorDataset and dataset.tensors:
         return list(zip(*(_rows(tensor, indices) for tensor in dataset.tensors), strict=True))
-    if cls is ConcatDataset and set(map(type, indices)) == {int} and min(indices) >= 0:
-        ends, rows = dataset.cumulative_sizes, list[Any](indices)
-        places = collections.defaultdict(list)
-        for place, member in enumerate(np.searchsorted(ends, indices, "right").tolist()):
-            places[member].append(place)
-        for member, own in places.items():
-            start = ends[member - 1] if member else 0
-            found = _rows(dataset.datasets[member], [indices[place] - start for place in own])
-            for place, row in zip(own, found, strict=True):
-                rows[place] = row
-        return rows
     return operator.itemgetter(*indices)(dataset) if len(indices) > 1 else [dataset[i] for i in indices]
 
 
