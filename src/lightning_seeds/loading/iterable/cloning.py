@@ -41,51 +41,49 @@ _PROTOCOL = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__g
 _BYPASSED: ContextVar[tuple[list[Any], dict[int, Any]]] = ContextVar("bypassed")
 
 
-class _Make:
-    """The functions that the pickle calls to build a copy. `number` is a position in the bypassed objects."""
+# The pickle calls the next functions to build a copy. `number` is a position in the bypassed objects.
 
-    @staticmethod
-    def original(number: int) -> Any:
-        return _BYPASSED.get()[0][number]
 
-    @staticmethod
-    def tensor(number: int) -> Any:
-        # The shared memo keeps views of one storage together.
-        return copy.deepcopy(_Make.original(number), _BYPASSED.get()[1])
+def _original(number: int) -> Any:
+    return _BYPASSED.get()[0][number]
 
-    @staticmethod
-    def function(number: int, cells: Any) -> types.FunctionType:
-        old = _Make.original(number)
-        new = types.FunctionType(old.__code__, old.__globals__, old.__name__, None, cells)
-        new.__qualname__ = old.__qualname__
-        vars(new).update(vars(old))
-        return new
 
-    @staticmethod
-    def cached(function: Any, options: dict[str, Any]) -> Any:
-        return functools.lru_cache(**options)(function)
+def _copy_tensor(number: int) -> Any:
+    # The shared memo keeps views of one storage together.
+    return copy.deepcopy(_original(number), _BYPASSED.get()[1])
 
-    @staticmethod
-    def view(mapping: Any, name: str) -> Any:
-        return getattr(mapping, name)()
 
-    @staticmethod
-    def blank(cls: type) -> Any:
-        """An empty instance of `cls` that has no finaliser.
+def _copy_function(number: int, cells: Any) -> types.FunctionType:
+    old = _original(number)
+    new = types.FunctionType(old.__code__, old.__globals__, old.__name__, None, cells)
+    new.__qualname__ = old.__qualname__
+    vars(new).update(vars(old))
+    return new
 
-        A real worker's objects are never finalised, and a copy's `__del__` would close what the original
-        uses.
-        """
-        return object.__new__(_unfinalised(cls) if hasattr(cls, "__del__") else cls)
 
-    @staticmethod
-    def set_all(obj: Any, values: dict[str, Any]) -> None:
-        for name, value in values.items():
-            setattr(obj, name, value)
+def _cached(function: Any, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
 
-    @staticmethod
-    def fill(obj: Any, values: dict[str, Any]) -> None:
-        object.__getattribute__(obj, "__dict__").update(values)
+
+def _view(mapping: Any, name: str) -> Any:
+    return getattr(mapping, name)()
+
+
+def _blank(cls: type) -> Any:
+    """An empty instance of `cls` that has no finaliser.
+
+    A real worker's objects are never finalised, and a copy's `__del__` would close what the original uses.
+    """
+    return object.__new__(_unfinalised(cls) if hasattr(cls, "__del__") else cls)
+
+
+def _set_all(obj: Any, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        setattr(obj, name, value)
+
+
+def _fill(obj: Any, values: dict[str, Any]) -> None:
+    object.__getattribute__(obj, "__dict__").update(values)
 
 
 @functools.lru_cache(maxsize=256)
@@ -145,13 +143,13 @@ class _Pickler(pickle.Pickler):
 
     def _function(self, obj: types.FunctionType) -> Any:
         """Share a function, unless its closure or its defaults hold something that can change."""
-        if obj is getattr(_Make, obj.__name__, None):
+        if obj.__globals__ is globals():  # It is one of those that build the copy, and goes by its name.
             return NotImplemented
         defaults = (*(obj.__defaults__ or ()), *(obj.__kwdefaults__ or {}).values())
         if not obj.__closure__ and all(is_inert(type(value)) for value in defaults):
-            return _Make.original, (self._number(obj),)
+            return _original, (self._number(obj),)
         held = {"__defaults__": obj.__defaults__, "__kwdefaults__": obj.__kwdefaults__}
-        return _Make.function, (self._number(obj), obj.__closure__), held, None, None, _Make.set_all
+        return _copy_function, (self._number(obj), obj.__closure__), held, None, None, _set_all
 
     def reducer_override(self, obj: Any) -> Any:
         cls: Any = type(obj)
@@ -162,20 +160,20 @@ class _Pickler(pickle.Pickler):
                 held = {"cell_contents": obj.cell_contents}
             except ValueError:  # The cell is empty.
                 held = {}
-            return types.CellType, (), held, None, None, _Make.set_all
+            return types.CellType, (), held, None, None, _set_all
         # Pickle would look the method up by its name, which may give another.
         if cls is types.MethodType:
             return types.MethodType, (obj.__func__, obj.__self__)
         if cls is _CACHED:
-            return _Make.cached, (obj.__wrapped__, obj.cache_parameters())
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
         if cls in _VIEWS:
             # A view must follow the copy of its dict. Its `mapping` is only a read-only proxy, so the garbage
             # collector is the one way to get at the dict itself.
-            return _Make.view, (*gc.get_referents(obj), _VIEWS[cls])
-        if obj is not _Make and _is_shared(obj):
-            return _Make.original, (self._number(obj),)
+            return _view, (*gc.get_referents(obj), _VIEWS[cls])
+        if _is_shared(obj):
+            return _original, (self._number(obj),)
         if cls is torch.Tensor:
-            return _Make.tensor, (self._number(obj),)
+            return _copy_tensor, (self._number(obj),)
         if cls is np.ndarray:
             return _array(obj)
         attributes = None if issubclass(cls, type) else instance_dict(obj)
@@ -183,7 +181,7 @@ class _Pickler(pickle.Pickler):
         if attributes is not None and (
             _is_only_attributes(cls) or is_trainer(type(attributes.get("_trainer")))
         ):
-            return _Make.blank, (cls,), attributes, None, None, _Make.fill
+            return _blank, (cls,), attributes, None, None, _fill
         return NotImplemented
 
 
