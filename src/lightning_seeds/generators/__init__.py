@@ -3,7 +3,7 @@
 search, edges, records            find the generators below a dataset, a sampler or a model
 modules, module_walk, own_code    find those that the user's own modules hold
 ref, generator_set                what was found, kept up to date during a run
-settings, naming, relations       decide each generator's scope, and the name that keys its seeds
+settings, naming                  decide each generator's scope, and the name that keys its seeds
 reseeding                         reseeds, saves and restores them
 registry, adapters/               say how to do that for each kind of generator
 context, entropy                  `current_seeds()`, and seeds for generators that are made without one

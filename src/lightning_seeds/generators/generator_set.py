@@ -18,7 +18,6 @@ from lightning_seeds.generators.modules import MODULES
 from lightning_seeds.generators.naming import Names
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import adapter_version_warning
-from lightning_seeds.generators.relations import Relations, rank_key
 from lightning_seeds.generators.search import Search, Watch, changed, device_generators, global_generators
 from lightning_seeds.generators.settings import SCOPES, Settings
 
@@ -34,6 +33,20 @@ class Rule(NamedTuple):
     allowed: tuple[str, ...] = SCOPES  # the scopes that the user may declare for it
     guessed: bool = False  # see `GeneratorRef.guessed`
     may_part: bool = True  # whether "shared" becomes "rank" if the user seeded it differently on each rank
+
+
+@dataclass
+class Relations:
+    """How the user has related a loader's generators to those of other loaders and of other ranks.
+
+    Equal seeds in two loaders keep their rows paired, and `seed + rank` makes ranks differ. Our seeds replace
+    the user's, and must keep both relations. They are worked out before a pass, and sent to the workers.
+    """
+
+    # For a generator that is linked to one of an earlier loader: that loader's name and that generator's.
+    linked: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # For a generator that the user seeded by rank: the lowest rank that gave it the same seed as this one.
+    by_rank: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -146,7 +159,7 @@ class GeneratorSet:
             ref.loader, ref.name = relations.linked.get(ref.path, (None, name))
             ref.scope, ref.guessed, ref.pattern = rule.scope, rule.guessed, pattern
             if pattern is None and rule.scope == "shared" and "rank" in rule.allowed and rule.may_part:
-                ref.rank = relations.by_rank.get(rank_key(ref))
+                ref.rank = relations.by_rank.get(ref.rank_key)
                 ref.scope = ref.scope if ref.rank is None else "rank"
             self.listed.append(ref)
         self.refs = [ref for ref in self.listed if ref.scope != "off"]

@@ -36,6 +36,13 @@ class GeneratorRef:
         return self.paths[0]
 
     @property
+    def rank_key(self) -> str:
+        """Its key in `Relations.by_rank`. A global generator has the same key wherever it is used."""
+        if self.in_module:
+            return f"modules.{self.in_module}"
+        return "global." + self.path.rpartition(".")[2] if self.is_global else self.path
+
+    @property
     def may_be_linked(self) -> bool:
         """Equal seeds say something only about generators that the user has made."""
         return not self.is_global or bool(self.in_module)

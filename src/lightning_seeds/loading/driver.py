@@ -23,11 +23,10 @@ from lightning_seeds.loading.mapped.reader import MapReader
 from lightning_seeds.loading.order.samplers import SavedPass
 from lightning_seeds.loading.passes import Failed, Pass
 from lightning_seeds.loading.reader import PassPlan, Reader
-from lightning_seeds.loading.sequences import length_of
+from lightning_seeds.loading.sequences import has_own_state, length_of
 from lightning_seeds.loading.state import compatibility, stored
 from lightning_seeds.loading.state.fingerprints import OTHER_ORDER, step_of
 from lightning_seeds.loading.state.format import Cursor, LoaderState, SubclassCursor
-from lightning_seeds.loading.state.own_state import has_own_state
 from lightning_seeds.loading.subclasses import SubclassReader
 
 Warn = Callable[[str], None]

@@ -13,8 +13,8 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_seeds.errors import SeedError, Warner, check_count, nearest
+from lightning_seeds.generators.generator_set import Relations
 from lightning_seeds.generators.modules import MODULES
-from lightning_seeds.generators.relations import Relations
 from lightning_seeds.generators.settings import (
     Settings,
     check_scopes,

@@ -15,9 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 from torch.utils.data import DataLoader
 
 from lightning_seeds.errors import with_cause
-from lightning_seeds.generators.generator_set import SearchContext
+from lightning_seeds.generators.generator_set import Relations, SearchContext
 from lightning_seeds.generators.ref import GeneratorRef
-from lightning_seeds.generators.relations import Relations
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
 from lightning_seeds.loading.inspection.rows import Rows

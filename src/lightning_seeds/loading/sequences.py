@@ -1,7 +1,11 @@
-"""Small helpers that measure, index and read users' datasets and iterators without disturbing them."""
+"""Small helpers that measure, index, read and restore users' datasets, loaders and iterators."""
 
+import copy
+import inspect
 from collections.abc import Iterator
 from typing import Any
+
+from lightning_seeds.errors import SeedError
 
 
 def unchanged(value: Any) -> Any:
@@ -36,3 +40,24 @@ def take(iterator: Iterator[Any], count: int) -> Iterator[Any]:
         except StopIteration:
             return
         yield item
+
+
+def has_own_state(dataset: Any) -> bool:
+    """Whether it keeps its own position, with `load_state_dict` and a `state_dict` that needs no argument."""
+    if not callable(getattr(type(dataset), "load_state_dict", None)):
+        return False
+    try:
+        inspect.signature(dataset.state_dict).bind()
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
+
+
+def load_own_state(owner: Any, state: Any) -> None:
+    try:
+        owner.load_state_dict(copy.deepcopy(state))
+    except (LookupError, TypeError) as error:
+        raise SeedError(
+            f"The saved state of {type(owner).__name__} is damaged, or is that of other code: its "
+            f"load_state_dict raised {error!r}. Resume from another checkpoint."
+        ) from error

@@ -23,7 +23,6 @@ from lightning_seeds.generators.context import SeedContext
 from lightning_seeds.generators.generator_set import GeneratorSet, Rule, SearchContext
 from lightning_seeds.generators.origins import seed_of
 from lightning_seeds.generators.ref import GeneratorRef
-from lightning_seeds.generators.relations import rank_key
 from lightning_seeds.generators.reseeding import Reseeder, Saved
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
@@ -36,7 +35,7 @@ from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.order.indices import Order
 from lightning_seeds.loading.passes import Failed, Pass, surviving
 from lightning_seeds.loading.reader import Batches, PassPlan, Reader
-from lightning_seeds.loading.sequences import length_of
+from lightning_seeds.loading.sequences import has_own_state, length_of, load_own_state
 from lightning_seeds.loading.state.format import (
     Cursor,
     IterableCursor,
@@ -47,7 +46,6 @@ from lightning_seeds.loading.state.format import (
     ShardedCursor,
     SubclassCursor,
 )
-from lightning_seeds.loading.state.own_state import has_own_state, load_own_state
 from lightning_seeds.loading.workers import Processes
 
 _STOCK_ATTRIBUTES = frozenset(vars(DataLoader([0]))) - {"generator"}  # type: ignore[arg-type]
@@ -360,7 +358,7 @@ class SubclassReader(Reader):
 
         They do so from the global generators, and from one with a fixed seed.
         """
-        is_settled = ref.pattern or ref.scope == "shared" or rank_key(ref) in self.relations.by_rank
+        is_settled = ref.pattern or ref.scope == "shared" or ref.rank_key in self.relations.by_rank
         return (
             self.loader_id.world_size > 1 and not is_settled and (ref.is_global or seed_of(ref) is not None)
         )

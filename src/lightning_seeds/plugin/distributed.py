@@ -9,7 +9,6 @@ from lightning.pytorch import Trainer
 from lightning_seeds.errors import SeedError
 from lightning_seeds.generators.origins import seed_of
 from lightning_seeds.generators.ref import GeneratorRef
-from lightning_seeds.generators.relations import rank_key
 from lightning_seeds.loading.loader import process_layout
 
 T = TypeVar("T")
@@ -57,7 +56,7 @@ def seeded_by_rank(trainer: Trainer, generators: Iterable[GeneratorRef]) -> dict
     rank, size = data_parallel_layout(trainer)
     if size == 1:
         return {}
-    ours = {rank_key(ref): seed_of(ref) for ref in generators if ref.adapter.get_state}
+    ours = {ref.rank_key: seed_of(ref) for ref in generators if ref.adapter.get_state}
     everyone = gather(trainer, (rank, ours))
     result = {}
     for key, seed in ours.items():

@@ -28,9 +28,8 @@ from lightning_seeds.loading.inspection.contents import content_digest
 from lightning_seeds.loading.inspection.fields import fields_of
 from lightning_seeds.loading.iterable import shuffles
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.sequences import take, unchanged
+from lightning_seeds.loading.sequences import has_own_state, load_own_state, take, unchanged
 from lightning_seeds.loading.state.format import WorkerCursor
-from lightning_seeds.loading.state.own_state import has_own_state, load_own_state
 from lightning_seeds.loading.workers import renew_worker_seed
 
 _SAMPLED = 64  # This many items of a list are enough to show whether it was shuffled.

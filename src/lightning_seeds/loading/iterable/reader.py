@@ -19,7 +19,7 @@ from lightning_seeds.loading.iterable.logical_workers import WorkerGroup
 from lightning_seeds.loading.iterable.rank_iterator import PrefetchQueue, RankIterator, WorkerProgress
 from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.reader import Batches, PassPlan, Reader
-from lightning_seeds.loading.sequences import length_of, unchanged
+from lightning_seeds.loading.sequences import has_own_state, length_of, unchanged
 from lightning_seeds.loading.state.fingerprints import OTHER_VALUES
 from lightning_seeds.loading.state.format import (
     Cursor,
@@ -29,7 +29,6 @@ from lightning_seeds.loading.state.format import (
     PassCursor,
     ShardedCursor,
 )
-from lightning_seeds.loading.state.own_state import has_own_state
 from lightning_seeds.loading.workers import Processes
 
 _STRIDE = 32  # In a fast-forward, a worker passes over this many batches for one request.

@@ -14,10 +14,9 @@ from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.mapped.reader import MapReader
 from lightning_seeds.loading.passes import Failed
 from lightning_seeds.loading.reader import Batches, PassPlan, Reader
-from lightning_seeds.loading.sequences import length_of, plain_index
+from lightning_seeds.loading.sequences import has_own_state, length_of, plain_index
 from lightning_seeds.loading.state.fingerprints import OTHER_VALUES, LazyFingerprint, step_of
 from lightning_seeds.loading.state.format import BatchFingerprint, Cursor, LoaderState, SubclassCursor
-from lightning_seeds.loading.state.own_state import has_own_state
 
 
 def global_batch_size(reader: Reader) -> int | None:

@@ -20,7 +20,6 @@ from lightning_seeds.generators.context import SeedContext
 from lightning_seeds.generators.generator_set import GeneratorSet, Rule, SearchContext
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.registry import Adapter
-from lightning_seeds.generators.relations import rank_key
 from lightning_seeds.generators.reseeding import Reseeder, Saved
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.tree import SeedTree
@@ -215,7 +214,7 @@ class ModelStream:
         return step.context
 
     def _is_by_rank(self, ref: GeneratorRef) -> bool:
-        return rank_key(ref) in self._by_rank
+        return ref.rank_key in self._by_rank
 
     def draw_alike(self, *, even_by_rank: bool) -> None:
         """Within a step, put the generators' states aside and seed them alike on all ranks.
@@ -279,7 +278,7 @@ class ModelStream:
         """
 
         def key(ref: GeneratorRef) -> tuple[str | int, ...]:
-            rank = self._by_rank.get(rank_key(ref)) if ref.scope == "rank" else None
+            rank = self._by_rank.get(ref.rank_key) if ref.scope == "rank" else None
             return where if rank is None else (*where, rank)
 
         self.rescan()
