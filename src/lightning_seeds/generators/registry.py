@@ -53,6 +53,13 @@ class Adapter:
     # This one names the user's code by which the dataset still shards by rank, or returns None.
     rank_code: Callable[[Any], str | None] | None = None
 
+    def install(self) -> None:
+        """As `register_adapter`, with no checks and with all the fields."""
+        _ADAPTERS[self.target] = self
+        _lookup.cache_clear()
+        adapter_version_warning.cache_clear()
+        adapted_packages.cache_clear()
+
 
 _ADAPTERS: dict[type | str, Adapter] = {}
 
@@ -99,15 +106,7 @@ def register_adapter(
         raise SeedError(f"The adapter for {target!r} does nothing. Pass seed, prepare, scope or replay.")
     inside = {"": scope} if isinstance(scope, str) else scope or {}
     scopes = {path: check_scope(value) for path, value in inside.items()}
-    install(Adapter(target, seed, bits, get_state, set_state, prepare, scopes, replay, versions))
-
-
-def install(adapter: Adapter) -> None:
-    """As `register_adapter`, with no checks and with all the fields of an `Adapter`."""
-    _ADAPTERS[adapter.target] = adapter
-    _lookup.cache_clear()
-    adapter_version_warning.cache_clear()
-    adapted_packages.cache_clear()
+    Adapter(target, seed, bits, get_state, set_state, prepare, scopes, replay, versions).install()
 
 
 def registered() -> list[Adapter]:

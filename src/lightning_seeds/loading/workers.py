@@ -54,7 +54,7 @@ ForkingPickler.register(torch.Generator, _reduce)
 def _unpack(adapters: list[bytes], payload: bytes) -> "_FetcherDataset":
     """Unpickle the user's objects in a spawned worker, after the adapters that the user has registered."""
     for adapter in adapters:
-        registry.install(pickle.loads(adapter))
+        pickle.loads(adapter).install()
     return _FetcherDataset(*pickle.loads(payload))
 
 

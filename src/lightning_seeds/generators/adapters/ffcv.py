@@ -13,7 +13,7 @@ import numpy as np
 
 from lightning_seeds.generators.adapters.numba import seed_thread
 from lightning_seeds.generators.context import current_seeds
-from lightning_seeds.generators.registry import Adapter, install
+from lightning_seeds.generators.registry import Adapter
 
 _SEEDS = "_lightning_seeds"  # the attribute in which a loader and its iterator keep the epoch's seed tree
 
@@ -68,13 +68,11 @@ def _check_threads(loader: Any) -> str | None:
     return None
 
 
-install(
-    Adapter(
-        "ffcv.Loader",
-        seed=_seed,
-        prepare=_check_threads,
-        scopes={"": "shared"},
-        versions=("1.0", "1.1"),
-        given_seed=lambda loader: loader.traversal_order.seed,
-    )
-)
+Adapter(
+    "ffcv.Loader",
+    seed=_seed,
+    prepare=_check_threads,
+    scopes={"": "shared"},
+    versions=("1.0", "1.1"),
+    given_seed=lambda loader: loader.traversal_order.seed,
+).install()

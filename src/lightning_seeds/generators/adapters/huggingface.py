@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_seeds.generators.entropy import BITS
-from lightning_seeds.generators.registry import Adapter, Structure, install
+from lightning_seeds.generators.registry import Adapter, Structure
 
 _INPUTS = ("ex_iterable", "ex_iterables")
 
@@ -83,20 +83,13 @@ def _rank_code(dataset: Any) -> str | None:
     return "the call of split_dataset_by_node" if vars(dataset).get("_distributed") else None
 
 
-install(
-    Adapter(
-        "datasets.IterableDataset",
-        prepare=_check_seeds,
-        structure=_dataset_structure,
-        versions=("5.2", "6"),
-        rank_code=_rank_code,
-    )
-)
-install(
-    Adapter(
-        "datasets._BaseExamplesIterable",
-        scopes={"generator": "shared"},
-        replay=True,
-        structure=_stage_structure,
-    )
-)
+Adapter(
+    "datasets.IterableDataset",
+    prepare=_check_seeds,
+    structure=_dataset_structure,
+    versions=("5.2", "6"),
+    rank_code=_rank_code,
+).install()
+Adapter(
+    "datasets._BaseExamplesIterable", scopes={"generator": "shared"}, replay=True, structure=_stage_structure
+).install()

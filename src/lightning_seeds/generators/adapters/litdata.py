@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_seeds.generators.registry import Adapter, Structure, install
+from lightning_seeds.generators.registry import Adapter, Structure
 
 _SHARED = {"": "shared"}
 
@@ -34,25 +34,21 @@ def _combined_structure(dataset: Any, ranks: int) -> Structure:
     return Structure(members="_datasets")
 
 
-install(
-    Adapter(
-        "litdata.StreamingDataset",
-        seed=_seed,
-        scopes=_SHARED,
-        replay=True,
-        versions=("0.2.76", "0.3"),
-        given_seed=_given_seed,
-        structure=_structure,
-        is_elastic=True,
-    )
-)
+Adapter(
+    "litdata.StreamingDataset",
+    seed=_seed,
+    scopes=_SHARED,
+    replay=True,
+    versions=("0.2.76", "0.3"),
+    given_seed=_given_seed,
+    structure=_structure,
+    is_elastic=True,
+).install()
 for _name, _wrapper_structure in (("Parallel", _parallel_structure), ("Combined", _combined_structure)):
-    install(
-        Adapter(
-            f"litdata.{_name}StreamingDataset",
-            seed=_seed_wrapper,
-            scopes={**_SHARED, "_iterator._rng*": "off"},  # made from the seed in each pass
-            replay=True,
-            structure=_wrapper_structure,
-        )
-    )
+    Adapter(
+        f"litdata.{_name}StreamingDataset",
+        seed=_seed_wrapper,
+        scopes={**_SHARED, "_iterator._rng*": "off"},  # made from the seed in each pass
+        replay=True,
+        structure=_wrapper_structure,
+    ).install()

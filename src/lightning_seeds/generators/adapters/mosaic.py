@@ -1,5 +1,5 @@
 """The adapter for MosaicML Streaming, which shards itself over any ranks and workers, by its own seed."""
 
-from lightning_seeds.generators.registry import Adapter, install
+from lightning_seeds.generators.registry import Adapter
 
-install(Adapter("streaming.StreamingDataset", is_elastic=True))
+Adapter("streaming.StreamingDataset", is_elastic=True).install()

@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DistributedSampler
 
-from lightning_seeds.generators.registry import Adapter, install, register_adapter
+from lightning_seeds.generators.registry import Adapter, register_adapter
 
 
 def is_lost_in_fork(obj: object) -> bool:
@@ -43,11 +43,9 @@ register_adapter(
     get_state=torch.Generator.get_state,
     set_state=torch.Generator.set_state,
 )
-install(
-    Adapter(
-        DistributedSampler,
-        seed=lambda sampler, value: setattr(sampler, "seed", value),
-        scopes={"": "shared"},
-        given_seed=lambda sampler: vars(sampler).get("seed") if vars(sampler).get("shuffle") else None,
-    )
-)
+Adapter(
+    DistributedSampler,
+    seed=lambda sampler, value: setattr(sampler, "seed", value),
+    scopes={"": "shared"},
+    given_seed=lambda sampler: vars(sampler).get("seed") if vars(sampler).get("shuffle") else None,
+).install()

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from lightning_seeds.generators.registry import Adapter, Structure, install, register_adapter
+from lightning_seeds.generators.registry import Adapter, Structure, register_adapter
 
 
 def _function_name(stage: Any) -> str:
@@ -108,18 +108,16 @@ def _rank_code(pipeline: Any) -> str | None:
     return "split_by_node" if "split_by_node" in names else None
 
 
-install(
-    Adapter(
-        "webdataset.DataPipeline",
-        seed=_seed_pipeline,
-        bits=128,
-        prepare=_prepare,
-        scopes={"": "shared", "pipeline[*].kw['rng']": "off"},
-        versions=("1.0", "1.1"),
-        given_seed=_given_seeds,
-        structure=_structure,
-        ignore_rank=_ignore_rank,
-        rank_code=_rank_code,
-    )
-)
+Adapter(
+    "webdataset.DataPipeline",
+    seed=_seed_pipeline,
+    bits=128,
+    prepare=_prepare,
+    scopes={"": "shared", "pipeline[*].kw['rng']": "off"},
+    versions=("1.0", "1.1"),
+    given_seed=_given_seeds,
+    structure=_structure,
+    ignore_rank=_ignore_rank,
+    rank_code=_rank_code,
+).install()
 register_adapter("webdataset.ResampledShards", seed=_seed_resampled, scope={"": "worker", "rng": "off"})
