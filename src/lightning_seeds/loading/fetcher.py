@@ -40,7 +40,10 @@ class FetchResult(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Fetcher(ABC):
-    """Holds a dataset and its generators. Each worker has a copy."""
+    """Holds a dataset and its generators. Each worker has a copy.
+
+    All of the user's objects go to a worker within its fetcher, so whatever they share stays shared.
+    """
 
     dataset: Any
     collate_fn: Callable[[Any], Any]
@@ -50,6 +53,10 @@ class Fetcher(ABC):
 
     def __post_init__(self) -> None:
         self.worker: int | None = None  # its number among the workers of its rank; None in the main process
+        # `Workers` sets these two for the start of a worker: the user's `worker_init_fn`, and the epoch and
+        # the cycle of the worker's first pass
+        self.init: Callable[[int], None] | None = None
+        self.first_pass = 0, 0
         self.is_sharded = False  # its worker info counts the workers of all ranks
         self.batches_to_watch = 0  # for so many more batches, `FetchResult.drawn` is filled in
         self._batches = 0  # read so far
@@ -74,13 +81,13 @@ class Fetcher(ABC):
         if not self.sets or any(generators.changes() for generators in self.sets):
             self.search()
 
-    def enter_worker(self, worker: int, init: Callable[[int], None] | None) -> None:
+    def enter_worker(self, worker: int) -> None:
         """Run the user's `worker_init_fn`, then look again: it may replace generators."""
         self.worker = worker
-        if init:
+        if self.init:
             info = get_worker_info()
             before = {ref.path: state_digest(ref) for generators in self.sets for ref in generators.listed}
-            init(info.id if info else worker)
+            self.init(info.id if info else worker)
             self.after_init(before)
 
     def after_init(self, before: dict[str, bytes | None]) -> None:

@@ -10,7 +10,7 @@ import io
 import os
 import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, Protocol
 
@@ -25,8 +25,6 @@ from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
 from lightning_seeds.loading.sequences import unchanged
-
-Init = Callable[[int], None] | None  # A loader's `worker_init_fn`.
 
 
 def _global(name: str) -> Any:
@@ -61,7 +59,7 @@ def _unpack(adapters: list[bytes], payload: bytes) -> "_FetcherDataset":
 class WorkerGroup(Protocol):
     """Runs several logical workers in one process. See iterable/logical_workers.py."""
 
-    def serve(self, original: Any, init: Init, first: tuple[int, int], request: Any) -> FetchResult: ...
+    def serve(self, original: Any, request: Any) -> FetchResult: ...
 
     def close(self) -> None: ...
 
@@ -76,20 +74,14 @@ class Processes(NamedTuple):
 
 
 class _FetcherDataset(Dataset[FetchResult]):
-    """The dataset of the stock DataLoader: indexing it with a request fetches a batch.
+    """The dataset of the stock DataLoader: indexing it with a request fetches a batch."""
 
-    It also holds the `worker_init_fn`. So all of the user's objects go to a spawned worker in one pickle, and
-    whatever they share stays shared.
-    """
-
-    def __init__(
-        self, fetcher: Fetcher, init: Init, first: tuple[int, int], parent: int, group: WorkerGroup | None
-    ) -> None:
-        self.fetcher, self.init, self.first, self.parent, self.group = fetcher, init, first, parent, group
+    def __init__(self, fetcher: Fetcher, parent: int, group: WorkerGroup | None) -> None:
+        self.fetcher, self.parent, self.group = fetcher, parent, group
 
     def __getitem__(self, request: Any) -> FetchResult:
         if self.group:
-            return self.group.serve(self.fetcher, self.init, self.first, request)
+            return self.group.serve(self.fetcher, request)
         return self.fetcher.fetch(request)
 
     def __reduce__(self) -> Any:
@@ -100,7 +92,7 @@ class _FetcherDataset(Dataset[FetchResult]):
         buffer = io.BytesIO()
         pickler: Any = ForkingPickler(buffer)
         pickler.dispatch_table.update({np.random.RandomState: _reduce, random.Random: _reduce})
-        pickler.dump((self.fetcher, self.init, self.first, self.parent, self.group))
+        pickler.dump((self.fetcher, self.parent, self.group))
         return _unpack, (adapters, buffer.getvalue())
 
 
@@ -114,12 +106,9 @@ def renew_worker_seed(fetcher: Fetcher, epoch: int, cycle: int) -> int:
     return seed
 
 
-def enter_worker(fetcher: Fetcher, init: Init, first: tuple[int, int], worker: int) -> None:
-    """Do what torch does at the start of a worker: seed the global generators, and run `init`.
-
-    `first` is the epoch and the cycle of the worker's first pass.
-    """
-    seed = renew_worker_seed(fetcher, *first)
+def enter_worker(fetcher: Fetcher, worker: int) -> None:
+    """Do what torch does at the start of a worker: seed the global generators, and run `fetcher.init`."""
+    seed = renew_worker_seed(fetcher, *fetcher.first_pass)
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
     torch.default_generator.manual_seed(seed)
@@ -127,10 +116,11 @@ def enter_worker(fetcher: Fetcher, init: Init, first: tuple[int, int], worker: i
     def tree(scope: str) -> SeedTree:
         root = fetcher.search_context.settings.root("order" if scope == "shared" else "augment")
         own = (worker,) if scope == "worker" else ()
-        return root.child("current", "worker_init_fn", scope, *fetcher.loader_id.key(scope, *first), *own)
+        key = fetcher.loader_id.key(scope, *fetcher.first_pass)
+        return root.child("current", "worker_init_fn", scope, *key, *own)
 
     with SeedContext("a worker_init_fn", ("worker", "rank", "shared"), tree):
-        fetcher.enter_worker(worker, init)
+        fetcher.enter_worker(worker)
 
 
 def _enter_process(worker: int) -> None:
@@ -147,7 +137,7 @@ def _enter_process(worker: int) -> None:
         )
     fetcher.enter_process()
     if not ours.group:
-        enter_worker(fetcher, ours.init, ours.first, worker)
+        enter_worker(fetcher, worker)
 
 
 class _RequestSampler:
@@ -172,8 +162,8 @@ class Workers:
     ) -> None:
         self.fetcher, self.busy = fetcher, False
         self._sampler, self._pid, count = _RequestSampler(), os.getpid(), processes.size
-        init = None if loader is None else loader.worker_init_fn
-        self._dataset = _FetcherDataset(fetcher, init, first, self._pid, processes.group)
+        fetcher.init, fetcher.first_pass = None if loader is None else loader.worker_init_fn, first
+        self._dataset = _FetcherDataset(fetcher, self._pid, processes.group)
         self._iterator: Any = None
         self._stock_loader: DataLoader[FetchResult] | None = None
         if loader is None or not (count or loader.pin_memory):

@@ -20,7 +20,7 @@ from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.fetcher import FetchResult
 from lightning_seeds.loading.iterable import cloning
 from lightning_seeds.loading.iterable.fetcher import IterableFetcher, IterableRequest
-from lightning_seeds.loading.workers import Init, enter_worker
+from lightning_seeds.loading.workers import enter_worker
 
 _UNSET = object()
 
@@ -61,13 +61,13 @@ class _LogicalWorker:
         # For each of them that the function has set, the value that is swapped out at the moment.
         self._variables: dict[str, Any] = {}
 
-    def enter(self, number: int, init: Init, first: tuple[int, int]) -> None:
-        """Start the worker as torch would, and find out which module variables `init` sets."""
-        fetcher = self.fetcher
+    def enter(self, number: int) -> None:
+        """Start the worker as torch would, and find out which module variables the `worker_init_fn` sets."""
+        init = self.fetcher.init
         self._namespace = getattr(inspect.unwrap(getattr(init, "func", init or print)), "__globals__", {})
         before = dict(self._namespace)
         with self._generators, torch_private.as_worker(self._info), _keeping_process_settings():
-            enter_worker(fetcher, init, first, number)
+            enter_worker(self.fetcher, number)
         changed = (name for name, value in self._namespace.items() if before.get(name, _UNSET) is not value)
         self._variables = {name: before.get(name, _UNSET) for name in changed}
         self._exchange_variables()
@@ -104,15 +104,15 @@ class WorkerGroup:
         self._workers: dict[int, _LogicalWorker] = {}
         self._serial = -1
 
-    def _start(self, original: IterableFetcher, init: Init, first: tuple[int, int]) -> None:
+    def _start(self, original: IterableFetcher) -> None:
         """Make this process's workers. In a worker process, the last one uses the process's own dataset."""
         real, loader_id = get_worker_info(), original.loader_id
         is_worker = real is not None and real.dataset is original.dataset
         numbers = self.numbers[real.id :: real.num_workers] if real and is_worker else self.numbers
         what = f"The dataset of the {loader_id}, with its collate_fn and worker_init_fn,"
-        copies = cloning.clones((original, init), len(numbers) - is_worker, what)
+        copies = cloning.clones(original, len(numbers) - is_worker, what)
         workers = {}
-        for number, (fetcher, own_init) in zip(numbers, [*copies, (original, init)], strict=False):
+        for number, fetcher in zip(numbers, [*copies, original], strict=False):
             own, micro_batch = divmod(number, loader_id.ranks_per_device) if self.is_sharded else (number, 0)
             fetcher.loader_id = loader_id.for_micro_batch(micro_batch)
             if not fetcher.sets:
@@ -124,15 +124,13 @@ class WorkerGroup:
             if real is None and fetcher.collate_fn is default_collate:
                 fetcher.collate_fn = _collate_in_private_memory
             workers[number] = _LogicalWorker(fetcher, info, is_alone=is_worker and len(numbers) == 1)
-            workers[number].enter(own, own_init, first)
+            workers[number].enter(own)
         self._workers = workers
 
-    def serve(
-        self, original: IterableFetcher, init: Init, first: tuple[int, int], request: IterableRequest
-    ) -> FetchResult:
+    def serve(self, original: IterableFetcher, request: IterableRequest) -> FetchResult:
         """Answer `request` with the logical worker that it is for."""
         if not self._workers:
-            self._start(original, init, first)
+            self._start(original)
         # All workers begin a new pass together, as real ones do.
         if request.serial != self._serial:
             self._serial = request.serial
