@@ -273,12 +273,8 @@ class Search:
         node = node._replace(holders=(*node.holders, _Holder(node.path, adapter.scopes, structure)))
         if structure.keeps_epoch or (adapter.structure and self._is_off(node.path)):
             self.keep_epoch.append(obj)
-        if (
-            self.prepare
-            and adapter.prepare
-            and (text := adapter.prepare(obj))
-            and not self._is_off(node.path)
-        ):
+        text = adapter.prepare(obj) if self.prepare and adapter.prepare else None
+        if text and not self._is_off(node.path):
             self.warnings.append(with_cause(f"{library or node.path}: {text}", text))
         if adapter.seed:
             self._add_generator(node, adapter, library)
@@ -377,16 +373,7 @@ class Search:
             elif len(self.watches) + len(queue) > 2 * self.most_watches and _is_bare_layer(value):
                 continue  # a visit would only add a watch, and there are more than the caller will use
             elif not edges.is_inert(type(value)):
-                path = node.path + edge.label
-                queue.append(
-                    _Node(
-                        path,
-                        edge,
-                        node,
-                        node.depth + 1,
-                        _in_transform(node, edge),
-                        path if separate else node.pipeline,
-                        node.holders,
-                        node.in_records,
-                    )
-                )
+                path, depth = node.path + edge.label, node.depth + 1
+                in_transform, pipeline = _in_transform(node, edge), path if separate else node.pipeline
+                below = _Node(path, edge, node, depth, in_transform, pipeline, node.holders, node.in_records)
+                queue.append(below)

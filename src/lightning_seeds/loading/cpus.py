@@ -105,11 +105,8 @@ def suggest_num_workers(
         loaders: How many loaders of one rank run at the same time.
         batch_size: Caps the count at one worker for every four samples. Leave it out for costly samples.
     """
-    for name, value in {
-        "ranks_per_node": ranks_per_node,
-        "loaders": loaders,
-        "batch_size": batch_size,
-    }.items():
+    counts = {"ranks_per_node": ranks_per_node, "loaders": loaders, "batch_size": batch_size}
+    for name, value in counts.items():
         if value is not None:
             check_count(name, value, 1)
     spare = int(_share(ranks_per_node or _ranks_on_node())) - 1

@@ -275,27 +275,18 @@ class LoaderDriver:
 
         A resume would have lost that memory. `compatibility.read_again` explains `may_be_changed`.
         """
-        cursor, order = saved.cursor_of(self.loader_id.rank), self.reader.order
-        if (
-            cursor.fingerprint
-            and order is not None
-            and self.reader.may_remember_passes
-            and not cursor.keeps_iterator
-        ):
-            self._earlier = dataclasses.replace(self._earlier, fingerprint=cursor.fingerprint)
+        loader, cursor, order = self.original, saved.cursor_of(self.loader_id.rank), self.reader.order
+        fingerprint = None if cursor.keeps_iterator else cursor.fingerprint
+        if fingerprint and order is not None and self.reader.may_remember_passes:
+            self._earlier = dataclasses.replace(self._earlier, fingerprint=fingerprint)
             # Other values prove nothing if a custom sampler's `set_epoch` may have changed the dataset, or if
             # what the workers remembered has ended with them.
             may_be_changed |= not (order.runner.is_stock and self.reader.outlives_pass)
             # The batch is read without those before it, and a subclass's `__iter__` may have counted those.
-            may_be_changed |= torch_private.overrides(self.original, "__iter__")
-            compatibility.read_again(saved, cursor.fingerprint, self.reader, may_be_changed=may_be_changed)
-        is_unknown = not (isinstance(self.original, DataLoader) or adapter_for(type(self.original)))
-        if (
-            self.reader.is_opaque
-            and is_unknown
-            and not cursor.previous_position
-            and not has_own_state(self.original)
-        ):
+            may_be_changed |= torch_private.overrides(loader, "__iter__")
+            compatibility.read_again(saved, fingerprint, self.reader, may_be_changed=may_be_changed)
+        is_unknown = not (isinstance(loader, DataLoader) or adapter_for(type(loader)))
+        if self.reader.is_opaque and is_unknown and not (cursor.previous_position or has_own_state(loader)):
             compatibility.start_twice(self.reader)
 
     def expect(

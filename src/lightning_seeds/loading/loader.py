@@ -193,12 +193,8 @@ def _class_for(driver: LoaderDriver) -> type:
     """
     # Lightning records in these attributes how the user's loader was made. If it saw them, it would call our
     # class with those arguments.
-    hidden = dict.fromkeys(("__pl_saved_args", "__pl_attrs_record"), _Hidden())
-    members: dict[str, Any] = {
-        "__slots__": ("_seeds_driver",),
-        "_seeds_origin": weakref.ref(driver),
-        **hidden,
-    }
+    members: dict[str, Any] = dict.fromkeys(("__pl_saved_args", "__pl_attrs_record"), _Hidden())
+    members.update(__slots__=("_seeds_driver",), _seeds_origin=weakref.ref(driver))
     return torch_private.derive(type(driver.original), before=(_SeededDataLoader,), **members)
 
 

@@ -36,11 +36,9 @@ class LoaderId:
 
     def for_micro_batch(self, micro_batch: int) -> "LoaderId":
         """The id that the rank of this micro-batch would have on a device of its own."""
-        return (
-            self
-            if self.ranks_per_device == 1
-            else replace(self, rank=self.ranks[micro_batch], ranks_per_device=1)
-        )
+        if self.ranks_per_device == 1:
+            return self
+        return replace(self, rank=self.ranks[micro_batch], ranks_per_device=1)
 
     def __str__(self) -> str:
         return f"{self.stage} loader" + ("" if self.name == "0" else f" {self.name!r}")

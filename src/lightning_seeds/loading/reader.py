@@ -110,9 +110,8 @@ class Reader(ABC):
 
     def __len__(self) -> int:
         """The length as Lightning counts it: in device steps for training, and in batches for evaluation."""
-        return self.microbatches() // (
-            self.loader_id.ranks_per_device if self.loader_id.stage == "train" else 1
-        )
+        is_training = self.loader_id.stage == "train"
+        return self.microbatches() // (self.loader_id.ranks_per_device if is_training else 1)
 
     @abstractmethod
     def fetcher(self) -> Fetcher:
@@ -131,9 +130,7 @@ class Reader(ABC):
         size = 1 if self.is_sharded and not is_training else ranks_per_device
         while taken := list(itertools.islice(batches, size)):
             if len(taken) < size and is_training and self.is_elastic:
-                self.warn(
-                    f"Its last batches were left, as they are too few for a step of {ranks_per_device}."
-                )
+                self.warn(f"Its last batches were left, as they are too few for a step of {size}.")
                 return
             yield [batch for batch, _ in taken], taken[-1][1]
 

@@ -28,7 +28,7 @@ from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.fetcher import Fetcher
-from lightning_seeds.loading.inspection.contents import content_digest
+from lightning_seeds.loading.inspection.contents import content_hex
 from lightning_seeds.loading.iterable.fetcher import IterableFetcher
 from lightning_seeds.loading.iterable.rebalancing import Devices
 from lightning_seeds.loading.loader_id import LoaderId
@@ -51,10 +51,6 @@ from lightning_seeds.loading.workers import Processes
 _STOCK_ATTRIBUTES = frozenset(vars(DataLoader([0]))) - {"generator"}  # type: ignore[arg-type]
 _END = object()
 _WATCHED_BATCHES = 32  # In this many batches of a pass, we look at which generators the subclass draws from.
-
-
-def _batch_digest(batch: Any) -> str:
-    return (content_digest(batch) or b"").hex()
 
 
 def _rule(ref: GeneratorRef) -> Rule:
@@ -225,7 +221,7 @@ class SubclassReader(Reader):
         state, skip = (own.before, skip - 1) if is_tested else (own.state, skip)
         inner = self._load_own_position(state, epoch, skip)
         batches = self._batches(_OuterPass(epoch, cycle, skip, inner, devices, state))
-        if is_tested and _batch_digest(next(batches, (None,))[0]) != own.check:
+        if is_tested and (content_hex(next(batches, (None,))[0]) or "") != own.check:
             self.on_mismatch(
                 f"{self._name}'s own state_dict did not bring it back to the same batch, so the rest of the "
                 "epoch may repeat some samples and miss others. Resume from an epoch-end checkpoint."
@@ -276,11 +272,10 @@ class SubclassReader(Reader):
             return None
         before, outer.own_state = outer.own_state, state
         # Some loaders have a constant `state_dict`, only to silence Lightning's warning. That is no position.
-        self._keeps_position = self._keeps_position or (
-            before is not None and digest(before) != digest(state)
-        )
+        if not self._keeps_position and before is not None:
+            self._keeps_position = digest(before) != digest(state)
         suffices = self._keeps_position and not (self.draws.paths or self._state_is_inexact)
-        return OwnPosition(state, before, _batch_digest(batch), suffices)
+        return OwnPosition(state, before, content_hex(batch) or "", suffices)
 
     @functools.cached_property
     def _state_is_inexact(self) -> bool:
@@ -296,10 +291,7 @@ class SubclassReader(Reader):
         and 0 for each call of `next`.
         """
         refs, root = self._own_generators().refs, self.settings.root("augment")
-        ids = [
-            self.loader_id.for_micro_batch(micro_batch)
-            for micro_batch in range(self.loader_id.ranks_per_device)
-        ]
+        ids = list(map(self.loader_id.for_micro_batch, range(self.loader_id.ranks_per_device)))
 
         def bound(loader_id: LoaderId) -> Reseeder:
             return Reseeder(refs, lambda ref: loader_id.of(ref).key(ref.scope, outer.epoch, outer.cycle))
@@ -336,14 +328,9 @@ class SubclassReader(Reader):
             for name, value in vars(self.loader).items()
             if name not in _STOCK_ATTRIBUTES and "__" not in name
         }
-        search_context = SearchContext(self.settings, relations=self.relations)
+        context = SearchContext(self.settings, relations=self.relations)
         return GeneratorSet(
-            search_context,
-            own,
-            _rule,
-            globals_as="loader.global",
-            modules_as="loader.modules",
-            skip_data=True,
+            context, own, _rule, globals_as="loader.global", modules_as="loader.modules", skip_data=True
         )
 
     def own_refs(self) -> list[GeneratorRef]:
@@ -359,9 +346,8 @@ class SubclassReader(Reader):
         They do so from the global generators, and from one with a fixed seed.
         """
         is_settled = ref.pattern or ref.scope == "shared" or ref.rank_key in self.relations.by_rank
-        return (
-            self.loader_id.world_size > 1 and not is_settled and (ref.is_global or seed_of(ref) is not None)
-        )
+        is_open = self.loader_id.world_size > 1 and not is_settled
+        return is_open and (ref.is_global or seed_of(ref) is not None)
 
     def _explain_other_source(self, outer: _OuterPass, *, is_kept: bool) -> None:
         """Warn or refuse if the subclass gives a batch without having asked for torch's iterator.

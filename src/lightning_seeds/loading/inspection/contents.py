@@ -85,6 +85,11 @@ def content_digest(value: Any) -> bytes | None:
     return digest(found) if found else None
 
 
+def content_hex(value: Any) -> str | None:
+    """`content_digest` as text, which is how a checkpoint holds it."""
+    return found.hex() if (found := content_digest(value)) else None
+
+
 def _is_kind(value: Any, package: str, *names: str) -> bool:
     """An `isinstance` that does not import the package, which may not be installed."""
     return any(package_of(cls) == package and cls.__name__ in names for cls in type(value).__mro__)

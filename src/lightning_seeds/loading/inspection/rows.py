@@ -195,14 +195,10 @@ def _held_choice(sampler: Any, size: int) -> Positions | None:
         return None
     width = getattr(sampler, "batch_size", 1)
     candidates = (distinct(np.concatenate(found)), *found)
-    return next(
-        (
-            p
-            for p in candidates
-            if len(p) == count or (type(width) is int and abs(len(p) - count * width) < width)
-        ),
-        None,
-    )
+    for positions in candidates:
+        if len(positions) == count or (type(width) is int and abs(len(positions) - count * width) < width):
+            return positions
+    return None
 
 
 def _sampled(sampler: Any, size: int) -> tuple[Positions | None, bool]:

@@ -6,7 +6,7 @@ The requests that a worker gets, and the reports that it sends back with its bat
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.fetcher import Fetcher, FetchResult
-from lightning_seeds.loading.inspection.contents import content_digest
+from lightning_seeds.loading.inspection.contents import content_hex
 from lightning_seeds.loading.inspection.fields import fields_of
 from lightning_seeds.loading.iterable import shuffles
 from lightning_seeds.loading.loader_id import LoaderId
@@ -70,10 +70,6 @@ class Report:
     rows: list[dict[str, bytes]] = field(default_factory=list)
 
 
-def _batch_digest(batch: Any) -> str | None:
-    return found.hex() if (found := content_digest(batch)) else None
-
-
 @contextlib.contextmanager
 def _ignoring_set_epoch(datasets: list[Any]) -> Iterator[None]:
     """Make the `set_epoch` of `datasets` do nothing, even if a wrapper of the user's passes our call on."""
@@ -116,10 +112,8 @@ class IterableFetcher(Fetcher):
         return 1 if self.worker is None else torch_private.worker_count()
 
     def search(self) -> None:
-        roots = self._roots()
-        self.sets = [
-            GeneratorSet(self.search_context, roots, self._rule, globals_as="global", modules_as="modules")
-        ]
+        context, roots = self.search_context, self._roots()
+        self.sets = [GeneratorSet(context, roots, self._rule, globals_as="global", modules_as="modules")]
         self.stateful = has_own_state(self.dataset) and not self.sets[0].search.needs_fast_forward
 
     def shard_by_workers_alone(self) -> None:
@@ -188,7 +182,7 @@ class IterableFetcher(Fetcher):
         self._live_collating = False
         return SeedContext("an iterable dataset", ("worker", "rank", "shared"), tree, entropy)
 
-    def _reseeder(self, refs: list[GeneratorRef]) -> Reseeder:
+    def _reseeder(self, refs: Iterable[GeneratorRef]) -> Reseeder:
         return Reseeder(refs, lambda ref: self._ref_key(ref, *self._pass))
 
     def _read_ahead(self, count: int) -> None:
@@ -199,7 +193,6 @@ class IterableFetcher(Fetcher):
         """
         with self._live_context:
             if self._live_rows is None:
-                self._live_rows = iter(())
                 self._start(None)
             while self._count < count and not self._next()[0]:
                 pass
@@ -238,30 +231,31 @@ class IterableFetcher(Fetcher):
         if request.serial != self._serial:
             self.begin(request)
         report = Report(request.worker, idle=request.idle, reseeded=self._reseeded, is_stateful=self.stateful)
-        batch, drawn = None, set[str]()
-        self._report = report
-        if request.skip:
+        self._report, batch, drawn = report, None, set[str]()
+        if not request.idle:
             with self._live_swap, self._live_context:
-                self._skip(request.skip)
-        elif not request.idle:
-            with self._live_swap, self._live_context:
-                before = None
-                if self._live_rows is None:
-                    before = self._dataset_attributes()
-                    self._live_rows = iter(())  # The pass stays empty if starting it raises.
-                    self._start(request.cursor)
-                report.ended, batch = self._next(drawn if self.batches_to_watch > 0 else None)
-                self.batches_to_watch = 0 if drawn else self.batches_to_watch - 1
-                if before:
-                    # A number that appears only now is a setting that was filled in, and is no change.
-                    now = self._dataset_attributes().items()
-                    report.changed_itself = before != {
-                        k: v for k, v in now if k in before or type(v) is not int
-                    }
-                if self.stateful and not report.ended:
-                    report.cursor = self._cursor(batch)
+                if request.skip:
+                    self._skip(request.skip)
+                else:
+                    batch = self._read(request.cursor, drawn)
         report.ignores_workers = bool(report.rows) and not torch_private.has_read_worker_count()
         return FetchResult(batch, self.search_context.take_warnings(), report, frozenset(drawn))
+
+    def _read(self, cursor: WorkerCursor | None, drawn: set[str]) -> Any:
+        """Read the next batch, and fill in the report. The first call in a pass opens that at `cursor`."""
+        report, before = self._report, None
+        if self._live_rows is None:
+            before = self._dataset_attributes()
+            self._start(cursor)
+        report.ended, batch = self._next(drawn if self.batches_to_watch > 0 else None)
+        self.batches_to_watch = 0 if drawn else self.batches_to_watch - 1
+        if before:
+            # A number that appears only now is a setting that was filled in, and is no change.
+            now = self._dataset_attributes().items()
+            report.changed_itself = before != {k: v for k, v in now if k in before or type(v) is not int}
+        if self.stateful and not report.ended:
+            report.cursor = self._cursor(batch)
+        return batch
 
     def _skip(self, count: int) -> None:
         """Read `count` batches and drop them.
@@ -300,9 +294,7 @@ class IterableFetcher(Fetcher):
 
     def _bind_batches(self) -> None:
         """Work out again what has to be done for each batch, after the generators have changed."""
-        self._live_by_batch = self._reseeder(
-            [ref for ref in self.sets[0].refs if self._is_seeded_by_batch(ref)]
-        )
+        self._live_by_batch = self._reseeder(filter(self._is_seeded_by_batch, self.sets[0].refs))
         # Nothing says that the dataset uses a module's generator, so its warning waits for a draw.
         self._live_guesses = Activity(ref for ref in self.sets[0].refs if ref.in_module and ref.guessed)
 
@@ -314,10 +306,8 @@ class IterableFetcher(Fetcher):
         self._bind_batches()
         suspects, self._live_suspects = self._live_suspects, []
         if suspects:
-            in_worker = self.worker is not None
-            self._live_rows = shuffles.WatchedRows(
-                self.dataset, suspects, self._warn_of_shuffle, in_worker=in_worker
-            )
+            found, in_worker = self._warn_of_shuffle, self.worker is not None
+            self._live_rows = shuffles.WatchedRows(self.dataset, suspects, found, in_worker=in_worker)
         else:
             self._live_rows = iter(self.dataset)
 
@@ -330,6 +320,7 @@ class IterableFetcher(Fetcher):
         The dataset is set one batch back, and that batch is read again. So whatever `__iter__` draws before
         its first row comes from the same seeds as before, and the state that follows can be checked.
         """
+        self._live_rows = iter(())  # The pass stays empty if starting it raises.
         if cursor and cursor.state is not None:
             at_start = copy.deepcopy(self.dataset.state_dict())
             # torchdata's loaders start a pass to answer `state_dict`, and would hand that one out next.
@@ -354,7 +345,7 @@ class IterableFetcher(Fetcher):
         self._restart()
         for _ in range(cursor.count if cursor else 0):
             _, batch = self._next()
-        if cursor and cursor.count and cursor.content not in (None, _batch_digest(batch)):
+        if cursor and cursor.count and cursor.content not in (None, content_hex(batch)):
             self._report.gave_other_batch = True
         # A loader's state may count its epochs, so even its first batch needs one to go back to.
         needs_state = cursor or (self.is_opaque and self.stateful)
@@ -363,14 +354,11 @@ class IterableFetcher(Fetcher):
     def _cursor(self, batch: Any) -> WorkerCursor:
         """The cursor after `batch`, for a dataset that has a state."""
         state = copy.deepcopy(self.dataset.state_dict())
-        running = [
-            state_digest(ref)
-            for ref in self.sets[0].refs
-            if not (self._is_seeded_by_batch(ref) or ref.in_module)
-        ]
+        carried = (ref for ref in self.sets[0].refs if not (self._is_seeded_by_batch(ref) or ref.in_module))
+        running = list(map(state_digest, carried))
         before, self._live_state = getattr(self, "_live_state", None), state
         # A loader's state may hold counters that a resume moves, so there an equal batch will do.
-        content = _batch_digest(batch)
+        content = content_hex(batch)
         accepted = [state, *([bytes.fromhex(content)] if content and self.is_opaque else [])]
         check = " ".join(digest([value, running]).hex() for value in accepted)
         return WorkerCursor(self._count, before, check, content)
@@ -385,9 +373,8 @@ class IterableFetcher(Fetcher):
         wanted = self.batch_size or 1
         with self.reading(self._roots()):
             rows = list(take(self._live_rows, wanted))
-        self.search_context.warnings += shuffles.shared_by_guess(
-            self._live_guesses.moved(), self._worker_count()
-        )
+        guesses = self._live_guesses.moved()
+        self.search_context.warnings += shuffles.shared_by_guess(guesses, self._worker_count())
         if self._rows_to_report > 0:
             self._report.rows += map(fields_of, rows[: self._rows_to_report])
             self._rows_to_report -= len(rows)

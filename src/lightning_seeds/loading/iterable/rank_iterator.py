@@ -198,10 +198,8 @@ class RankIterator:
         """Take the next batch, which `peek` must have found."""
         item = self._peeked.popleft()
         if type(item.batch) is not Failed:
-            self._cursors[item.worker], self._next_worker = (
-                item.cursor,
-                (item.worker + 1) % len(self._workers),
-            )
+            self._cursors[item.worker] = item.cursor
+            self._next_worker = (item.worker + 1) % len(self._workers)
             self._taken += 1
         return item
 

@@ -120,14 +120,10 @@ class IterableReader(Reader):
 
     def inherit(self, saved: LogicalWorkers, *, is_within_epoch: bool) -> None:
         is_needed = (is_within_epoch or self.is_sharded) and saved.count != self.workers.count
-        if (
-            (is_needed or saved.is_inherited)
-            and not self.loader_id.workers
-            and self._can_have_logical_workers
-        ):
-            self._inherited = dataclasses.replace(
-                saved, count=max(saved.count, self.is_sharded), is_inherited=True
-            )
+        is_wanted = (is_needed or saved.is_inherited) and not self.loader_id.workers
+        if is_wanted and self._can_have_logical_workers:
+            count = max(saved.count, self.is_sharded)
+            self._inherited = dataclasses.replace(saved, count=count, is_inherited=True)
 
     @property
     def _ranks(self) -> range:
@@ -138,13 +134,9 @@ class IterableReader(Reader):
     def processes(self) -> Processes:
         workers, real = self.workers, super().processes.size
         numbers = range(workers.count * len(self._ranks))
-        group = (
-            WorkerGroup(workers.count, self.is_sharded, numbers)
-            if self.is_sharded or real != workers.count
-            else None
-        )
-        count = min(real, len(numbers))
-        return Processes(count, workers.is_persistent, workers.prefetch, group if numbers else None)
+        needs_group = numbers and (self.is_sharded or real != workers.count)
+        group = WorkerGroup(workers.count, self.is_sharded, numbers) if needs_group else None
+        return Processes(min(real, len(numbers)), workers.is_persistent, workers.prefetch, group)
 
     def microbatches(self) -> int:
         stage, drops = self.loader_id.stage, self.torch_loader and self.loader.drop_last
@@ -158,9 +150,8 @@ class IterableReader(Reader):
         shards = ranks * self.workers.count
         sizes = ((rows + shard) // shards for shard in range(shards))
         batches = sum(n // size if drops and stage != "predict" else -(-n // size) for n in sizes)
-        return (
-            batches // ranks if stage == "train" else -(-batches // ranks)
-        ) * self.loader_id.ranks_per_device
+        steps = batches // ranks if stage == "train" else -(-batches // ranks)
+        return steps * self.loader_id.ranks_per_device
 
     def fetcher(self) -> IterableFetcher:
         loader, is_bare = self.loader, not self.torch_loader
@@ -228,13 +219,9 @@ class IterableReader(Reader):
                 progress[worker * ranks_per_device + micro_batch] = WorkerProgress(start.workers[worker])
         reported = _Reported(len(progress), checks_shards=not skip and self.shard_check.start(len(progress)))
         on_answer = functools.partial(self._on_answer, reported)
-        request = IterableRequest(
-            next(self._serials),
-            epoch,
-            cycle,
-            checks_order=reported.checks_shards,
-            read_ahead=self._read_ahead if processes.group else (),
-        )
+        request = IterableRequest(next(self._serials), epoch, cycle, checks_order=reported.checks_shards)
+        if processes.group:
+            request = request._replace(read_ahead=self._read_ahead)
         # The loader's timeout is meant for a single batch.
         stride = 1 if self.torch_loader and self.loader.timeout else _STRIDE
         queue = PrefetchQueue(request, progress, processes.size, depth=processes.prefetch, stride=stride)
@@ -255,9 +242,7 @@ class IterableReader(Reader):
                         self.first_digests.record(epoch, cycle, batch)
                     yield batch, self._cursor(iterators) if reported.is_stateful else None
         finally:
-            self._read_ahead = tuple(
-                progress[worker].count + processes.prefetch for worker in sorted(progress)
-            )
+            self._read_ahead = tuple(progress[n].count + processes.prefetch for n in sorted(progress))
 
     def _cursor(self, iterators: dict[int, RankIterator]) -> PassCursor:
         cursors = {str(rank): iterator.cursor() for rank, iterator in iterators.items()}
@@ -306,22 +291,19 @@ class IterableReader(Reader):
         if sources and is_training:
             warn(rebalancer.drop_step(sources))
         elif sources:
-            yield from rebalancer.take_last_step(
-                sources, batches, warn, needs_one=self.loader_id.stage != "predict"
-            )
+            needs_one = self.loader_id.stage != "predict"
+            yield from rebalancer.take_last_step(sources, batches, warn, needs_one=needs_one)
 
     def read_worker(self, epoch: int, cycle: int, worker: int, first: int) -> Generator[Any, None, None]:
         """One logical worker's batches, from its batch `first` on. No other worker is started."""
-        workers, stock = self.workers, self.processes
-        group = (
-            WorkerGroup(workers.count, self.is_sharded, range(worker, worker + 1)) if workers.count else None
-        )
+        count, only = self.workers.count, range(worker, worker + 1)
+        group = WorkerGroup(count, self.is_sharded, only) if count else None
         request = IterableRequest(next(self._serials), epoch, cycle)
         queue = PrefetchQueue(request, {worker: WorkerProgress(None)}, 0, depth=1, stride=_STRIDE)
         on_answer = functools.partial(self._on_answer, _Reported(1))
-        iterator = RankIterator(queue, range(worker, worker + 1), IterableCursor([None]), on_answer)
+        iterator = RankIterator(queue, only, IterableCursor([None]), on_answer)
         iterator.will_drop(first)
-        processes = Processes(min(1, stock.size), False, 1, group)
+        processes = Processes(min(1, self.num_workers), False, 1, group)
         with self._fetching(queue.requests(), (epoch, cycle), processes) as queue.incoming:
             for number in itertools.takewhile(lambda _: iterator.peek(1), itertools.count()):
                 if type(batch := iterator.take().batch) is Failed:

@@ -66,11 +66,8 @@ def shared_by_guess(refs: Iterable[GeneratorRef], workers: int) -> Iterator[str]
 
 def undeclared_apart(generators: GeneratorSet) -> list[GeneratorRef]:
     """The generators that differ between workers only because nobody has declared a scope for them."""
-    return [
-        ref
-        for ref in generators.refs
-        if ref.scope == "worker" and ref.pattern is None and ref.declared is None
-    ]
+    apart = (ref for ref in generators.refs if ref.scope == "worker")
+    return [ref for ref in apart if ref.pattern is None and ref.declared is None]
 
 
 LATER_ROWS = 64  # The first row is compared with this many of the rows after it.
@@ -219,9 +216,8 @@ def overlap(shards: list[Shard]) -> str | None:
             continue  # the field is a label, or the dataset samples with replacement
         across = sum(map(len, lists)) - len({value for values in lists for value in values})
         # A field that counts each shard's rows repeats across shards too, but always at the same position.
-        in_place = sum(
-            n - 1 for n in Counter(item for values in lists for item in enumerate(values)).values()
-        )
+        places = Counter(item for values in lists for item in enumerate(values))
+        in_place = sum(n - 1 for n in places.values())
         # If chance had caused so many repeats across the shards, there would be some within a shard too.
         if across - in_place >= 3 * len(lists) and across > 2 * in_place:
             return with_cause(

@@ -86,10 +86,8 @@ class MapFetcher(Fetcher):
         generators = self._live_generators
         routes = generators.members.routes(request.step.indices)
         distinct = set(routes)
-        used, roots = (
-            generators.sets_on(distinct),
-            {**generators.first_roots(), "collate_fn": self.collate_fn},
-        )
+        used = generators.sets_on(distinct)
+        roots = {**generators.first_roots(), "collate_fn": self.collate_fn}
         for _ in range(_MOST_ATTEMPTS):
             attempt, seeded = _Attempt(request, self.batches_to_watch > 0), generators.for_batch(distinct)
             # Without workers, the model and the user's other code draw from the same generators.
@@ -109,9 +107,8 @@ class MapFetcher(Fetcher):
         loader_id = self.loader_id.for_micro_batch(request.micro_batch)
         tree = root.child("current", scope, *self._live_seeds.key(scope, request, loader_id))
         if scope == "sample":
-            return tree.child(
-                self._live_seeds.counter(attempt.index, request.epoch), attempt.repeat, attempt.use
-            )
+            counter = self._live_seeds.counter(attempt.index, request.epoch)
+            return tree.child(counter, attempt.repeat, attempt.use)
         return tree.child(request.number, attempt.use) if scope == "worker" else tree
 
     def _context(self, attempt: _Attempt) -> SeedContext:
@@ -168,11 +165,8 @@ class MapFetcher(Fetcher):
         with context:
             rows = self._watched(attempt, self.dataset.__getitems__, indices)
         draws = attempt.asked_for_sample or before != self._states()
-        if (
-            context.gave_entropy
-            and default_scope in (None, "sample")
-            and not (draws or self._ignores_entropy)
-        ):
+        has_sample_entropy = context.gave_entropy and default_scope in (None, "sample")
+        if has_sample_entropy and not (draws or self._ignores_entropy):
             # `RandomState(k)` asks for entropy too, and then drops it. A second call with other entropy
             # shows whether the rows depend on it.
             other = _Attempt(attempt.request, is_watched=False, entropy_variant=(1,))

@@ -40,10 +40,9 @@ class MapReader(Reader):
         )
 
     def complete(self, cursor: Cursor) -> Cursor:
-        runner = self.order.runner
-        return (
-            cursor if runner.is_stock else dataclasses.replace(cursor, sampler_numbers=runner.first_numbers)
-        )
+        if self.order.runner.is_stock:
+            return cursor
+        return dataclasses.replace(cursor, sampler_numbers=self.order.runner.first_numbers)
 
     def read(self, plan: PassPlan) -> Batches:
         where = plan.epoch, plan.cycle, plan.skip

@@ -26,16 +26,9 @@ from lightning_seeds.keys.digest import digest
 from lightning_seeds.keys.shuffle import Shuffle
 from lightning_seeds.loading.inspection.rows import Rows
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.order import samplers
+from lightning_seeds.loading.order import samplers, sharding
 from lightning_seeds.loading.order.samplers import SamplerRunner, shards_itself
-from lightning_seeds.loading.order.sharding import (
-    RepeatCounter,
-    Share,
-    Step,
-    joined,
-    shard_units,
-    split_last_batches,
-)
+from lightning_seeds.loading.order.sharding import RepeatCounter, Share, Step, joined, shard_units
 from lightning_seeds.loading.sequences import length_of, unchanged
 
 _CHUNK = 8192  # This many positions are shuffled in one call.
@@ -236,11 +229,8 @@ class Order:
         chunks, saved = self.runner.chunks(epoch, cycle, width, keep, warn), self.saved_pass
         if saved is None or (saved.epoch, saved.cycle) != (epoch, cycle):
             for number, step in enumerate(self._sharded(chunks, epoch, cycle, warn)):
-                if (
-                    not number
-                    and self.has_resumed_itself
-                    and self.first_digests.get((epoch, cycle)) == self._resumed_first_digest
-                ):
+                is_checked = not number and self.has_resumed_itself
+                if is_checked and self.first_digests.get((epoch, cycle)) == self._resumed_first_digest:
                     warn(samplers.SKIPS_AGAIN)
                 yield step
             return
@@ -248,18 +238,15 @@ class Order:
         begins_alike = digest(list(itertools.chain(*head))[: saved.width]).hex() == saved.first_digest
         steps = self._sharded(itertools.chain(head, chunks), epoch, cycle, warn)
         if not begins_alike:
-            world_size = self._loader_id.world_size
-            done, steps = samplers.done_before(
-                saved, steps, grown, self.last_length or length_of(self), world_size
-            )
+            length, world_size = self.last_length or length_of(self), self._loader_id.world_size
+            done, steps = samplers.done_before(saved, steps, grown, length, world_size)
             # Placeholders stand for the steps that the sampler left out, and the caller drops them.
             if done:
                 self._resumed_first_digest = self.first_digests.get((epoch, cycle))
                 self.has_resumed_itself, self.first_digests[epoch, cycle] = True, saved.first_digest
                 first = list(itertools.islice(steps, 1))
-                yield from (
-                    [joined([saved.last_step] * len(self.ranks))] if saved.last_step else first
-                ) * done
+                placeholder = [joined([saved.last_step] * len(self.ranks))] if saved.last_step else first
+                yield from placeholder * done
                 steps = samplers.warning_of_repeats(saved, itertools.chain(first, steps), warn)
         yield from steps
 
@@ -275,10 +262,8 @@ class Order:
             shard_units(units, counter, ranks, world, share) for units in self._padded(chunks, epoch, cycle)
         )
         if self._splits_last_batches:
-            device_steps = (
-                [steps[rank] for rank in self.ranks]
-                for steps in split_last_batches(device_steps, world, counter, warn)
-            )
+            evened = sharding.split_last_batches(device_steps, world, counter, warn)
+            device_steps = ([steps[rank] for rank in self.ranks] for steps in evened)
         return (joined(steps) for steps in device_steps if steps)
 
     def _padded(self, chunks: Iterator[list[Any]], epoch: int, cycle: int) -> Iterator[list[Any]]:

@@ -195,10 +195,8 @@ class LoaderState:
         # The logical ranks may be on other devices now, and all devices must either skip or fast-forward. So
         # each gets the cursors of all ranks.
         first = everyone[0]
-        previous = _joined(
-            [cursor.previous_position.within for cursor in everyone if cursor.previous_position],
-            self.world_size,
-        )
+        earlier = [cursor.previous_position.within for cursor in everyone if cursor.previous_position]
+        previous = _joined(earlier, self.world_size)
         return Cursor(
             first.cycle,
             first.offset,
