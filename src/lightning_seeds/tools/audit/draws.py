@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from lightning_seeds.tools.audit.records import Draw, Fetch, LoaderLog, Run, WorkerEpoch
 from lightning_seeds.tools.audit.report import ADD_PLUGIN, Finding, Report
-from lightning_seeds.tools.audit.shards import has_fixed_order
+from lightning_seeds.tools.audit.shards import fixed_fields
 
 Draws = dict[WorkerEpoch, list[tuple[Fetch, Draw]]]
 _AXES = ("workers", "ranks", "epochs")
@@ -83,7 +83,7 @@ def _fix(path: str, log: LoaderLog, draws: Draws, across: tuple[str, ...]) -> st
 
 def judge_repeats(report: Report, run: Run, reference: Run, loader: str, rows_overlap: bool) -> None:
     """Report each generator whose draws repeat, unless a scope or a shared shuffle accounts for that."""
-    log = run.ranks[0].loaders[loader]
+    log = run.loaders[loader]
     lengths = {worker: len(fetches) for worker, fetches in run.by_worker(loader).items()}
     for path, draws in _by_path(run, loader).items():
         pairs = list(_repeats(draws, loader.startswith("train"), lengths))
@@ -96,7 +96,7 @@ def judge_repeats(report: Report, run: Run, reference: Run, loader: str, rows_ov
             only_at_start = all(fetch.number == 0 for seen in draws.values() for fetch, _ in seen)
             if only_at_start:
                 meant = {"workers", "ranks"}  # a shuffle before sharding
-            elif not path.startswith("global") and not has_fixed_order(reference, loader):
+            elif not path.startswith("global") and not fixed_fields(reference, loader):
                 meant = {"workers", "ranks"}
                 if any(_axis(*pair) in meant for pair in pairs):
                     report.unchecked.append(
@@ -152,7 +152,7 @@ def judge_rerun(report: Report, run: Run, rerun: Run, loader: str) -> None:
         report.findings.append(Finding("unrepeatable", loader, path, detail, fix, ("runs",)))
     if culprits:
         return
-    if run.ranks[0].loaders[loader].indices != rerun.ranks[0].loaders[loader].indices:
+    if run.loaders[loader].indices != rerun.loaders[loader].indices:
         detail = f"{evidence} The sampler gives another order."
         fix = "Add SeedCallback(), and let the sampler draw from a generator that it holds."
     else:

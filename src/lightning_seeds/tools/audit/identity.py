@@ -26,28 +26,21 @@ class RowsRead(NamedTuple):
         return {tuple(map(row.get, order)) for row in self.rows}
 
 
-def rows_in(run: Run, loader: str, epoch: int | None = None) -> list[Row]:
-    """The rows of all ranks and workers, in one epoch or in all."""
-    fetches = (f for f in run.fetches if f.loader == loader and epoch in (None, f.worker.epoch))
-    plain = [row for rank in run.ranks for row in rank.loaders[loader].rows]
-    return plain or [row for fetch in fetches for row in fetch.rows]
-
-
 def _steady(reference: Run, loader: str, first: list[Row]) -> list[str]:
     """The fields that no draw changes, from the best evidence that the reference run has."""
-    contents, every_field = reference.ranks[0].loaders[loader].contents, list(first[0] if first else ())
+    contents, every_field = reference.loaders[loader].contents, list(first[0] if first else ())
     if contents and contents.samples:
         return [field for field in every_field if field not in contents.drawn]
     if not any(fetch.draws for fetch in reference.fetches if fetch.loader == loader):
         return every_field
-    return fields.steady_fields(first, rows_in(reference, loader, 1))
+    return fields.steady_fields(first, reference.rows(loader, 1))
 
 
 def _naming(reference: Run, loader: str, first: list[Row]) -> list[str]:
     distinct = list({tuple(row.values()): row for row in first}.values())
     naming = [f for f in _steady(reference, loader, first) if fields.tells_rows_apart(values_of(distinct, f))]
     # A sampler that draws with replacement repeats names, through no fault of the fields.
-    indices = [index for batch in reference.ranks[0].loaders[loader].indices or () for index in batch]
+    indices = [index for batch in reference.loaders[loader].indices or () for index in batch]
     if not fields.are_unique(indices, duplicates=DUPLICATES):
         return naming
     names = [tuple(map(row.get, naming)) for row in distinct]
@@ -56,14 +49,14 @@ def _naming(reference: Run, loader: str, first: list[Row]) -> list[str]:
 
 def rows_read(run: Run, reference: Run, loader: str) -> RowsRead:
     """The rows of `run`. The `reference` shows which fields name them."""
-    first, log = rows_in(reference, loader, 0), reference.ranks[0].loaders[loader]
+    first, log = reference.rows(loader, 0), reference.loaders[loader]
     naming = _naming(reference, loader, first)
     count = min(_MOST_NUMBERS, log.length or len(first)) if naming else 0
     numbers = {digest(kind(number)) for number in range(count) for kind in (int, float)}
     return RowsRead(
-        rows_in(run, loader),
+        run.rows(loader),
         frozenset(naming),
         frozenset(field for field in naming if numbers.issuperset(values_of(first, field))),
-        is_whole=all(rank.loaders[loader].ended for rank in run.ranks),
+        is_whole=run.has_ended(loader),
         is_iterable=log.kind == "iterable",
     )

@@ -115,6 +115,21 @@ class Run:
     ranks: list[RankLog]
     fetches: list[Fetch]
 
+    @property
+    def loaders(self) -> dict[str, LoaderLog]:
+        """The first rank's logs. They serve for all that is alike on every rank, such as a loader's kind."""
+        return self.ranks[0].loaders
+
+    def has_ended(self, loader: str) -> bool:
+        """Whether every rank has read the loader to its end."""
+        return all(rank.loaders[loader].ended for rank in self.ranks)
+
+    def rows(self, loader: str, epoch: int | None = None) -> list[Row]:
+        """The rows of all ranks and workers, in one epoch or in all."""
+        fetches = (f for f in self.fetches if f.loader == loader and epoch in (None, f.worker.epoch))
+        plain = [row for rank in self.ranks for row in rank.loaders[loader].rows]
+        return plain or [row for fetch in fetches for row in fetch.rows]
+
     def by_worker(self, loader: str) -> dict[WorkerEpoch, list[Fetch]]:
         grouped: dict[WorkerEpoch, list[Fetch]] = {}
         for fetch in self.fetches:

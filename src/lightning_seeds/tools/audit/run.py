@@ -36,7 +36,7 @@ _NO_MEMORY = "Let a sample depend on its index alone: cache nothing that was dra
 
 def _was_probed(run: Run, loader: str) -> bool:
     """Whether the probe saw the loader's fetches. A list or a tensor needs no probe, as it cannot draw."""
-    log = run.ranks[0].loaders[loader]
+    log = run.loaders[loader]
     return (
         log.is_plain
         or not any(log.batches)
@@ -47,7 +47,7 @@ def _was_probed(run: Run, loader: str) -> bool:
 def judge_data(report: Report, job: Job, runs: Mapping[str, Run]) -> None:
     """Add the findings on the data to `report`. `runs` may lack NO_WORKERS and STOCK."""
     run, rerun, reference, inline = runs[FIRST], runs[SECOND], runs[REFERENCE], runs.get(NO_WORKERS)
-    for loader, log in run.ranks[0].loaders.items():
+    for loader, log in run.loaders.items():
         overlap = False
         if log.kind == "map":
             shards.judge_indices(report, run, reference, loader)
@@ -229,9 +229,7 @@ def audit(
             report.notes += [
                 text for name in runs if jobs[name].work for text in runs[name].ranks[0].warnings
             ]
-    if _was_built_with_generators(target) and not all(
-        log.seeded for log in runs[FIRST].ranks[0].loaders.values()
-    ):
+    if _was_built_with_generators(target) and not all(log.seeded for log in runs[FIRST].loaders.values()):
         report.unchecked.append(
             "Whether the generators that the target already holds follow the seed, as every run got a copy "
             "of them. Pass its class, or a function that builds it."

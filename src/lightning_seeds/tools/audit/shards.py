@@ -13,22 +13,18 @@ _SHARE = "Shuffle alike everywhere before sharding, and split the whole list: se
 _SAMPLER = "Pass shuffle=True in place of the sampler, or let it take indices[rank::world_size]."
 
 
-def _rows(run: Run, loader: str, epoch: int) -> dict[WorkerEpoch, list[Row]]:
+def _shards(run: Run, loader: str, epoch: int) -> dict[WorkerEpoch, list[Row]]:
+    """The rows that each worker has yielded in one epoch."""
     shards = {worker: fetches for worker, fetches in run.by_worker(loader).items() if worker.epoch == epoch}
     return {worker: [row for fetch in fetches for row in fetch.rows] for worker, fetches in shards.items()}
 
 
-def _joined(shards: dict[WorkerEpoch, list[Row]]) -> list[Row]:
-    return list(itertools.chain.from_iterable(shards.values()))
+def fixed_fields(reference: Run, loader: str) -> list[str]:
+    """The fields that name the rows, and come in the same sequence in each epoch.
 
-
-def _two_epochs(reference: Run, loader: str) -> tuple[list[Row], list[Row]]:
-    return _joined(_rows(reference, loader, 0)), _joined(_rows(reference, loader, 1))
-
-
-def _fixed_fields(reference: Run, loader: str) -> list[str]:
-    """The fields that name the rows, and come in the same sequence in each epoch."""
-    first, second = _two_epochs(reference, loader)
+    If there are any, the iterable dataset is seen not to shuffle.
+    """
+    first, second = reference.rows(loader, 0), reference.rows(loader, 1)
     count = min(len(first), len(second))
     columns = {field: values_of(first[:count], field) for field in (first[0] if count > 1 else ())}
     return [
@@ -38,18 +34,13 @@ def _fixed_fields(reference: Run, loader: str) -> list[str]:
     ]
 
 
-def has_fixed_order(reference: Run, loader: str) -> bool:
-    """Whether an iterable dataset is seen not to shuffle."""
-    return bool(_fixed_fields(reference, loader))
-
-
 def _field_to_count(reference: Run, loader: str, seen: list[Row]) -> str | None:
     """The field by which the rows of all shards, `seen`, can be counted against those of one process.
 
     It need not name the rows. Any field will do that varies and has the same values in each epoch, since a
     lost or repeated row changes how often one of them comes. The most varied field shows that best.
     """
-    first, second = _two_epochs(reference, loader)
+    first, second = reference.rows(loader, 0), reference.rows(loader, 1)
     scores = {}
     for field in first[0] if first else ():
         values, now = Counter(values_of(first, field)), set(values_of(seen, field))
@@ -84,10 +75,10 @@ def judge_dropped_batches(report: Report, run: Run, reference: Run, loader: str)
     """Under `drop_last`, each worker of an iterable dataset drops a short batch of its own. In evaluation,
     that is a fault.
     """
-    log = run.ranks[0].loaders[loader]
-    if log.drop_last and not loader.startswith("train") and all(r.loaders[loader].ended for r in run.ranks):
+    log = run.loaders[loader]
+    if log.drop_last and not loader.startswith("train") and run.has_ended(loader):
         ours, single = (
-            sum(len(rows) % log.batch_size for rows in _rows(each, loader, 0).values())
+            sum(len(rows) % log.batch_size for rows in _shards(each, loader, 0).values())
             for each in (run, reference)
         )
         if ours > single:
@@ -102,14 +93,13 @@ def judge_dropped_batches(report: Report, run: Run, reference: Run, loader: str)
 
 def judge_iterable(report: Report, run: Run, reference: Run, loader: str) -> bool:
     """Judge the shards of an iterable dataset by their rows. Return whether some rows come more than once."""
-    ended = all(rank.loaders[loader].ended for rank in (*run.ranks, *reference.ranks))
-    whole = _joined(_rows(reference, loader, 0))
-    for epoch in range(len(run.ranks[0].loaders[loader].batches)):
-        shards = _rows(run, loader, epoch)
-        seen = _joined(shards)
+    ended = run.has_ended(loader) and reference.has_ended(loader)
+    whole = reference.rows(loader, 0)
+    for epoch in range(len(run.loaders[loader].batches)):
+        shards, seen = _shards(run, loader, epoch), run.rows(loader, epoch)
         field = _field_to_count(reference, loader, seen) if ended else None
         if field is None:
-            if pairs := _copies(shards, _fixed_fields(reference, loader)):
+            if pairs := _copies(shards, fixed_fields(reference, loader)):
                 evidence = f"{pairs[0][0]} and {pairs[0][1]} yield the same rows in the same order."
                 fix = _SHARD + " If it samples at random, give its generator the 'worker' scope."
                 report.findings.append(Finding("unsharded", loader, None, evidence, fix, _across(pairs)))
@@ -140,7 +130,7 @@ def judge_iterable(report: Report, run: Run, reference: Run, loader: str) -> boo
 
 def judge_indices(report: Report, run: Run, reference: Run, loader: str) -> None:
     """Judge the shards of a map-style dataset by the indices of a whole epoch."""
-    logs, single = [rank.loaders[loader] for rank in run.ranks], reference.ranks[0].loaders[loader]
+    logs, single = [rank.loaders[loader] for rank in run.ranks], reference.loaders[loader]
     if single.indices is None or any(log.indices is None for log in logs):
         report.unchecked.append(
             f"{loader}: whether its shards overlap or lose rows, as its sampler is too long."

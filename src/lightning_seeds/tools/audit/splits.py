@@ -32,7 +32,7 @@ def judge_ranks(report: Report, runs: list[Run], is_sharded: bool) -> None:
     """Check that the ranks hold the same rows. If they are not sharded by index, each may have its own."""
     if not is_sharded:
         return
-    for loader, log in runs[0].ranks[0].loaders.items():
+    for loader, log in runs[0].loaders.items():
         verdicts = []
         for run in runs if log.kind == "map" else ():
             first, *rest = (rank.loaders[loader].contents for rank in run.ranks)
@@ -85,13 +85,13 @@ def judge_leaks(report: Report, runs: list[Run], reference: Run) -> None:
     Only the `reference` has the loaders of later stages. The other `runs` are searched too, since sharding
     may have moved rows across the split.
     """
-    logs = reference.ranks[0].loaders
+    logs = reference.loaders
     training = [name for name in logs if name.startswith("train")]
     for loader, source in ((name, source) for name in logs if name not in training for source in training):
         both = [
             (identity.rows_read(run, reference, source), identity.rows_read(run, reference, loader))
             for run in (reference, *runs)
-            if loader in run.ranks[0].loaders
+            if loader in run.loaders
         ]
         counts, (trained, held_out) = [_shared_by_value(*pair) for pair in both], both[0]
         is_read = trained.is_whole and held_out.is_whole

@@ -21,7 +21,7 @@ Series = dict[tuple[WorkerEpoch, int], bytes]  # a source's value at each fetch 
 def _columns(run: Run) -> dict[Source, Series]:
     """What each source gave, by its place in the run."""
     result: dict[Source, Series] = {}
-    for loader in run.ranks[0].loaders:
+    for loader in run.loaders:
         for worker, fetches in run.by_worker(loader).items():
             for number, fetch in enumerate(fetch for fetch in fetches if fetch.rows):
                 for name, value in _values(fetch):
@@ -65,9 +65,7 @@ def _judge_rows(report: Report, run: Run, stock: Run, reference: Run, loader: st
     ours, theirs = (identity.rows_read(each, reference, loader) for each in (run, stock))
     if not (ours.is_iterable and ours.is_whole and theirs.is_whole and ours.naming):
         return  # the check of the shards has judged a sampler's indices, or has said why it could not
-    now, was = (
-        seen._replace(rows=identity.rows_in(each, loader, 0)) for seen, each in ((ours, run), (theirs, stock))
-    )
+    now, was = ours._replace(rows=run.rows(loader, 0)), theirs._replace(rows=stock.rows(loader, 0))
     count, before = len(now.names(ours.naming)), len(was.names(ours.naming))
     if count < before == len(was.rows):
         evidence = f"Without the plugin an epoch has {before} distinct rows, and with it {count}."
@@ -75,9 +73,9 @@ def _judge_rows(report: Report, run: Run, stock: Run, reference: Run, loader: st
 
 
 def judge(report: Report, run: Run, stock: Run, reference: Run) -> None:
-    if list(run.ranks[0].loaders) != list(stock.ranks[0].loaders):
+    if list(run.loaders) != list(stock.loaders):
         report.unchecked.append("The comparison with stock Lightning, which has other loaders.")
         return
-    for loader in run.ranks[0].loaders:
+    for loader in run.loaders:
         _judge_rows(report, run, stock, reference, loader)
     _judge_pairs(report, run, stock)
