@@ -8,11 +8,12 @@ import itertools
 from collections.abc import Iterator
 
 from lightning_seeds.tools.audit.records import Draw, Fetch, LoaderLog, Run, WorkerEpoch
-from lightning_seeds.tools.audit.report import ADD_PLUGIN, Finding, Report
+from lightning_seeds.tools.audit.report import ADD_PLUGIN, Reporter
 from lightning_seeds.tools.audit.shards import fixed_fields
 
 Draws = dict[WorkerEpoch, list[tuple[Fetch, Draw]]]
 _AXES = ("workers", "ranks", "epochs")
+_STOP_RESEEDING = "Remove the code that seeds it at each call, and add SeedCallback()."
 
 
 def _by_path(run: Run, loader: str) -> dict[str, Draws]:
@@ -81,13 +82,13 @@ def _fix(path: str, log: LoaderLog, draws: Draws, across: tuple[str, ...]) -> st
     return f"Remove the scope that is declared for {path}." if log.seeded else ADD_PLUGIN
 
 
-def judge_repeats(report: Report, run: Run, reference: Run, loader: str, rows_overlap: bool) -> None:
+def judge_repeats(tell: Reporter, run: Run, reference: Run, loader: str, rows_overlap: bool) -> None:
     """Report each generator whose draws repeat, unless a scope or a shared shuffle accounts for that."""
     log = run.loaders[loader]
     lengths = {worker: len(fetches) for worker, fetches in run.by_worker(loader).items()}
     for path, draws in _by_path(run, loader).items():
         pairs = list(_repeats(draws, loader.startswith("train"), lengths))
-        report.streams.setdefault(loader, {})[path] = _stream_numbers(list(draws), pairs)
+        cells = tell.report.streams.setdefault(loader, {})[path] = _stream_numbers(list(draws), pairs)
         first = next(iter(draws.values()))[0][1]
         scope = log.scopes.get(path) or first.scope
         # These are the axes across which the generator is meant to repeat.
@@ -99,22 +100,20 @@ def judge_repeats(report: Report, run: Run, reference: Run, loader: str, rows_ov
             elif not path.startswith("global") and not fixed_fields(reference, loader):
                 meant = {"workers", "ranks"}
                 if any(_axis(*pair) in meant for pair in pairs):
-                    report.unchecked.append(
-                        f"{loader}: workers or ranks share the draws of {path}, row after row. That is right "
+                    tell.unchecked(
+                        f"workers or ranks share the draws of {path}, row after row. That is right "
                         "if it only shuffles, and a fault if it also augments."
                     )
         faults = {_axis(*pair): pair for pair in reversed(pairs) if _axis(*pair) not in meant}
         if across := tuple(axis for axis in _AXES if axis in faults):
             a, b = faults[across[0]]
-            streams = len({stream for *_, stream in report.streams[loader][path]})
+            streams = len({stream for *_, stream in cells})
             evidence = (
                 f"Its draws repeat across {', '.join(across)}: {a} and {b} draw the same numbers. "
                 f"{len(draws)} combinations of rank, worker and epoch have {streams} distinct "
                 f"stream{'s' * (streams > 1)}."
             )
-            report.findings.append(
-                Finding("repeated", loader, path, evidence, _fix(path, log, draws, across), across)
-            )
+            tell.fault("repeated", evidence, _fix(path, log, draws, across), *across, path=path)
 
 
 def first_difference(a: Run, b: Run, loader: str) -> str | None:
@@ -128,29 +127,20 @@ def first_difference(a: Run, b: Run, loader: str) -> str | None:
     return None
 
 
-def judge_rerun(report: Report, run: Run, rerun: Run, loader: str) -> None:
-    """If two runs of one seed differ, name the generators that are to blame, or else the likely cause."""
-    if (where := first_difference(run, rerun, loader)) is None:
-        return
+def blame_rerun(tell: Reporter, run: Run, rerun: Run, loader: str, where: str) -> None:
+    """Two runs of one seed differ from `where` on. Name the generators to blame, or else the likely cause."""
     evidence = f"Two runs with one seed differ from {where} on."
-    again = _by_path(rerun, loader)
-    culprits = []
+    again, is_explained = _by_path(rerun, loader), False
     for path, draws in _by_path(run, loader).items():
         worker, seen = next(iter(draws.items()))
         ours, theirs = seen[0][1], again.get(path, {}).get(worker, seen)[0][1]
-        if ours.before != theirs.before or (
-            not (ours.is_continuous and ours.before) and ours.after != theirs.after
-        ):
-            culprits.append((path, ours.is_continuous))
-    for path, is_continuous in culprits:
-        fix = (
-            ADD_PLUGIN
-            if is_continuous
-            else "Remove the code that seeds it at each call, and add SeedCallback()."
-        )
-        detail = f"{evidence} This generator does not start from the seed."
-        report.findings.append(Finding("unrepeatable", loader, path, detail, fix, ("runs",)))
-    if culprits:
+        # If the fetch has itself seeded or created the generator, only the state after it shows the seed.
+        is_seeded_within = not (ours.is_continuous and ours.before)
+        if ours.before != theirs.before or (is_seeded_within and ours.after != theirs.after):
+            detail, is_explained = f"{evidence} This generator does not start from the seed.", True
+            fix = ADD_PLUGIN if ours.is_continuous else _STOP_RESEEDING
+            tell.fault("unrepeatable", detail, fix, "runs", path=path)
+    if is_explained:
         return
     if run.loaders[loader].indices != rerun.loaders[loader].indices:
         detail = f"{evidence} The sampler gives another order."
@@ -161,4 +151,4 @@ def judge_rerun(report: Report, run: Run, rerun: Run, loader: str) -> None:
             "with no seed inside a method, the clock, hash(), or the order of a set."
         )
         fix = "Add SeedCallback(), and draw from current_seeds().numpy() there."
-    report.findings.append(Finding("unrepeatable", loader, None, detail, fix, ("runs",)))
+    tell.fault("unrepeatable", detail, fix, "runs")

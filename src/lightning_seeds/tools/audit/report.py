@@ -92,3 +92,17 @@ class Report:
             "clean": "Clean.",
         }
         return printable("\n".join([*lines, "", verdicts[self.status]]))
+
+
+@dataclass(frozen=True)
+class Reporter:
+    """Writes into `report` what the judges say of one loader, or of the model."""
+
+    report: Report
+    loader: str
+
+    def fault(self, kind: str, evidence: str, fix: str, *across: str, path: str | None = None) -> None:
+        self.report.findings.append(Finding(kind, self.loader, path, evidence, fix, across))
+
+    def unchecked(self, what: str) -> None:
+        self.report.unchecked.append(f"{self.loader}: {what}")

@@ -20,7 +20,7 @@ from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.tools.audit import draws, shards, splits, stock, training
 from lightning_seeds.tools.audit.launch import Failure, launch
 from lightning_seeds.tools.audit.records import Job, Run
-from lightning_seeds.tools.audit.report import Finding, Report
+from lightning_seeds.tools.audit.report import Report, Reporter
 from lightning_seeds.tools.config import Config, read_config
 from lightning_seeds.tools.targets import split_target
 
@@ -44,35 +44,41 @@ def _was_probed(run: Run, loader: str) -> bool:
     )
 
 
+def _judge_loader(tell: Reporter, job: Job, runs: Mapping[str, Run], loader: str) -> None:
+    run, reference, inline = runs[FIRST], runs[REFERENCE], runs.get(NO_WORKERS)
+    log, overlap = run.loaders[loader], False
+    if log.kind == "map":
+        shards.judge_indices(tell, run, reference, loader)
+    elif log.kind == "iterable":
+        overlap = shards.judge_iterable(tell, run, reference, loader)
+        shards.judge_dropped_batches(tell, run, reference, loader)
+    else:
+        tell.unchecked("its draws and shards, as it is no DataLoader. Only a rerun was compared.")
+    if log.kind != "other" and not _was_probed(run, loader):
+        tell.unchecked("its draws, as no fetch of it could be watched.")
+    # With the plugin, the batches of a map-style dataset must not depend on the worker count.
+    is_promised = log.seeded and log.kind == "map"
+    if inline is None and job.workers and is_promised:
+        tell.unchecked("whether it depends on the worker count.")
+    draws.judge_repeats(tell, run, reference, loader, overlap)
+    if where := draws.first_difference(run, runs[SECOND], loader):
+        draws.blame_rerun(tell, run, runs[SECOND], loader, where)
+    elif inline and (where := draws.first_difference(run, inline, loader)):
+        if is_promised:
+            evidence = f"With no workers its batches differ, from {where} on. They would after a resume too."
+            tell.fault("unrepeatable", evidence, _NO_MEMORY, "workers")
+        else:
+            tell.report.notes.append(f"{loader}: its batches depend on the worker count.")
+
+
 def judge_data(report: Report, job: Job, runs: Mapping[str, Run]) -> None:
     """Add the findings on the data to `report`. `runs` may lack NO_WORKERS and STOCK."""
-    run, rerun, reference, inline = runs[FIRST], runs[SECOND], runs[REFERENCE], runs.get(NO_WORKERS)
-    for loader, log in run.loaders.items():
-        overlap = False
-        if log.kind == "map":
-            shards.judge_indices(report, run, reference, loader)
-        elif log.kind == "iterable":
-            overlap = shards.judge_iterable(report, run, reference, loader)
-            shards.judge_dropped_batches(report, run, reference, loader)
-        else:
-            report.unchecked.append(
-                f"{loader}: its draws and shards, as it is no DataLoader. Only a rerun was compared."
-            )
-        if log.kind != "other" and not _was_probed(run, loader):
-            report.unchecked.append(f"{loader}: its draws, as no fetch of it could be watched.")
-        if inline is None and job.workers and log.seeded and log.kind == "map":
-            report.unchecked.append(f"{loader}: whether it depends on the worker count.")
-        draws.judge_repeats(report, run, reference, loader, overlap)
-        draws.judge_rerun(report, run, rerun, loader)
-        repeatable = draws.first_difference(run, rerun, loader) is None
-        where = draws.first_difference(run, inline, loader) if inline and repeatable else None
-        if where and log.seeded and log.kind == "map":
-            evidence = f"With no workers its batches differ, from {where} on. They would after a resume too."
-            report.findings.append(Finding("unrepeatable", loader, None, evidence, _NO_MEMORY, ("workers",)))
-        elif where:
-            report.notes.append(f"{loader}: its batches depend on the worker count.")
-    splits.judge_ranks(report, [run, rerun], job.use_distributed_sampler)
-    splits.judge_leaks(report, [run], reference)
+    run, reference = runs[FIRST], runs[REFERENCE]
+    for loader in run.loaders:
+        _judge_loader(Reporter(report, loader), job, runs, loader)
+    if job.use_distributed_sampler:  # without it, each rank may rightly hold rows of its own
+        splits.judge_ranks(report, [run, runs[SECOND]])
+    splits.judge_leaks(report, run, reference)
     for rank in (*run.ranks, *reference.ranks):
         report.unchecked += rank.unchecked
     report.notes += run.ranks[0].warnings
@@ -153,9 +159,7 @@ def _run_all(report: Report, jobs: dict[str, Job], timeout: float, bar: Any) -> 
                 report.unchecked.append(f"{rest}, as the audit itself failed in its {name}. {failure}")
                 break
             evidence, fix = f"In the audit's {name}: {failure}", _FAILURE_FIXES[failure.kind]
-            report.findings.append(
-                Finding(failure.kind, "model" if job.work else "pipeline", None, evidence, fix)
-            )
+            Reporter(report, "model" if job.work else "pipeline").fault(failure.kind, evidence, fix)
             report.unchecked.append(f"{rest}, as the pipeline did not run to its end.")
             break
         bar.update()

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from lightning_seeds.loading.inspection.fields import Row, tells_rows_apart, values_of
 from lightning_seeds.tools.audit.records import Run, WorkerEpoch
-from lightning_seeds.tools.audit.report import Finding, Report
+from lightning_seeds.tools.audit.report import Reporter
 
 _SHARD = "In __iter__, keep every (world_size * num_workers)-th row, from row rank * num_workers + worker id."
 _SHARE = "Shuffle alike everywhere before sharding, and split the whole list: see 'shared' in `scopes`."
@@ -71,7 +71,7 @@ def _across(pairs: Iterable[tuple[WorkerEpoch, WorkerEpoch]]) -> tuple[str, ...]
     return tuple(sorted({"workers" if a.rank == b.rank else "ranks" for a, b in pairs}, reverse=True))
 
 
-def judge_dropped_batches(report: Report, run: Run, reference: Run, loader: str) -> None:
+def judge_dropped_batches(tell: Reporter, run: Run, reference: Run, loader: str) -> None:
     """Under `drop_last`, each worker of an iterable dataset drops a short batch of its own. In evaluation,
     that is a fault.
     """
@@ -82,16 +82,12 @@ def judge_dropped_batches(report: Report, run: Run, reference: Run, loader: str)
             for each in (run, reference)
         )
         if ours > single:
-            evidence = (
-                f"Each worker drops its last short batch: {ours} rows in all, where one process drops "
-                f"{single}."
-            )
-            report.findings.append(
-                Finding("lost", loader, None, evidence, "Pass drop_last=False.", ("workers",))
-            )
+            counts = f"{ours} rows in all, where one process drops {single}."
+            evidence = f"Each worker drops its last short batch: {counts}"
+            tell.fault("lost", evidence, "Pass drop_last=False.", "workers")
 
 
-def judge_iterable(report: Report, run: Run, reference: Run, loader: str) -> bool:
+def judge_iterable(tell: Reporter, run: Run, reference: Run, loader: str) -> bool:
     """Judge the shards of an iterable dataset by their rows. Return whether some rows come more than once."""
     ended = run.has_ended(loader) and reference.has_ended(loader)
     whole = reference.rows(loader, 0)
@@ -102,10 +98,10 @@ def judge_iterable(report: Report, run: Run, reference: Run, loader: str) -> boo
             if pairs := _copies(shards, fixed_fields(reference, loader)):
                 evidence = f"{pairs[0][0]} and {pairs[0][1]} yield the same rows in the same order."
                 fix = _SHARD + " If it samples at random, give its generator the 'worker' scope."
-                report.findings.append(Finding("unsharded", loader, None, evidence, fix, _across(pairs)))
+                tell.fault("unsharded", evidence, fix, *_across(pairs))
                 return True
             cause = "no field of a row tells which it is" if ended else "it did not end within --batches"
-            report.unchecked.append(f"{loader}: whether its shards overlap or lose rows, as {cause}.")
+            tell.unchecked(f"whether its shards overlap or lose rows, as {cause}.")
             return False
         expected, got = Counter(values_of(whole, field)), Counter(values_of(seen, field))
         lost, extra = (expected - got).total(), (got - expected).total()
@@ -118,28 +114,21 @@ def judge_iterable(report: Report, run: Run, reference: Run, loader: str) -> boo
         shares = {worker: Counter(values_of(rows, field)) for worker, rows in shards.items()}
         same = [(a, b) for a, b in itertools.combinations(shares, 2) if shares[a] and shares[a] == shares[b]]
         if not lost and len(seen) % len(whole) == 0:
-            finding = Finding("unsharded", loader, None, evidence, _SHARD, _across(same))
+            tell.fault("unsharded", evidence, _SHARD, *_across(same))
         else:
-            finding = Finding(
-                "lost" if lost else "overlap", loader, None, evidence, _SHARE if lost else _SHARD
-            )
-        report.findings.append(finding)
+            tell.fault("lost" if lost else "overlap", evidence, _SHARE if lost else _SHARD)
         return bool(extra)
     return False
 
 
-def judge_indices(report: Report, run: Run, reference: Run, loader: str) -> None:
+def judge_indices(tell: Reporter, run: Run, reference: Run, loader: str) -> None:
     """Judge the shards of a map-style dataset by the indices of a whole epoch."""
     logs, single = [rank.loaders[loader] for rank in run.ranks], reference.loaders[loader]
     if single.indices is None or any(log.indices is None for log in logs):
-        report.unchecked.append(
-            f"{loader}: whether its shards overlap or lose rows, as its sampler is too long."
-        )
+        tell.unchecked("whether its shards overlap or lose rows, as its sampler is too long.")
         return
     if any(log.length != single.length for log in logs):
-        report.unchecked.append(
-            f"{loader}: whether its shards overlap, as each rank has a dataset of its own."
-        )
+        tell.unchecked("whether its shards overlap, as each rank has a dataset of its own.")
         return
     shares = [[index for batch in log.indices or () for index in batch] for log in logs]
     whole = [index for batch in single.indices for index in batch]
@@ -155,7 +144,7 @@ def judge_indices(report: Report, run: Run, reference: Run, loader: str) -> None
     ):
         evidence = f"Every rank gets the same {len(shares[0])} indices."
         fix = "Leave use_distributed_sampler on, or pass a DistributedSampler."
-        report.findings.append(Finding("unsharded", loader, None, evidence, fix, ("ranks",)))
+        tell.fault("unsharded", evidence, fix, "ranks")
         return
     if len(set(whole)) < len(whole):  # with replacement, only the count is fixed
         lost, extra = max(0, len(whole) - got.total()), 0
@@ -166,6 +155,4 @@ def judge_indices(report: Report, run: Run, reference: Run, loader: str) -> None
         f"of which {len(got)} are distinct."
     )
     if lost > dropped or extra > padding:
-        report.findings.append(
-            Finding("lost" if lost > dropped else "overlap", loader, None, evidence, _SAMPLER, ("ranks",))
-        )
+        tell.fault("lost" if lost > dropped else "overlap", evidence, _SAMPLER, "ranks")

@@ -7,7 +7,7 @@ from lightning_seeds.loading.inspection.fields import values_of
 from lightning_seeds.tools.audit import identity
 from lightning_seeds.tools.audit.identity import RowsRead
 from lightning_seeds.tools.audit.records import Contents, Run
-from lightning_seeds.tools.audit.report import Finding, Report
+from lightning_seeds.tools.audit.report import Report, Reporter
 
 _FIX = "Subclass SeededDataModule, and split in setup() with the global generators, from a sorted list."
 _FIX_LEAK = (
@@ -28,25 +28,19 @@ def _differ(ours: Contents, theirs: Contents) -> bool | None:
     return False if any(column.has_row_per_sample for column in ours.columns.values()) else None
 
 
-def judge_ranks(report: Report, runs: list[Run], is_sharded: bool) -> None:
-    """Check that the ranks hold the same rows. If they are not sharded by index, each may have its own."""
-    if not is_sharded:
-        return
+def judge_ranks(report: Report, runs: list[Run]) -> None:
+    """Check that all ranks hold the same rows in each map-style dataset."""
     for loader, log in runs[0].loaders.items():
-        verdicts = []
+        tell, compared = Reporter(report, loader), []
         for run in runs if log.kind == "map" else ():
             first, *rest = (rank.loaders[loader].contents for rank in run.ranks)
             for number, theirs in enumerate(rest, 1):
-                verdicts.append((number, _differ(first, theirs) if first and theirs else None))
-        if others := [number for number, verdict in verdicts if verdict]:
-            evidence = (
-                f"Ranks 0 and {others[0]} hold other rows in this dataset, or hold them in another order."
-            )
-            report.findings.append(Finding("split", loader, None, evidence, _FIX, ("ranks",)))
-        elif any(verdict is None for _, verdict in verdicts):
-            report.unchecked.append(
-                f"{loader}: whether the ranks hold the same rows, as nothing tells its rows apart."
-            )
+                compared.append((number, _differ(first, theirs) if first and theirs else None))
+        if other := next((number for number, differs in compared if differs), None):
+            evidence = f"Ranks 0 and {other} hold other rows in this dataset, or hold them in another order."
+            tell.fault("split", evidence, _FIX, "ranks")
+        elif any(differs is None for _, differs in compared):
+            tell.unchecked("whether the ranks hold the same rows, as nothing tells its rows apart.")
 
 
 def _shared_by_value(trained: RowsRead, held_out: RowsRead) -> int | None:
@@ -60,6 +54,10 @@ def _shared_by_value(trained: RowsRead, held_out: RowsRead) -> int | None:
     # iterable datasets with different numbers are taken for parts of one.
     are_parts = trained.is_iterable and held_out.is_iterable and ours != theirs
     return None if naming <= trained.numbering & held_out.numbering and not are_parts else len(ours & theirs)
+
+
+def _are_only_numbered(a: RowsRead, b: RowsRead) -> bool:
+    return bool(a.numbering and b.numbering) and a.naming | b.naming == a.numbering | b.numbering
 
 
 def _shared_by_index(trained: Contents | None, held_out: Contents | None) -> int | None:
@@ -79,19 +77,19 @@ def _shared_by_index(trained: Contents | None, held_out: Contents | None) -> int
     return len(trained.listed & held_out.listed) if trained.listed and held_out.listed else None
 
 
-def judge_leaks(report: Report, runs: list[Run], reference: Run) -> None:
+def judge_leaks(report: Report, run: Run, reference: Run) -> None:
     """Look for training rows in each evaluation loader.
 
-    Only the `reference` has the loaders of later stages. The other `runs` are searched too, since sharding
+    Only the `reference` has the loaders of later stages. The sharded `run` is searched too, since sharding
     may have moved rows across the split.
     """
     logs = reference.loaders
     training = [name for name in logs if name.startswith("train")]
     for loader, source in ((name, source) for name in logs if name not in training for source in training):
         both = [
-            (identity.rows_read(run, reference, source), identity.rows_read(run, reference, loader))
-            for run in (reference, *runs)
-            if loader in run.loaders
+            (identity.rows_read(each, reference, source), identity.rows_read(each, reference, loader))
+            for each in (reference, run)
+            if loader in each.loaders
         ]
         counts, (trained, held_out) = [_shared_by_value(*pair) for pair in both], both[0]
         is_read = trained.is_whole and held_out.is_whole
@@ -101,13 +99,8 @@ def judge_leaks(report: Report, runs: list[Run], reference: Run) -> None:
         if shared:
             evidence = f"At least {shared} of its rows are ones that `fit` trains on, through the {source}."
             fix = _FIX if "after" in loader or loader.startswith("test") else _FIX_LEAK
-            report.findings.append(Finding("split", loader, None, evidence, fix, ("stages",)))
-        elif (
-            shared is None
-            and trained.numbering
-            and held_out.numbering
-            and trained.naming | held_out.naming == trained.numbering | held_out.numbering
-        ):
+            Reporter(report, loader).fault("split", evidence, fix, "stages")
+        elif shared is None and _are_only_numbered(trained, held_out):
             report.notes.append(
                 f"{loader}: its rows and the {source}'s are only numbered from 0, and count as other data."
             )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from lightning_seeds.tools.audit import identity
 from lightning_seeds.tools.audit.records import Fetch, Run, WorkerEpoch
-from lightning_seeds.tools.audit.report import Finding, Report
+from lightning_seeds.tools.audit.report import Report, Reporter
 
 _FIX_LOST = (
     "If it shuffles and then shards, give that generator the 'shared' scope. See the plugin's warnings."
@@ -57,7 +57,7 @@ def _judge_pairs(report: Report, run: Run, stock: Run) -> None:
             f"Without the plugin, {a[1]} of the {a[0]} always equals {b[1]} of the {b[0]}. With it, they "
             "differ."
         )
-        report.findings.append(Finding("pair", a[0], None, evidence, _FIX_PAIR))
+        Reporter(report, a[0]).fault("pair", evidence, _FIX_PAIR)
 
 
 def _judge_rows(report: Report, run: Run, stock: Run, reference: Run, loader: str) -> None:
@@ -69,7 +69,7 @@ def _judge_rows(report: Report, run: Run, stock: Run, reference: Run, loader: st
     count, before = len(now.names(ours.naming)), len(was.names(ours.naming))
     if count < before == len(was.rows):
         evidence = f"Without the plugin an epoch has {before} distinct rows, and with it {count}."
-        report.findings.append(Finding("lost", loader, None, evidence, _FIX_LOST))
+        Reporter(report, loader).fault("lost", evidence, _FIX_LOST)
 
 
 def judge(report: Report, run: Run, stock: Run, reference: Run) -> None:

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.tools.audit.rank_trainer import collecting_warnings, datamodule_for, trainer_for
 from lightning_seeds.tools.audit.records import Job, RankLog
-from lightning_seeds.tools.audit.report import ADD_PLUGIN, Finding, Report
+from lightning_seeds.tools.audit.report import ADD_PLUGIN, Report, Reporter
 from lightning_seeds.tools.config import TargetError
 from lightning_seeds.tools.targets import MODULES, OwnedLoaders, make, namespace_of
 from lightning_seeds.tools.trace.callback import TraceCallback
@@ -20,6 +20,9 @@ from lightning_seeds.tools.trace.format import IN_UPDATE, Trace
 
 FIRST, SECOND, RESUMED = "first training", "second training", "resumed training"
 _BATCHES = 4  # the most that are trained on in each epoch
+_FIX_DRIFT = (
+    "Draw noise for weights from current_seeds('shared'), and all-reduce changes that come from a batch."
+)
 
 
 def jobs(job: Job, model: Any, work: Path) -> dict[str, Job]:
@@ -78,18 +81,16 @@ def train(job: Job, folder: Path, say: Callable[[str], None]) -> RankLog:
     return log
 
 
-def _finding(kind: str, what: str, result: Difference, fix: str | None, across: str) -> Finding:
+def _report_difference(tell: Reporter, kind: str, what: str, result: Difference, fix: str | None) -> None:
     detail = result.summary.partition(". ")[2] or result.summary
     path = result.generators[0].partition(" ")[0] if result.generators else None
     sources = f" It drew from {', '.join(result.generators)}." if result.generators else ""
-    return Finding(
-        kind, "model", path, f"{what} at step {result.step}. {detail}{sources}", fix or ADD_PLUGIN, (across,)
-    )
+    tell.fault(kind, f"{what} at step {result.step}. {detail}{sources}", fix or ADD_PLUGIN, "runs", path=path)
 
 
-def _judge_ranks(report: Report, trace: Trace) -> None:
+def _judge_ranks(tell: Reporter, trace: Trace, job: Job) -> None:
     """Within one run, the ranks must draw different numbers, and keep equal weights."""
-    repeated: dict[str, str] = {}
+    repeated: dict[str, tuple[int, str]] = {}  # by path, the first step that shows it, and the draw's label
     for number, ranks in trace.steps.items():
         scopes = Settings(0, {}, ranks[0][0].settings.get("scopes") or {})
         for (_, ours), (_, theirs) in itertools.combinations(ranks, 2):
@@ -98,43 +99,30 @@ def _judge_ranks(report: Report, trace: Trace) -> None:
                     path = where.partition(" ")[0]
                     is_meant = where.endswith(IN_UPDATE) or scopes.declaration([path]) is not None
                     if b.draws.get(where) == state and not is_meant:
-                        repeated.setdefault(
-                            path, f"At step {number}, two ranks draw the same numbers from {where}."
-                        )
-    for path, evidence in repeated.items():
-        fix = "Remove the code that seeds it in a step." if report.settings["with_plugin"] else ADD_PLUGIN
-        evidence += " So their dropout or noise is the same."
-        report.findings.append(Finding("repeated", "model", path, evidence, fix, ("ranks",)))
-    apart = next(
-        (n for n, ranks in trace.steps.items() if len({step.weights for _, step in ranks}) > 1), None
-    )
-    if apart is not None:
-        fix = (
-            "Draw noise for weights from current_seeds('shared'), and all-reduce changes that come from a "
-            "batch."
-        )
-        evidence = f"After step {apart} the ranks hold other weights, so each trains a model of its own."
-        report.findings.append(Finding("drift", "model", None, evidence, fix, ("ranks",)))
+                        repeated.setdefault(path, (number, where))
+    for path, (number, where) in repeated.items():
+        fix = "Remove the code that seeds it in a step." if job.with_plugin else ADD_PLUGIN
+        evidence = f"At step {number}, two ranks draw the same numbers from {where}."
+        tell.fault("repeated", f"{evidence} So their dropout or noise is the same.", fix, "ranks", path=path)
+    if apart := [n for n, ranks in trace.steps.items() if len({step.weights for _, step in ranks}) > 1]:
+        evidence = f"After step {apart[0]} the ranks hold other weights, so each trains a model of its own."
+        tell.fault("drift", evidence, _FIX_DRIFT, "ranks")
 
 
 def judge(report: Report, job: Job) -> None:
     """Judge the traces that the three runs have left in `job.work`."""
     assert job.work
-    first = Trace.read(job.work / FIRST)
-    _judge_ranks(report, first)
+    tell, first = Reporter(report, "model"), Trace.read(job.work / FIRST)
+    _judge_ranks(tell, first, job)
     rerun = diff(job.work / FIRST, job.work / SECOND)
     if not first.steps:
         report.unchecked.append("The model, as it took no training step.")
     elif not rerun.equal:
-        report.findings.append(
-            _finding("unrepeatable", "Two runs with one seed differ", rerun, rerun.fix, "runs")
-        )
+        _report_difference(tell, "unrepeatable", "Two runs with one seed differ", rerun, rerun.fix)
         report.unchecked.append("Whether a resume is exact, as two whole runs already differ.")
     elif (resumed := diff(job.work / FIRST, job.work / RESUMED)).cause:
         fix = "Save the state that the step depends on in the checkpoint." if job.has_plugin else ADD_PLUGIN
-        report.findings.append(
-            _finding("resume", "A resumed run leaves the uninterrupted one", resumed, fix, "runs")
-        )
+        _report_difference(tell, "resume", "A resumed run leaves the uninterrupted one", resumed, fix)
     elif max(Trace.read(job.work / RESUMED).steps, default=None) != max(first.steps):
         report.unchecked.append("Whether a resume is exact, as the resumed run did not reach the last step.")
     if not job.has_plugin:
