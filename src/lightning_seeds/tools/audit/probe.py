@@ -111,46 +111,39 @@ class Probe:
         worker = WorkerEpoch(self._rank, info.id if info else 0, int(self.epoch))
         if worker != self._worker:
             self._worker, self._number, self._verdicts = worker, 0, dict[str, list[bool]]()
-            search_context, rule = SearchContext(Settings(0), prepare=False), Rule("augment", "sample")
+            context, rule = SearchContext(Settings(0), prepare=False), Rule("augment", "sample")
+            search = functools.partial(GeneratorSet, context, rule=lambda _: rule)
             self._members = Members(self.dataset)
-            self._sets = [
-                GeneratorSet(search_context, {p: leaf}, lambda _: rule)
-                for p, leaf in self._members.leaves.items()
-            ]
-            self._globals = GeneratorSet(search_context, {}, lambda _: rule, globals_as="global")
-            self._collates = GeneratorSet(
-                search_context, {"collate_fn": self._collate_fn}, lambda _: rule, skip_data=True
-            )
-            self._write(search_context.take_warnings())
+            self._sets = [search({path: leaf}) for path, leaf in self._members.leaves.items()]
+            self._globals = search({}, globals_as="global")
+            self._collates = search({"collate_fn": self._collate_fn}, skip_data=True)
+            self._write(context.take_warnings())
         return worker
 
     def _write(self, record: Fetch | list[str]) -> None:
         with (self._folder / f"{os.getpid()}.fetches").open("ab") as file:
             file.write(pickle.dumps(record))
 
-    def _watch(
-        self,
-        sets: list[GeneratorSet],
-        call: Callable[[], Any],
-        key: bytes | None,
-        is_row: bool,
-        takes_many: bool = False,
-    ) -> Any:
-        """Run `call`, and record the generators of `sets` that it changes and the rows that it returns.
+    def _record(self, key: bytes | None, draws: dict[str, Draw], items: list[Any]) -> None:
+        assert self._worker
+        rows = [fields_of(item, whole=True) for item in items]
+        self._write(Fetch(self._label, self._worker, self._number, key, draws, rows))
+        self._number += 1
 
-        `key` is the digest of a map-style index, which is a list if the call `takes_many`. `is_row` is set
-        for an item of an iterable dataset. With neither, the call is a collation.
+    def _watch(
+        self, sets: list[GeneratorSet], call: Callable[[], Any], *, is_row: bool = False
+    ) -> tuple[Any, dict[str, Draw]]:
+        """Run `call`. Return its result, and its draws from the global generators and from those of `sets`.
+
+        `is_row` says that the call gives an item of an iterable dataset.
         """
 
         def states() -> dict[str, tuple[GeneratorRef, Any, bytes]]:
-            readable = (
-                s for generators in (*sets, self._globals) for s in generators.refs if s.adapter.get_state
-            )
-            read = ((s, s.adapter.get_state(s.obj)) for s in readable)  # type: ignore[misc]
+            refs = (ref for generators in (*sets, self._globals) for ref in generators.refs)
+            read = ((ref, ref.adapter.get_state(ref.obj)) for ref in refs if ref.adapter.get_state)
             return {ref.path: (ref, state, digest(state)) for ref, state in read}
 
-        assert self._worker
-        worker, before = self._worker, states()
+        before = states()
         self.is_watching = True
         try:
             result = call()
@@ -167,25 +160,18 @@ class Probe:
                     verdicts.append(words_drawn(ref, earlier, state) is not None)
                 may_order = is_row and (ref.is_global or not ref.in_transform)
                 draws[path] = Draw(was, after, all(verdicts), may_order, ref.declared)
-        if key is None and not is_row:
-            items = []
-        elif takes_many:
-            items = result if isinstance(result, list) else _unbatched(result)
-        else:
-            items = _unbatched(result) if is_row and self._yields_batches else [result]
-        rows = [fields_of(item, whole=True) for item in items]
-        self._write(Fetch(self._label, worker, self._number, key, draws, rows))
-        self._number += 1
-        return result
+        return result, draws
 
     def item(self, method: Callable[[Any], Any], index: Any) -> Any:
         """Watch `__getitem__` or `__getitems__`. In a concatenation, only the members that it reads."""
         self._enter_epoch()
-        members = {self._members.route(i).leaf for i in (index if isinstance(index, list) else [index])}
+        key, takes_many = digest(index), isinstance(index, list)
+        members = {self._members.route(i).leaf for i in (index if takes_many else [index])}
         sets = [generators for number, generators in enumerate(self._sets) if members & {number, None}]
-        return self._watch(
-            sets, lambda: method(index), digest(index), is_row=False, takes_many=isinstance(index, list)
-        )
+        result, draws = self._watch(sets, lambda: method(index))
+        items = (result if isinstance(result, list) else _unbatched(result)) if takes_many else [result]
+        self._record(key, draws, items)
+        return result
 
     def rows(self, method: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         """Watch `__iter__`, row by row."""
@@ -198,13 +184,17 @@ class Probe:
         worker, rows = self._enter_epoch(), lazily()
         while worker == self._worker:
             try:
-                yield self._watch(self._sets, rows.__next__, None, is_row=True)
+                row, draws = self._watch(self._sets, rows.__next__, is_row=True)
             except StopIteration:
                 return
+            self._record(None, draws, _unbatched(row) if self._yields_batches else [row])
+            yield row
 
     def collate(self, rows: Any) -> Any:
         self._enter_epoch()
-        return self._watch([self._collates], lambda: self._collate_fn(rows), None, is_row=False)
+        batch, draws = self._watch([self._collates], lambda: self._collate_fn(rows))
+        self._record(None, draws, [])
+        return batch
 
 
 class Collate(Transparent):
