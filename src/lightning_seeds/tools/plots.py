@@ -1,14 +1,14 @@
 """Draws the pictures that `--plot` asks for. They need the `plot` extra."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lightning_seeds.errors import SeedError, printable
-from lightning_seeds.keys.digest import is_tensor, parts
+from lightning_seeds.keys.digest import is_tensor
+from lightning_seeds.tools.audit.probe import arrays_in
 from lightning_seeds.tools.audit.report import Report
 from lightning_seeds.tools.replay.past_run import Replayed
 from lightning_seeds.tools.trace.diff import Difference
@@ -77,53 +77,40 @@ def draw_losses(result: Difference, path: Path) -> None:
     gaps = abs(a - b)
     below.plot(steps, np.where(gaps > 0, gaps, np.nan), ".", color="C3")
     below.set_yscale("log" if (gaps > 0).any() else "linear")
-    for axes in (above, below) if result.step is not None else ():
-        axes.axvline(result.step, color="0.5", linewidth=0.8)
-    cause = f"First difference at step {result.step}: {result.cause or 'one trace lacks it'}"
-    above.set(
-        ylabel="loss",
-        title=cause if result.step is not None else "Equal" if result.equal else "No shared step",
-    )
+    if result.step is None:
+        title = "Equal" if result.equal else "No shared step"
+    else:
+        title = f"First difference at step {result.step}: {result.cause or 'one trace lacks it'}"
+        for axes in (above, below):
+            axes.axvline(result.step, color="0.5", linewidth=0.8)
+    above.set(ylabel="loss", title=title)
     above.legend()
     below.set(xlabel="step", ylabel="|A - B|")
     figure.savefig(path, dpi=130)
 
 
-def _image_batches(value: Any) -> Iterator[Any]:
-    """Each array in `value` that looks like images, as (count, height, width, channels)."""
-    if (members := parts(value)) is not None:
-        for _, member in members:
-            yield from _image_batches(member)
-    elif is_tensor(value) or isinstance(value, np.ndarray):
-        array = (
-            value.detach().cpu().abs().float().numpy() if is_tensor(value) and value.is_complex() else value
-        )
-        array = array.detach().cpu().float().numpy() if is_tensor(array) else array
+def _images(batch: Replayed) -> Any:
+    """The first array in the batch that looks like images, as (count, height, width, channels)."""
+    for array in arrays_in(batch.data):
+        if is_tensor(array):
+            array = (array.abs() if array.is_complex() else array).detach().cpu().float().numpy()
+        if batch.batch_idx is None:  # one sample
+            array = array[None]
         if array.ndim == 3:
             array = array[..., None]
         elif array.ndim == 4 and array.shape[1] in (1, 3):
             array = np.moveaxis(array, 1, -1)
-        if (
-            array.ndim == 4
-            and array.shape[-1] in (1, 3)
-            and min(array.shape[1:3]) > 3
-            and array.dtype.kind in "buif"
-        ):
-            yield array.astype(np.float32)
-
-
-def _as_batch(value: Any) -> Any:
-    """One sample as a batch of one."""
-    if (members := parts(value)) is not None:
-        return [_as_batch(member) for _, member in members]
-    return value[None] if is_tensor(value) or isinstance(value, np.ndarray) else value
+        has_image_shape = array.ndim == 4 and array.shape[-1] in (1, 3) and min(array.shape[1:3]) > 3
+        if has_image_shape and array.dtype.kind in "buif":
+            return array.astype(np.float32)
+    return ()
 
 
 def draw_batches(batches: list[Replayed], path: Path) -> None:
     """The first images of each batch, titled by dataset index."""
     cells = []
     for batch in batches:
-        images = next(_image_batches(_as_batch(batch.data) if batch.batch_idx is None else batch.data), ())
+        images = _images(batch)
         named = isinstance(batch.indices, list) and len(batch.indices) == len(images)
         cells += [(batch.indices[i] if named else "", image) for i, image in enumerate(images)]
     if not cells:

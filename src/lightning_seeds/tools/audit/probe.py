@@ -32,9 +32,10 @@ _VERDICTS = 3
 _active: "Probe | None" = None  # the probe of the loader that this process is reading
 
 
-def _arrays(value: Any) -> list[Any]:
+def arrays_in(value: Any) -> list[Any]:
+    """The tensors and arrays in a sample or a batch, other than scalars."""
     if (members := parts(value)) is not None:
-        return [array for _, member in members for array in _arrays(member)]
+        return [array for _, member in members for array in arrays_in(member)]
     return [value] if (is_tensor(value) or isinstance(value, np.ndarray)) and value.ndim else []
 
 
@@ -43,7 +44,7 @@ def _unbatched(item: Any) -> list[Any]:
 
     A dataset that makes its own batches groups the rows anew in each epoch, so only the rows can be compared.
     """
-    arrays = _arrays(item)
+    arrays = arrays_in(item)
     return list(zip(*arrays, strict=True)) if len({len(array) for array in arrays}) == 1 else [item]
 
 
