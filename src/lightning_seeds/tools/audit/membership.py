@@ -5,7 +5,6 @@ its lists of files or ids, and a few samples.
 """
 
 import contextlib
-import dataclasses
 import os
 from typing import Any
 
@@ -38,12 +37,10 @@ def _file_in(row: Any, folders: list[str]) -> str | None:
     return next(filter(os.path.isfile, paths), None)
 
 
-def _file_digest(path: str | None) -> bytes:
+def _file_digest(path: str) -> bytes:
     """A file is known by its content, since one file can have many names, and two folders may use the same
     name.
     """
-    if path is None:
-        return b""
     with open(path, "rb") as file:
         return digest([os.path.getsize(path), file.read(_FILE_BYTES)])
 
@@ -58,19 +55,14 @@ def _listed(dataset: Any, parts: tuple[Part, ...]) -> frozenset[bytes]:
     if [part.size for part in parts] != [size] or size > _MOST_LISTED:
         return frozenset()
     chosen = range(size) if parts[0].positions is None else parts[0].positions.tolist()
-    columns = [
-        value for _, value in contents.held(dataset) if contents.is_column(value) and len(value) == size
-    ]
-    settings = (
-        value for value in getattr(dataset, "__dict__", {}).values() if isinstance(value, (str, os.PathLike))
-    )
-    folders = [*map(str, filter(os.path.isdir, settings)), ""]
+    columns = [held for _, held in contents.held(dataset) if contents.is_column(held) and len(held) == size]
+    texts = (own for own in getattr(dataset, "__dict__", {}).values() if isinstance(own, (str, os.PathLike)))
+    folders = [*map(str, filter(os.path.isdir, texts)), ""]
     for column in columns:
         if _file_in(contents.rows_at(column, contents.spaced(size, 1)), folders):
             rows = contents.rows_at(column, range(size))
-            return frozenset(
-                _file_digest(_file_in(rows[n], folders)) for n in (chosen if size <= _MOST_FILES else ())
-            ) - {b""}
+            paths = (_file_in(rows[n], folders) for n in chosen if size <= _MOST_FILES)
+            return frozenset(_file_digest(path) for path in paths if path)
     read = (contents.row_digests(column, size) for column in columns)
     naming = [rows for rows in read if fields.column_names_rows(rows, range(size))]
     names = [b"".join(rows[position] for rows in naming) for position in (chosen if naming else ())]
@@ -82,7 +74,7 @@ def look_at(dataset: Any) -> Contents:
     return Contents(Rows.of(dataset, None).order, copies.columns_of(dataset))
 
 
-def with_parts(found: Contents, loader: DataLoader[Any], batches: list[list[Any]] | None) -> Contents:
+def add_parts(found: Contents, loader: DataLoader[Any], batches: list[list[Any]] | None) -> None:
     """Add the rows that the loader's sampler selects.
 
     `batches` has the indices of a whole epoch in one process. They show the selection even if the sampler is
@@ -93,18 +85,15 @@ def with_parts(found: Contents, loader: DataLoader[Any], batches: list[list[Any]
     chosen = {position_of(index, size) for batch in batches or () for index in batch}
     if not parts and chosen and None not in chosen:
         parts = Rows.of(dataset, SequentialSampler(dataset) if len(chosen) == size else list(chosen)).parts
-    return dataclasses.replace(found, parts=parts, listed=_listed(dataset, parts))
+    found.parts, found.listed = parts, _listed(dataset, parts)
 
 
 def _fetched(dataset: Any, seed: int) -> list[Row]:
     """A few evenly spaced samples, with every generator seeded alike on all ranks."""
-    fetcher = MapFetcher(
-        dataset, unchanged, SearchContext(Settings(seed)), LoaderId(), batched=False, per_rank=False
-    )
-    requests = (
-        MapRequest(0, 0, 0, Step([index], [0]))
-        for index in contents.spaced(length_of(dataset) or 0, _FETCHED)
-    )
+    context = SearchContext(Settings(seed))
+    fetcher = MapFetcher(dataset, unchanged, context, LoaderId(), batched=False, per_rank=False)
+    indices = contents.spaced(length_of(dataset) or 0, _FETCHED)
+    requests = (MapRequest(0, 0, 0, Step([index], [0])) for index in indices)
     return [fields.fields_of(fetcher.fetch(request).batch, whole=True) for request in requests]
 
 
@@ -112,14 +101,11 @@ def _differing(first: list[Row], second: list[Row]) -> frozenset[str]:
     return frozenset(name for a, b in zip(first, second, strict=True) for name in a if a[name] != b.get(name))
 
 
-def with_samples(found: Contents, dataset: Any) -> Contents:
+def add_samples(found: Contents, dataset: Any) -> None:
     """Add a few samples. Call this last, as fetching them may change the dataset.
 
     A dataset that takes keys other than positions, or works only in a worker, fails here and adds none.
     """
     with contextlib.suppress(Exception):
         first, again, other = (_fetched(dataset, seed) for seed in (0, 0, 1))
-        return dataclasses.replace(
-            found, samples=first, unsteady=_differing(first, again), drawn=_differing(first, other)
-        )
-    return found
+        found.samples, found.unsteady, found.drawn = first, _differing(first, again), _differing(first, other)

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -75,38 +74,32 @@ class Rank:
         datamodule = datamodule_for(job)
         pl = namespace_of(datamodule)
         trainer = trainer_for(job, pl, datamodule, self._folder, [], max_epochs=1, enable_checkpointing=False)
-        counts: Counter[str] = Counter()
 
         def capture(loader: Any) -> list[int]:
             """Keep the finished loader, and give the Trainer a dummy, so that it starts no workers."""
             stage = "train" if trainer.training else "val"
-            self._loaders[_label(stage, counts[stage])] = loader
-            counts[stage] += 1
+            number = sum(label.startswith(stage) for label in self._loaders)
+            self._loaders[_label(stage, number)] = loader
             return [0]
 
         trainer.strategy.process_dataloader = capture  # type: ignore[method-assign,assignment]
         self._say("setup() and the dataloader hooks")
         with collecting_warnings(self._log.warnings):
             with contextlib.suppress(_Finished):
-                trainer.fit(_idle_module(pl, self._read_all), datamodule=datamodule)
+                trainer.fit(_idle_module(pl, lambda: self._read_all(self._loaders)), datamodule=datamodule)
             if job.other_stages:
                 self._read_other_stages(pl, datamodule)
         return self._log
 
-    def _read_all(self) -> None:
-        loaders = self._loaders.items()
-        logs = {label: self._read(label, loader) for label, loader in loaders}
-        for label, loader in loaders:
-            self._finish(label, loader, logs[label])
-
-    def _finish(self, label: str, loader: Any, log: LoaderLog) -> None:
-        """Add a few samples to the log. That may change a dataset, so it waits until the loaders that may
-        share it have been read.
-        """
+    def _read_all(self, loaders: dict[str, Any]) -> None:
+        """Log the loaders. Fetching a few samples may change a dataset that they share, so it comes last."""
+        logs = {label: self._read(label, loader) for label, loader in loaders.items()}
         Probe.detach()
-        self._say(f"{label}, a few samples")
-        log.contents = log.contents and membership.with_samples(log.contents, unwrap(loader).dataset)
-        self._log.loaders[label] = log
+        for label, log in logs.items():
+            self._say(f"{label}, a few samples")
+            if log.contents:
+                membership.add_samples(log.contents, unwrap(loaders[label]).dataset)
+        self._log.loaders |= logs
 
     def _read(self, label: str, loader: Any) -> LoaderLog:
         job, original = self._job, unwrap(loader)
@@ -145,7 +138,7 @@ class Rank:
             batches = _indices(loader)
             log.indices = None if batches is None else [list(map(_key, batch)) for batch in batches]
             if log.contents and job.other_stages:
-                log.contents = membership.with_parts(log.contents, original, batches)
+                membership.add_parts(log.contents, original, batches)
             if log.is_plain:  # the probe has seen none of its rows
                 read = itertools.chain.from_iterable((batches or [])[: job.batches + 1])
                 log.rows = [fields_of(original.dataset[index], whole=True) for index in read]
@@ -182,13 +175,12 @@ class Rank:
             self._say(f"setup({stage!r})")
             try:
                 datamodule.setup(stage)
-                for number, loader in enumerate(
-                    combine(getattr(datamodule, f"{prefix}_dataloader")(), prefix).flattened
-                ):
+                loaders = getattr(datamodule, f"{prefix}_dataloader")()
+                for number, loader in enumerate(combine(loaders, prefix).flattened):
                     label = _label(prefix, number) + " after setup('validate')" * (prefix == "val")
                     # The hook may give the loader of `fit` again, which has a probe already.
                     if not any(unwrap(loader) is unwrap(known) for known in self._loaders.values()):
-                        self._finish(label, loader, self._read(label, loader))
+                        self._read_all({label: loader})
             except Exception as error:  # test data is often absent from a training machine
                 self._log.unchecked.append(f"The split in {stage}: reading its data raised {error!r}.")
 
@@ -198,10 +190,8 @@ def _set_epoch(loader: Any, epoch: int) -> None:
     if driver := driver_of(loader):
         driver.clock = lambda: epoch
         return
-    for sampler in (
-        getattr(loader, "sampler", None),
-        getattr(getattr(loader, "batch_sampler", None), "sampler", None),
-    ):
+    for owner in (loader, getattr(loader, "batch_sampler", None)):
+        sampler = getattr(owner, "sampler", None)
         if callable(set_epoch := getattr(sampler, "set_epoch", None)):
             set_epoch(epoch)
 

@@ -67,7 +67,7 @@ class Fetch(NamedTuple):
     rows: list[Row]  # empty for a collation
 
 
-@dataclass(frozen=True)
+@dataclass
 class Contents:
     """The evidence of which rows a map-style dataset holds. Any part of it may be empty."""
 
