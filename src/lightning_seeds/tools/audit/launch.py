@@ -32,6 +32,8 @@ from lightning_seeds.tools.audit.records import Fetch, Job, RankLog, Run
 from lightning_seeds.tools.audit.training import train
 from lightning_seeds.tools.config import TargetError
 
+_START = "its start"  # what a rank is in until it first says what it is doing
+
 
 class Failure(Exception):
     """The pipeline crashed or hung."""
@@ -102,7 +104,7 @@ def _wait(
     logs: dict[int, RankLog] = {}
     activity, deadline = None, 0.0
     while True:
-        doing = [_read(folder / f"{rank}.doing") for rank in range(len(processes))]
+        doing = [_read(folder / f"{rank}.doing") or _START for rank in range(len(processes))]
         for rank, process in enumerate(processes):
             outcome = logs.get(rank) or _read(folder / f"{rank}.outcome")
             if isinstance(outcome, RankLog):
@@ -111,24 +113,19 @@ def _wait(
                 raise outcome
             elif outcome is not None:
                 last = "\n".join(outcome.strip().splitlines()[-12:])
-                raise Failure("crash", f"Rank {rank} crashed in {doing[rank] or 'its start'}:\n{last}")
-            elif process.exitcode is not None:
-                raise Failure(
-                    "crash",
-                    f"Rank {rank} died with exit code {process.exitcode} in {doing[rank] or 'its start'}.",
-                )
+                raise Failure("crash", f"Rank {rank} crashed in {doing[rank]}:\n{last}")
+            elif (code := process.exitcode) is not None:
+                raise Failure("crash", f"Rank {rank} died with exit code {code} in {doing[rank]}.")
         if len(logs) == len(processes):
             return [logs[rank] for rank in sorted(logs)]
         now = doing, sum(path.stat().st_size for path in folder.glob("*.fetches"))
         if now != activity:
             # A rank that has reported nothing yet is importing torch, which is no fault of the pipeline.
-            activity, deadline = now, time.monotonic() + (timeout if all(doing) else max(timeout, 120))
-            show(doing[0] or "starting")
+            activity, deadline = now, time.monotonic() + (max(timeout, 120) if _START in doing else timeout)
+            show("starting" if doing[0] == _START else doing[0])
         elif time.monotonic() > deadline:
             rank = min(set(range(len(processes))) - set(logs))
-            raise Failure(
-                "hang", f"Rank {rank} made no progress for {timeout:g} s in {doing[rank] or 'its start'}."
-            )
+            raise Failure("hang", f"Rank {rank} made no progress for {timeout:g} s in {doing[rank]}.")
         wait([process.sentinel for process in processes], 0.03)
 
 

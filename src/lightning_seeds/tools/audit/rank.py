@@ -87,7 +87,7 @@ class Rank:
         with collecting_warnings(self._log.warnings):
             with contextlib.suppress(_Finished):
                 trainer.fit(_idle_module(pl, lambda: self._read_all(self._loaders)), datamodule=datamodule)
-            if job.other_stages:
+            if job.is_reference:
                 self._read_other_stages(pl, datamodule)
         return self._log
 
@@ -117,7 +117,7 @@ class Rank:
             log.scopes = {s.path: s.scope for s in driver.reader.inventory()[0] if not s.guessed}
         unread: set[str] = set()
         # The reference reads an iterable dataset twice, which shows the fields that no draw changes.
-        is_twice = job.other_stages and log.kind == "iterable"
+        is_twice = job.is_reference and log.kind == "iterable"
         for epoch in range(job.epochs if label.startswith("train") or is_twice else 1):
             self._say(f"{label}, epoch {epoch}")
             if probe:
@@ -137,7 +137,7 @@ class Rank:
         if log.kind == "map" and not job.is_bare:
             batches = _indices(loader)
             log.indices = None if batches is None else [list(map(_key, batch)) for batch in batches]
-            if log.contents and job.other_stages:
+            if log.contents and job.is_reference:
                 membership.add_parts(log.contents, original, batches)
             if log.is_plain:  # the probe has seen none of its rows
                 read = itertools.chain.from_iterable((batches or [])[: job.batches + 1])

@@ -23,7 +23,7 @@ class Job:
     batches: int
     with_plugin: bool
     use_distributed_sampler: bool
-    other_stages: bool = False  # also run setup() for validate and test
+    is_reference: bool = False  # the one-process run, which also runs setup() for validate and test
     is_bare: bool = False  # run the pipeline alone, with no probe and no trace
     # The remaining fields are set only for a run that trains the model.
     name: str = ""

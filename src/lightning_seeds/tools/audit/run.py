@@ -1,11 +1,11 @@
 """The public `audit` function. It makes a few short runs of a pipeline, and has their records judged."""
 
-import dataclasses
 import functools
 import os
 import sys
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ _FAILURE_FIXES = {
     "crash": "Correct that error. If the pipeline needs no workers or ranks, pass --workers 0 or --ranks 1.",
     "hang": "Look for a wait or an endless loop there. If it is only slow, raise --timeout.",
 }
+_ASKS_FOR_MODEL = ("'Idle' object", ".lightning_module", ".trainer.model")
 _NO_MEMORY = "Let a sample depend on its index alone: cache nothing that was drawn, and keep no buffer."
 
 
@@ -99,16 +100,12 @@ def _was_built_with_generators(target: Any) -> bool:
 def data_jobs(job: Job) -> dict[str, Job]:
     """The runs that read the data, by name, in the order in which they are made."""
     batches = (job.batches + 1) * job.ranks  # the reference reads as much as all ranks together
-    jobs = {FIRST: job, SECOND: job}
-    jobs[REFERENCE] = dataclasses.replace(
-        job, ranks=1, workers=0, epochs=2, batches=batches, other_stages=True
-    )
+    reference = replace(job, ranks=1, workers=0, epochs=2, batches=batches, is_reference=True)
+    jobs = {FIRST: job, SECOND: job, REFERENCE: reference}
     if job.workers:
-        jobs[NO_WORKERS] = dataclasses.replace(job, workers=0)
+        jobs[NO_WORKERS] = replace(job, workers=0)
     if job.with_plugin:
-        jobs[STOCK] = dataclasses.replace(
-            job, with_plugin=False, config=dataclasses.replace(job.config, options=None)
-        )
+        jobs[STOCK] = replace(job, with_plugin=False, config=replace(job.config, options=None))
     return jobs
 
 
@@ -129,22 +126,25 @@ def _is_audits_fault(failure: Failure, job: Job, timeout: float) -> bool:
             return True
         return False
 
-    if not job.work and any(
-        name in str(failure) for name in ("'Idle' object", ".lightning_module", ".trainer.model")
-    ):
+    if not job.work and any(words in str(failure) for words in _ASKS_FOR_MODEL):
         return True  # the DataModule has asked for the model, and found the audit's dummy
-    control = dataclasses.replace(job, target=_sound_loader, config=Config(), work=None)
-    return fails(control) or (failure.kind == "crash" and not fails(dataclasses.replace(job, is_bare=True)))
+    control = replace(job, target=_sound_loader, config=Config(), work=None)
+    return fails(control) or (failure.kind == "crash" and not fails(replace(job, is_bare=True)))
 
 
 def _run_all(report: Report, jobs: dict[str, Job], timeout: float, bar: Any) -> dict[str, Run]:
     """Make the runs in order. Stop at the first that fails, unless the audit can do without it."""
+
+    def show(name: str, doing: str) -> None:
+        if not bar.disable and bar.postfix != f"{name}: {doing}":
+            bar.set_postfix_str(f"{name}: {doing}")
+
     runs: dict[str, Run] = {}
     for name, job in jobs.items():
         # A fresh interpreter can build only a target that is given by name or by the config.
         fresh = name == SECOND and (job.target is None or isinstance(job.target, str))
         try:
-            runs[name] = launch(job, timeout, functools.partial(_show, bar, name), fresh=fresh)
+            runs[name] = launch(job, timeout, functools.partial(show, name), fresh=fresh)
         except Failure as failure:
             if name == NO_WORKERS:
                 report.notes.append(f"It does not run without workers. {failure}")
@@ -230,9 +230,8 @@ def audit(
         judge_data(report, job, runs)
         if training.RESUMED in runs:
             training.judge(report, jobs[training.FIRST])
-            report.notes += [
-                text for name in runs if jobs[name].work for text in runs[name].ranks[0].warnings
-            ]
+            for name in (training.FIRST, training.SECOND, training.RESUMED):
+                report.notes += runs[name].ranks[0].warnings
     if _was_built_with_generators(target) and not all(log.seeded for log in runs[FIRST].loaders.values()):
         report.unchecked.append(
             "Whether the generators that the target already holds follow the seed, as every run got a copy "
@@ -240,9 +239,3 @@ def audit(
         )
     report.unchecked, report.notes = list(dict.fromkeys(report.unchecked)), list(dict.fromkeys(report.notes))
     return report
-
-
-def _show(bar: Any, name: str, doing: str) -> None:
-    if bar.disable or bar.postfix == f"{name}: {doing}":
-        return
-    bar.set_postfix_str(f"{name}: {doing}")

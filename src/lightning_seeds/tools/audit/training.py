@@ -36,11 +36,9 @@ def train(job: Job, folder: Path, say: Callable[[str], None]) -> RankLog:
     assert job.work
     say("building the model")
     datamodule, log, checkpoint = datamodule_for(job), RankLog(), job.work / "stop.ckpt"
-    model = (
-        datamodule.module
-        if isinstance(datamodule, OwnedLoaders) and job.target is job.model
-        else make(job.model)
-    )
+    # If the model was also the target, it has been built already, and `fit` must use its own loaders.
+    owner = datamodule.module if isinstance(datamodule, OwnedLoaders) else None
+    model = owner if owner is not None and job.target is job.model else make(job.model)
     if not isinstance(model, MODULES):
         raise TargetError(f"The model gave a {type(model).__name__}. It must give a LightningModule.")
     pl = namespace_of(model)
@@ -61,23 +59,13 @@ def train(job: Job, folder: Path, say: Callable[[str], None]) -> RankLog:
             if job.name == FIRST and not job.has_plugin and trainer.current_epoch == 0:
                 trainer.save_checkpoint(checkpoint)
 
-    trainer = trainer_for(
-        job,
-        pl,
-        datamodule,
-        folder,
-        [Saver(), *([] if job.is_bare else [TraceCallback(job.work / job.name)])],
-        max_epochs=2,
-        limit_train_batches=min(job.batches, _BATCHES),
-        limit_val_batches=2,
-    )
-    owns_loaders = isinstance(datamodule, OwnedLoaders) and datamodule.module is model
+    callbacks: list[Any] = [Saver(), *([] if job.is_bare else [TraceCallback(job.work / job.name)])]
+    limits = {"max_epochs": 2, "limit_train_batches": min(job.batches, _BATCHES), "limit_val_batches": 2}
+    trainer = trainer_for(job, pl, datamodule, folder, callbacks, **limits)
+    data = None if model is owner else datamodule
+    start = checkpoint if job.name == RESUMED else None
     with collecting_warnings(log.warnings):
-        trainer.fit(
-            model,  # type: ignore[arg-type]
-            datamodule=None if owns_loaders else datamodule,
-            ckpt_path=checkpoint if job.name == RESUMED else None,
-        )
+        trainer.fit(model, datamodule=data, ckpt_path=start)  # type: ignore[arg-type]
     return log
 
 
