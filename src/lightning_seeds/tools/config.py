@@ -4,6 +4,7 @@ The values go through LightningCLI's own parser, so that they mean what they mea
 never built.
 """
 
+import functools
 import os
 import pydoc
 import sys
@@ -77,9 +78,8 @@ def _parsed(path: Path, section: str, add: Callable[[Any, str], object]) -> tupl
     prefix, run = _run_section(content := _content(path))
     find_modules_here()
     add(parser, prefix + section)
-    others = {prefix + key for key in run if key.partition(".")[0] != section} | (
-        content.keys() - {"fit"} if prefix else set()
-    )
+    others = {prefix + key for key in run if key.partition(".")[0] != section}
+    others |= content.keys() - {"fit"} if prefix else set()
     for key in sorted(others):
         parser.add_argument(f"--{key.removesuffix('+')}", type=Any)
     try:
@@ -98,13 +98,15 @@ class Config:
     options: Options | None = None  # of its SeedCallback
     accumulation: dict[int, int] | None = None  # of its GradientAccumulationScheduler
 
+    def _run(self) -> dict[str, Any]:
+        return _run_section(_content(self.path))[1] if self.path else {}
+
     @property
     def lists_callbacks(self) -> bool:
-        run = _run_section(_content(self.path))[1] if self.path else {}
+        run = self._run()
         return any("callbacks" in key for key in (*run, *run.get("trainer", ())))
 
-    def layout(self) -> tuple[int, int]:
-        """The number of devices on each node, and the number of nodes."""
+    def world_size(self) -> int:
         devices = self.trainer.get("devices", "auto" if self.trainer else 1)
         if isinstance(devices, str) and "," in devices:
             devices = list(filter(str.strip, devices.split(",")))
@@ -113,24 +115,17 @@ class Config:
             raise TargetError(
                 f"The config has devices: {devices}, which depends on the machine. Give the world size."
             )
-        return int(count), self.trainer.get("num_nodes", 1)
+        return int(count) * int(self.trainer.get("num_nodes", 1))
 
-    def _data_keys(self) -> dict[str, Any]:
-        run = _run_section(_content(self.path))[1] if self.path else {}
-        return {
-            key: value
-            for key, value in run.items()
-            if key.partition(".")[0] == "data" and value not in ("", "null")
-        }
-
-    @property
-    def has_data(self) -> bool:
-        return bool(self._data_keys())
+    def data_keys(self) -> dict[str, Any]:
+        """The `data` section and any dotted keys into it, as far as they are set."""
+        given = ((key, value) for key, value in self._run().items() if value not in ("", "null"))
+        return {key: value for key, value in given if key.partition(".")[0] == "data"}
 
     @property
     def names_class(self) -> bool:
         """Whether the `data` section names the DataModule's class, and does not only hold its arguments."""
-        keys = self._data_keys()
+        keys = self.data_keys()
         data = keys.get("data", {})
         if isinstance(data, str) and self.path and (self.path.parent / data).is_file():
             data = _content(self.path.parent / data)
@@ -154,13 +149,10 @@ class Config:
         return (getattr(parser, "instantiate", None) or parser.instantiate_classes)(parsed)[key]
 
 
-def _add_trainer(pl: ModuleType) -> Callable[[Any, str], None]:
-    def add(parser: Any, key: str) -> None:
-        parser.add_class_arguments(pl.Trainer, key, skip=set(_UNREAD), sub_configs=True, instantiate=False)
-        for name in _UNREAD:
-            parser.add_argument(f"--{key}.{name}", type=Any)
-
-    return add
+def _add_trainer(pl: ModuleType, parser: Any, key: str) -> None:
+    parser.add_class_arguments(pl.Trainer, key, skip=set(_UNREAD), sub_configs=True, instantiate=False)
+    for name in _UNREAD:
+        parser.add_argument(f"--{key}.{name}", type=Any)
 
 
 def _callbacks(entries: Any, kinds: type | tuple[type, ...]) -> list[Any]:
@@ -187,7 +179,7 @@ def read_config(path: str | os.PathLike[str] | None) -> Config:
     path = Path(path).resolve()
     prefix, run = _run_section(_content(path))
     pl = pytorch_lightning if "pytorch_lightning.callbacks" in repr(run) else lightning.pytorch
-    parser, parsed, key = _parsed(path, "trainer", _add_trainer(pl))
+    parser, parsed, key = _parsed(path, "trainer", functools.partial(_add_trainer, pl))
     defaults = parser.get_defaults()[key]
     trainer = {name: value for name, value in vars(parsed[key]).items() if value != defaults.get(name)}
     entries = trainer.pop("callbacks", None)
@@ -198,16 +190,8 @@ def read_config(path: str | os.PathLike[str] | None) -> Config:
                 f"`{name}` in {path} looks like a callback's arguments, and is not read. Use a checkpoint."
             )
     seed = parsed.get(f"{prefix}seed_everything")
-    seed = (
-        None
-        if seed is None or seed is False
-        else check_seed(0 if seed is True else seed, f"In {path}, seed_everything")
-    )
+    seed = None if seed is False else 0 if seed is True else seed
+    seed = None if seed is None else check_seed(seed, f"In {path}, seed_everything")
     plain = {name: value for name, value in trainer.items() if name not in _UNREAD}
-    return Config(
-        path,
-        seed,
-        plain,
-        ours[0].seed_options if ours else None,
-        schedulers[0].scheduling if schedulers else None,
-    )
+    options = ours[0].seed_options if ours else None
+    return Config(path, seed, plain, options, schedulers[0].scheduling if schedulers else None)

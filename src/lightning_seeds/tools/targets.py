@@ -157,7 +157,7 @@ def build(target: Any, config: Config, recorded: Mapping[str, Any] | None = None
         raise TargetError(
             "Nothing names a DataModule. Give a TARGET, or a config whose `data` has a class_path."
         )
-    is_configured = inspect.isclass(obj) and not issubclass(obj, MODULES) and config.has_data
+    is_configured = inspect.isclass(obj) and not issubclass(obj, MODULES) and config.data_keys()
     obj = config.datamodule(obj) if obj is None or is_configured else make(obj, recorded)
     if isinstance(obj, (*DATAMODULES, *MODULES)):
         return obj if isinstance(obj, DATAMODULES) else _datamodule_of(obj)

@@ -211,7 +211,7 @@ def audit(
         if isinstance(name, str):
             split_target(name)
     file = read_config(config)
-    target = model if target is None and not file.has_data else target
+    target = model if target is None and not file.data_keys() else target
     root = check_seed((file.seed or 0) if seed is None else seed)
     if use_distributed_sampler is None:
         use_distributed_sampler = file.trainer.get("use_distributed_sampler") is not False

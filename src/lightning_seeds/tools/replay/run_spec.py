@@ -1,7 +1,6 @@
 """The seed and layout of a past run, from its checkpoint, its trace, or what the user says of it."""
 
 import dataclasses
-import math
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -129,7 +128,7 @@ class RunSpec:
         streams, scopes = check_streams(run.get("streams")), check_scopes(run.get("scopes"))
         logical = options and options.logical_ranks
         real_devices = run.get("real_devices") or (1 if logical else None)
-        world_size = run["world_size"] if "world_size" in run else logical or math.prod(config.layout())
+        world_size = run["world_size"] if "world_size" in run else logical or config.world_size()
         accumulate = run.get("accumulate_grad_batches")
         accumulate = 1 if accumulate is None else accumulate
         for name, value in {"world_size": world_size, "accumulate_grad_batches": accumulate}.items():
