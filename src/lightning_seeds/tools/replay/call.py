@@ -1,7 +1,6 @@
 """The public `replay` function. It checks its arguments, and works out from them which run is meant."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +10,6 @@ from lightning_seeds.tools.config import data_config, read_config
 from lightning_seeds.tools.replay.past_run import PastRun, Replayed
 from lightning_seeds.tools.replay.run_spec import RunSpec, traced_step
 from lightning_seeds.tools.replay.stand_in import StandIn
-from lightning_seeds.tools.trace.format import Trace
 
 
 def replay(
@@ -56,11 +54,8 @@ def replay(
         if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 0):
             raise SeedError(f"{name} {value!r} is out of range. Pass a whole number from 0.")
     # Where a checkpoint or a trace gives the rest, the config's callbacks need not be importable.
-    file = (
-        read_config(config)
-        if checkpoint is None and (trace is None or seed is not None)
-        else data_config(config)
-    )
+    needs_trainer_section = checkpoint is None and (trace is None or seed is not None)
+    file = read_config(config) if needs_trainer_section else data_config(config)
     arguments = {
         "seed": seed,
         "world_size": world_size,
@@ -74,22 +69,16 @@ def replay(
         raise SeedError("The checkpoint gives the seed and the layout. Pass either it or those.")
     if trace is not None and step is None:
         raise SeedError("A trace has steps, and no single samples. Pass step.")
-    recorded = None if trace is None else Trace.read(trace)
-    start, traced = traced_step(recorded, step, rank) if recorded and step is not None else (None, None)
+    start, traced = (None, None) if trace is None or step is None else traced_step(trace, step, rank)
     if checkpoint is not None:
-        spec = dataclasses.replace(RunSpec.from_checkpoint(checkpoint), trace=recorded)
-    elif recorded and start and not given:
-        spec = RunSpec.from_trace(recorded, start)
+        spec = RunSpec.from_checkpoint(checkpoint)
     else:
-        spec = dataclasses.replace(RunSpec.from_arguments(file, given), trace=recorded)
+        spec = RunSpec.from_trace(start) if start and not given else RunSpec.from_arguments(file, given)
     if rank >= (size := spec.step_map.world_size):
         raise SeedError(f"Rank {rank} is out of range: the run has {size} data-parallel ranks.")
-    is_checked = traced is not None and all(part.data for b in traced.batches for part in b.parts.values())
-    with contextlib.closing(StandIn(datamodule, file, spec, rank, is_checked=is_checked)) as stand_in:
+    with contextlib.closing(StandIn(datamodule, file, spec, rank, traced)) as stand_in:
         run = PastRun(stand_in, spec, rank)
         if step is None:
             assert epoch is not None
             return [run.sample(loader, epoch, index, repeat)]
-        if traced:
-            return run.traced_step(traced.epoch, traced.batches)
-        return run.step(step)
+        return run.traced_step(traced) if traced else run.step(step)

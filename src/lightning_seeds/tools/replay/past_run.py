@@ -30,6 +30,7 @@ from lightning_seeds.tools.replay.iterables import IterableReplay
 from lightning_seeds.tools.replay.run_spec import RunSpec
 from lightning_seeds.tools.replay.stand_in import StandIn
 from lightning_seeds.tools.trace.format import Batch
+from lightning_seeds.tools.trace.format import Step as TracedStep
 from lightning_seeds.tools.trace.recording import part_of
 
 
@@ -215,15 +216,16 @@ class PastRun:
     def sample(self, loader: str | int | None, epoch: int, index: Any, repeat: int) -> Replayed:
         return _sample(self.loaders(epoch)[1], loader, epoch, Step([index], [repeat]))
 
-    def traced_step(self, epoch: int, traced: list[Batch]) -> list[Replayed]:
+    def traced_step(self, step: TracedStep) -> list[Replayed]:
         """The batches of a step that a trace has recorded.
 
         The trace refuses a wrong batch, so the cheapest way can be tried first: that is to assume that no
         worker of an iterable dataset had run out.
         """
+        epoch, traced = step.epoch, step.batches
         numbers = range(traced[0].number, traced[-1].number + 1)
         with contextlib.suppress(SeedError):
-            return self._batches(epoch, numbers, traced, assumes_even=True)[0]
+            return self._batches(epoch, numbers, traced, assumes_even=step.has_data)[0]
         # Release 0.2.0 interleaved each sampler's indices among the ranks, and the trace may be one of its.
         orders = [r.order for r in self.loaders(epoch)[1] if r.order is not None and r.order.is_consecutive]
         for order in orders:
@@ -261,10 +263,7 @@ class PastRun:
             if isinstance(reader, MapReader):
                 columns.append([_batch(reader, epoch, number, cycles) for number in numbers])
             elif isinstance(reader, IterableReader):
-                is_checked = assumes_even and all(
-                    part.data for b in traced or () for part in b.parts.values()
-                )
-                batches, seen = self._of_iterable(reader, epoch, numbers, assumes_even=is_checked)
+                batches, seen = self._of_iterable(reader, epoch, numbers, assumes_even=assumes_even)
                 columns.append([(None, batch) for batch in batches])
                 length = min(length, seen)
         if length < numbers.stop and (traced or len(readers) > 1):

@@ -1,6 +1,7 @@
 """The seed and layout of a past run, from its checkpoint, its trace, or what the user says of it."""
 
 import dataclasses
+import os
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,12 @@ from lightning_seeds.plugin.resume.state import STATE_KEY, RunState
 from lightning_seeds.plugin.resume.step_map import StepMap
 from lightning_seeds.tools.config import Config
 from lightning_seeds.tools.trace.format import Start, Step, Trace
+
+# These settings of a trace have the names of the arguments of SeedCallback and the Trainer.
+_TRACED = (
+    *("seed", "streams", "scopes", "logical_workers", "world_size", "num_nodes", "max_epochs", "max_steps"),
+    *("accumulate_grad_batches", "reload_dataloaders_every_n_epochs"),
+)
 
 
 def _loaded(checkpoint: Any) -> Any:
@@ -61,7 +68,6 @@ class RunSpec:
     step_map: StepMap
     loaders: Mapping[str, LoaderState] = field(default_factory=dict)  # what a checkpoint has saved of each
     trainer: Mapping[str, Any] | None = None  # the Trainer's arguments, if there is no checkpoint
-    trace: Trace | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)  # the DataModule's recorded hyperparameters
     limits: Mapping[str, Any] = field(default_factory=dict)  # `max_epochs` and `max_steps`, where known
     logical_workers: int | None = None
@@ -77,19 +83,13 @@ class RunSpec:
         return max(1, self.devices // self.step_map.nodes)
 
     @classmethod
-    def from_trace(cls, trace: Trace, start: Start) -> "RunSpec":
+    def from_trace(cls, start: Start) -> "RunSpec":
         run = start.settings
         if not run.get("SeedCallback"):
             raise SeedError("The trace was made without SeedCallback, so its batches cannot be rebuilt.")
-        names = ("world_size", "accumulate_grad_batches", "reload_dataloaders_every_n_epochs", "num_nodes")
-        given = {
-            name: run.get(name) for name in ("seed", "streams", "scopes", "max_epochs", "max_steps", *names)
-        }
-        given |= {"logical_workers": run.get("logical_workers"), "real_devices": run.get("devices")}
-        arguments = {
-            name.removeprefix("data."): value for name, value in run.items() if name.startswith("data.")
-        }
-        return dataclasses.replace(cls.from_arguments(Config(), given), trace=trace, arguments=arguments)
+        given = {name: run.get(name) for name in _TRACED} | {"real_devices": run.get("devices")}
+        arguments = {key.removeprefix("data."): run[key] for key in run if key.startswith("data.")}
+        return dataclasses.replace(cls.from_arguments(Config(), given), arguments=arguments)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Any) -> "RunSpec":
@@ -180,11 +180,11 @@ class RunSpec:
         return step_map.until(self.trainer.get("max_steps"), self.trainer.get("max_epochs"))
 
 
-def traced_step(trace: Trace, step: int, rank: int) -> tuple[Start, Step]:
+def traced_step(folder: str | os.PathLike[str], step: int, rank: int) -> tuple[Start, Step]:
     """What a trace has recorded of one step on one data-parallel rank."""
+    trace = Trace.read(folder)
     if step not in trace.steps:
-        span = f"steps {min(trace.steps)} to {max(trace.steps)}" if trace.steps else "no steps"
-        raise SeedError(f"Step {step} is not in the trace, which has {span}.")
+        raise SeedError(f"Step {step} is not in the trace, which has {trace.span}.")
     ranks = {start.data_rank: (start, record) for start, record in trace.steps[step]}
     if rank not in ranks:
         raise SeedError(f"Rank {rank} is out of range: the run has {len(ranks)} data-parallel ranks.")

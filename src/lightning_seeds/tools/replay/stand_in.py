@@ -33,6 +33,7 @@ from lightning_seeds.plugin.seeding.data_hooks import split_stream
 from lightning_seeds.tools.config import Config
 from lightning_seeds.tools.replay.run_spec import RunSpec
 from lightning_seeds.tools.targets import build, ddp_without_launcher, namespace_of, plain_environment
+from lightning_seeds.tools.trace.format import Step
 
 # These attributes of the Trainer either have the values that they had in the run, or cannot change a batch.
 _KNOWN = (
@@ -120,10 +121,15 @@ def _as_rank(spec: RunSpec, rank: int) -> Iterator[None]:
 
 
 def _warnings(
-    datamodule: LightningDataModule, combined: CombinedLoader, spec: RunSpec, *, has_drawn: bool
+    datamodule: LightningDataModule,
+    combined: CombinedLoader,
+    spec: RunSpec,
+    *,
+    has_drawn: bool,
+    has_trace: bool,
 ) -> Iterator[str]:
     """The reasons why these loaders may not be the run's. `has_drawn` means outside the seeded hooks."""
-    if spec.devices > 1 and not (spec.loaders or spec.trace):
+    if spec.devices > 1 and not (spec.loaders or has_trace):
         yield (
             f"The run had {spec.devices} devices, and replay has no process group. If the DataModule asks "
             "torch.distributed for the layout, and not self.trainer, the batch is not the run's. Pass a "
@@ -147,12 +153,12 @@ def _warnings(
 class StandIn:
     """A DataModule as the run had it on one rank. Until `close`, it has a Trainer with the run's layout."""
 
-    def __init__(self, target: Any, config: Config, spec: RunSpec, rank: int, *, is_checked: bool) -> None:
-        """If `is_checked`, a trace will show whether the batch is the run's, so no warning is needed."""
+    def __init__(self, target: Any, config: Config, spec: RunSpec, rank: int, traced: Step | None) -> None:
+        """If the `traced` step has digests, they will show a wrong batch, so no warning is needed."""
         self._target, self._config, self._spec, self._rank = target, config, spec, rank % spec.devices
-        self._is_checked, self._undo = is_checked, contextlib.ExitStack()
+        self._has_trace, self._is_checked = traced is not None, traced is not None and traced.has_data
         self._loops: list[Loops] = []
-        self._warn = Warner()
+        self._warn, self._undo = Warner(), contextlib.ExitStack()
 
     def close(self) -> None:
         """Give the DataModule its own Trainer back, as it may be an instance that the caller goes on with."""
@@ -187,7 +193,7 @@ class StandIn:
             with split_stream(settings, datamodule, "loaders", epoch):
                 combined = combine(datamodule.train_dataloader(), "train")
         if not self._is_checked:
-            for text in _warnings(datamodule, combined, spec, has_drawn=has_drawn):
+            for text in _warnings(datamodule, combined, spec, has_drawn=has_drawn, has_trace=self._has_trace):
                 self._warn(text)
         return combined, settings
 

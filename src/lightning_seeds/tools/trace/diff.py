@@ -133,10 +133,6 @@ class Difference:
         return printable("\n".join(lines + ([f"  {'Replay':<12}{self.replay}"] if self.replay else [])))
 
 
-def _span(trace: Trace) -> str:
-    return f"steps {min(trace.steps)} to {max(trace.steps)}" if trace.steps else "no steps"
-
-
 def _weights_before(trace: Trace, number: int) -> str | None:
     start, _ = trace.steps[number][0]
     if start.step == number:
@@ -220,7 +216,7 @@ def _agreement(a: Trace, b: Trace, shared: list[int]) -> Difference:
     """The result when all shared steps are equal. The traces may still differ in length, or in their last
     weights.
     """
-    spans = f"A has {_span(a)}, and B has {_span(b)}"
+    spans = f"A has {a.span}, and B has {b.span}"
     if not shared:
         return Difference(False, f"Nothing was compared, as a trace is empty or they share no step: {spans}.")
     ours, theirs = Side(a.steps[shared[0]]), Side(b.steps[shared[0]])
@@ -238,7 +234,7 @@ def _agreement(a: Trace, b: Trace, shared: list[int]) -> Difference:
             a, *last, Mismatch("weights", "the weights differ at the end, after this last step")
         )
     cut = "" if a.has_ended and b.has_ended else " That is as far as they go: a trace is cut short."
-    return Difference(True, f"The runs are equal in {_span(a)}.{cut}", settings=settings, notes=notes)
+    return Difference(True, f"The runs are equal in {a.span}.{cut}", settings=settings, notes=notes)
 
 
 def diff(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Difference:

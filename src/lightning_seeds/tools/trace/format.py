@@ -66,6 +66,11 @@ class Step:
     batches: list[Batch]
     weights: str | None = optional()  # after the step
 
+    @property
+    def has_data(self) -> bool:
+        """Whether the samples' values were digested, which `data_every` may have skipped."""
+        return all(part.data for batch in self.batches for part in batch.parts.values())
+
 
 @dataclass(frozen=True)
 class End:
@@ -178,6 +183,10 @@ class Trace:
     steps: dict[int, list[tuple[Start, Step]]]  # for each step, the record of each rank
     has_ended: bool
     last_weights: str | None
+
+    @property
+    def span(self) -> str:
+        return f"steps {min(self.steps)} to {max(self.steps)}" if self.steps else "no steps"
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> "Trace":
