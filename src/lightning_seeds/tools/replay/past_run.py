@@ -26,7 +26,7 @@ from lightning_seeds.plugin.lightning_private.combined import mode_of, recombine
 from lightning_seeds.plugin.loaders import DriverFactory
 from lightning_seeds.plugin.resume.step_map import StepMap
 from lightning_seeds.plugin.seeding.model import ModelStream
-from lightning_seeds.tools.replay.iterables import IterableReplay
+from lightning_seeds.tools.replay import iterables
 from lightning_seeds.tools.replay.run_spec import RunSpec
 from lightning_seeds.tools.replay.stand_in import StandIn
 from lightning_seeds.tools.trace.format import Batch
@@ -105,27 +105,6 @@ def _batch(reader: MapReader, epoch: int, number: int, cycles: bool) -> tuple[An
     return (None, None) if cycle and not cycles else reader.rebuild(epoch, cycle, within)
 
 
-def _sample(readers: list[Reader], loader: str | int | None, epoch: int, step: Step) -> Replayed:
-    by_name = {reader.loader_id.name: reader for reader in readers}
-    name = next(iter(by_name)) if loader is None and len(readers) == 1 else str(loader)
-    if name not in by_name:
-        raise SeedError(f"Say which loader holds the sample: one of {list(by_name)}.{nearest(name, by_name)}")
-    reader, (index,) = by_name[name], step.indices
-    if not isinstance(reader, MapReader):
-        raise SeedError(f"The {reader.loader_id} is iterable, so its samples have no index. Replay a step.")
-    size = length_of(reader.loader.dataset)
-    if isinstance(index, int) and size is not None and not 0 <= index < size:
-        raise SeedError(f"Index {index} is out of range: the dataset's indices are 0 to {size - 1}.")
-    fetcher = reader.fetcher()
-    if any(ref.scope == "worker" for generators in fetcher.sets for ref in generators.refs):
-        raise SeedError(
-            "With the `worker` scope a sample's draws depend on its batch. Replay its step instead."
-        )
-    fetcher.collate_fn = unchanged
-    rows = fetcher.fetch(MapRequest(epoch, 0, 0, step)).batch
-    return Replayed(epoch, None, step.indices, rows if reader.loader.batch_sampler is None else rows[0])
-
-
 def _check_against(traced: Batch, readers: list[Reader], indices: Any, data: Any) -> None:
     """Refuse a rebuilt batch that is not the one in the trace."""
     for reader, ours, batch in zip(readers, indices, data, strict=True):
@@ -199,22 +178,36 @@ class PastRun:
         while True:
             epoch, numbers = step_map.batches_of(step)
             self._refuse_other_lengths(step, epoch)
-            length = numbers.stop
             if epochs is not None and 0 <= epochs <= epoch:
                 raise SeedError(f"Step {step} is out of range: the run's {epochs} epochs end before it.")
-            if not numbers:  # beyond the limit of batches, unless the iterable ends even before that
-                numbers = range(length - 1, length)
-                length = self._batches(epoch, numbers)[1]
-            else:
-                batches, length = self._batches(epoch, numbers)
-                if batches:
-                    return batches
+            # Beyond the limit of batches there are no numbers, but the dataset may end even before the limit.
+            batches, length = self._batches(epoch, numbers or range(numbers.stop - 1, numbers.stop))
+            if numbers and batches:
+                return batches
             if not length or epoch != step_map.first_epoch + len(step_map.later_epochs or ()):
                 raise SeedError(f"The dataset ends before step {step}. Use the run's data and arguments.")
             step_map = step_map.with_epoch_of(length)
 
     def sample(self, loader: str | int | None, epoch: int, index: Any, repeat: int) -> Replayed:
-        return _sample(self.loaders(epoch)[1], loader, epoch, Step([index], [repeat]))
+        readers = {reader.loader_id.name: reader for reader in self.loaders(epoch)[1]}
+        name = next(iter(readers)) if loader is None and len(readers) == 1 else str(loader)
+        if name not in readers:
+            hint = nearest(name, readers)
+            raise SeedError(f"Say which loader holds the sample: one of {list(readers)}.{hint}")
+        reader, loader_id = readers[name], readers[name].loader_id
+        if not isinstance(reader, MapReader):
+            raise SeedError(f"The {loader_id} is iterable, so its samples have no index. Replay a step.")
+        size = length_of(reader.loader.dataset)
+        if isinstance(index, int) and size is not None and not 0 <= index < size:
+            raise SeedError(f"Index {index} is out of range: the dataset's indices are 0 to {size - 1}.")
+        fetcher = reader.fetcher()
+        if any(ref.scope == "worker" for generators in fetcher.sets for ref in generators.refs):
+            raise SeedError(
+                "With the `worker` scope a sample's draws depend on its batch. Replay its step instead."
+            )
+        fetcher.collate_fn = unchanged
+        rows = fetcher.fetch(MapRequest(epoch, 0, 0, Step([index], [repeat]))).batch
+        return Replayed(epoch, None, [index], rows if reader.loader.batch_sampler is None else rows[0])
 
     def traced_step(self, step: TracedStep) -> list[Replayed]:
         """The batches of a step that a trace has recorded.
@@ -237,22 +230,6 @@ class PastRun:
             order.is_consecutive = True
         return self._batches(epoch, numbers, traced)[0]
 
-    def _of_iterable(
-        self, reader: IterableReader, epoch: int, numbers: range, *, assumes_even: bool
-    ) -> tuple[list[Any], int]:
-        """The batches of an iterable dataset, and how many its epoch was seen to have."""
-        spec = self._spec
-        saved, is_cut = (
-            spec.loaders.get(reader.loader_id.name),
-            bool((spec.trainer or {}).get("limit_train_batches")),
-        )
-        even_for = saved.even_for() if saved and (epoch, numbers.stop) <= spec.reached else 0
-        iterable = IterableReplay(reader, saved, is_cut=is_cut)
-        batches = iterable.batches(
-            epoch, numbers, is_even=assumes_even or even_for is None or numbers.stop <= even_for
-        )
-        return batches, numbers.stop if len(batches) == len(numbers) else iterable.length
-
     def _batches(
         self, epoch: int, numbers: range, traced: list[Batch] | None = None, *, assumes_even: bool = False
     ) -> tuple[list[Replayed], int]:
@@ -263,7 +240,7 @@ class PastRun:
             if isinstance(reader, MapReader):
                 columns.append([_batch(reader, epoch, number, cycles) for number in numbers])
             elif isinstance(reader, IterableReader):
-                batches, seen = self._of_iterable(reader, epoch, numbers, assumes_even=assumes_even)
+                batches, seen = iterables.rebuild(reader, self._spec, epoch, numbers, is_even=assumes_even)
                 columns.append([(None, batch) for batch in batches])
                 length = min(length, seen)
         if length < numbers.stop and (traced or len(readers) > 1):
