@@ -25,37 +25,27 @@ _TRACED = (
 )
 
 
-def _loaded(checkpoint: Any) -> Any:
-    if not isinstance(checkpoint, Mapping):
-        try:
-            checkpoint = torch.load(checkpoint, map_location="cpu", weights_only=True)
-        except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError) as error:
-            cause = (
-                error.strerror
-                if isinstance(error, OSError)
-                else "it is not a checkpoint, or holds objects other than tensors"
-            )
-            raise SeedError(
-                f"Cannot read the checkpoint {checkpoint} with weights_only=True: {cause}. If you trust "
-                "the file, load it yourself and pass the dict to replay()."
-            ) from None
-    return checkpoint
+def _load(path: Any) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except OSError as error:
+        cause = error.strerror
+    except (RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError):
+        cause = "it is not a checkpoint, or holds objects other than tensors"
+    raise SeedError(
+        f"Cannot read the checkpoint {path} with weights_only=True: {cause}. If you trust "
+        "the file, load it yourself and pass the dict to replay()."
+    )
 
 
 def _read_state(checkpoint: Any) -> RunState:
-    callbacks = checkpoint.get("callbacks", {}) if isinstance(checkpoint, Mapping) else {}
-    state: Mapping[str, Any] | None = callbacks.get(STATE_KEY)
-    if (
-        state is None
-        and isinstance(checkpoint, Mapping)
-        and "state_dict" in checkpoint
-        and "callbacks" not in checkpoint
-    ):
+    entries = checkpoint if isinstance(checkpoint, Mapping) else {}
+    if "state_dict" in entries and "callbacks" not in entries:
         raise SeedError(
             "The checkpoint holds only weights, as under save_weights_only=True. Use a full one, a trace, or "
             "the seed and the layout."
         )
-    if state is None:
+    if (state := entries.get("callbacks", {}).get(STATE_KEY)) is None:
         raise SeedError("The checkpoint was made without SeedCallback, so its batches cannot be rebuilt.")
     return RunState.read(state)
 
@@ -93,17 +83,14 @@ class RunSpec:
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Any) -> "RunSpec":
-        state = _read_state(checkpoint := _loaded(checkpoint))
+        checkpoint = checkpoint if isinstance(checkpoint, Mapping) else _load(checkpoint)
+        state = _read_state(checkpoint)
         if (step_map := state.records.step_map) is None:
             raise SeedError("The checkpoint was saved before the first batch. Use a later one, or the seed.")
-        data = state.data
+        data, limits = state.data, state.records.limits or {}
+        settings, reached = Settings(data.seed, data.streams, data.scopes), (data.epoch, data.batches)
         arguments = checkpoint.get("datamodule_hyper_parameters") or {}
-        spec = cls(
-            Settings(data.seed, data.streams, data.scopes), step_map, data.loaders, arguments=arguments
-        )
-        return dataclasses.replace(
-            spec, limits=state.records.limits or {}, reached=(data.epoch, data.batches)
-        )
+        return cls(settings, step_map, data.loaders, arguments=arguments, limits=limits, reached=reached)
 
     @classmethod
     def from_arguments(cls, config: Config, given: Mapping[str, Any]) -> "RunSpec":
@@ -114,15 +101,9 @@ class RunSpec:
                 "The config has no SeedCallback. Unless your script adds one, the run had other batches than "
                 "these. A checkpoint or a trace would tell."
             )
-        callback = (
-            {"seed": options.seed, "streams": options.streams, "scopes": options.scopes} if options else {}
-        )
-        run = {
-            "seed": config.seed,
-            **config.trainer,
-            **{k: v for k, v in callback.items() if v is not None},
-            **given,
-        }
+        ours = {name: getattr(options, name, None) for name in ("seed", "streams", "scopes")}
+        ours = {name: value for name, value in ours.items() if value is not None}
+        run = {"seed": config.seed, **config.trainer, **ours, **given}
         if run["seed"] is None:
             raise SeedError("No seed is given. Pass the run's checkpoint, config or seed.")
         streams, scopes = check_streams(run.get("streams")), check_scopes(run.get("scopes"))

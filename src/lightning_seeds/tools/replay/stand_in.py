@@ -46,15 +46,6 @@ _KNOWN = (
 _MACHINE_WORDS = ("worker", "pin_memory", "prefetch")
 
 
-@contextlib.contextmanager
-def _silenced(logger: logging.Logger) -> Iterator[None]:
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
-
-
 def _trainer(pl: ModuleType, spec: RunSpec, rank: int) -> Trainer:
     """A Trainer with the layout that the run's had on `rank`. It starts no process."""
     devices = spec.devices_per_node
@@ -76,7 +67,8 @@ def _trainer(pl: ModuleType, spec: RunSpec, rank: int) -> Trainer:
         def set_world_ranks(self) -> None:
             """Lightning would make `rank` that of the whole process, and so silence the caller's logging."""
 
-    with _silenced(logging.getLogger(f"{pl.__name__}.utilities.rank_zero")):  # it would list the hardware
+    logger = logging.getLogger(f"{pl.__name__}.utilities.rank_zero")
+    with mock.patch.object(logger, "disabled", True):  # it would list the hardware
         trainer: Trainer = pl.Trainer(
             accelerator="cpu",
             devices=devices,
