@@ -84,7 +84,7 @@ class TraceCallback(ReportingCallback, lightning.pytorch.Callback, pytorch_light
 
     def _close(self) -> None:
         if self._recording:
-            self._recording.close()
+            self._recording.undo.close()
         self._recording = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:

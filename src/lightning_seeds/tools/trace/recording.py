@@ -8,6 +8,7 @@ as torch's iterator takes them from the sampler, and queued until the batch arri
 """
 
 import collections
+import contextlib
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -69,15 +70,13 @@ class _RecordingSampler(View):
 
 
 class Indices:
-    """Follows the indices of the training loaders of one `fit`."""
+    """Follows the indices of the training loaders of one `fit`, until `undo` is closed."""
 
-    def __init__(self) -> None:
+    def __init__(self, undo: contextlib.ExitStack) -> None:
         # For each iterator, the indices of the batches that it has asked for and not yet given.
-        self._taken: weakref.WeakKeyDictionary[Any, collections.deque[list[Any]]] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._watched: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._patches: list[Patch] = []
+        self._taken = weakref.WeakKeyDictionary[Any, collections.deque[list[Any]]]()
+        self._watched = weakref.WeakSet[Any]()
+        self._undo = undo
 
     def watch(self, loader: Any) -> None:
         """Start to record a stock loader's indices.
@@ -101,7 +100,7 @@ class Indices:
                 vars(loader)[name] = own
 
         if getattr(loader, "in_order", True):
-            self._patches.append(Patch(loader, torch_private.MAKES_ITERATOR, start))
+            self._undo.enter_context(Patch(loader, torch_private.MAKES_ITERATOR, start))
 
     def take(self, loader: Any, iterator: Any, micro_batch: int) -> list[Any] | None:
         """The indices of the batch that `iterator` has just given. Call it once for each batch.
@@ -113,11 +112,6 @@ class Indices:
             return None if step is None else step.each()[micro_batch].indices
         taken = next((queue for known, queue in self._taken.items() if known is iterator), None)
         return taken.popleft() if taken else None
-
-    def undo(self) -> None:
-        while self._patches:
-            self._patches.pop().undo()
-        self._taken.clear()
 
 
 def part_of(loader: Any, batch: Any, indices: list[Any] | None, *, with_data: bool = True) -> Part:
@@ -134,7 +128,8 @@ class Recording:
 
     def __init__(self, trainer: Trainer, owner: object, folder: Path, every: Mapping[str, int]) -> None:
         self._trainer, self._loops, self._owner, self._every = trainer, Loops(trainer), owner, every
-        self._layout, self._indices = Layout.of(trainer, options_of(trainer)), Indices()
+        self.undo = contextlib.ExitStack()  # closing it removes the patches, and closes the files
+        self._layout, self._indices = Layout.of(trainer, options_of(trainer)), Indices(self.undo)
         # Each of the next four has an entry for each micro-batch.
         self._writers: list[Writer] = []
         self._steps: list[Step] = []  # the records of the optimizer step that is under way
@@ -147,18 +142,15 @@ class Recording:
         self._last_weights: str | None = None
         self._mark_begin(afresh=False)
         # No public hook has a batch as its loader gave it, or a loader before it is started.
-        self._patches = [
-            Patch(trainer.strategy, "process_dataloader", self._see_loader),
-            Patch(trainer.precision_plugin, "convert_input", self._see_batch),
-        ]
+        self.undo.enter_context(Patch(trainer.strategy, "process_dataloader", self._see_loader))
+        self.undo.enter_context(Patch(trainer.precision_plugin, "convert_input", self._see_batch))
 
     def _open(self, folder: Path) -> None:
         rank, size = self._trainer.global_rank, self._trainer.world_size
         try:
-            self._writers += (
-                Writer(folder, micro_batch * size + rank)
-                for micro_batch in range(self._layout.ranks_per_device)
-            )
+            for micro_batch in range(self._layout.ranks_per_device):
+                self._writers.append(writer := Writer(folder, micro_batch * size + rank))
+                self.undo.callback(writer.close)
         except OSError as error:
             raise SeedError(
                 f"TraceCallback cannot write to {folder}: {error}. Give it another folder."
@@ -308,10 +300,3 @@ class Recording:
     def end(self) -> None:
         for writer in self._writers:
             writer.write(End(weights=self._last_weights))
-
-    def close(self) -> None:
-        while self._patches:
-            self._patches.pop().undo()
-        self._indices.undo()
-        for writer in self._writers:
-            writer.close()
