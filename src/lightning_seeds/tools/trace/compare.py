@@ -108,11 +108,11 @@ def _surplus(ours: list[Sample], theirs: list[Sample], key: Callable[[Sample], A
 
 def _other_fields(a: Side, b: Side, loader: str) -> list[str]:
     """The fields that differ. One with no row for each sample is compared only under the same layout."""
-    kinds: list[Any] = ["fields", "whole"] if a.layout == b.layout else ["fields"]
-    ours, theirs = (
-        {path: n for kind in kinds for path, n in side.sums(loader, kind).items()} for side in (a, b)
-    )
-    paths = {**ours, **theirs} if a.layout == b.layout else ours.keys() & theirs.keys()
+    ours, theirs = a.sums(loader, "fields"), b.sums(loader, "fields")
+    paths = ours.keys() & theirs.keys()
+    if a.layout == b.layout:
+        ours, theirs = ours | a.sums(loader, "whole"), theirs | b.sums(loader, "whole")
+        paths = ours.keys() | theirs.keys()
     return sorted(path for path in paths if ours.get(path) != theirs.get(path))
 
 
@@ -158,13 +158,7 @@ def _without_indices(
     order, data = _order(a, b, loader, lambda sample: sample.digest), _data(a, b, loader, by_index=False)
     ours, theirs = a.samples(loader), b.samples(loader)
     missing = {sample.digest for sample in _surplus(ours, theirs, lambda sample: sample.digest)}
-    if (
-        order is None
-        or data is None
-        or len(ours) != len(theirs)
-        or not missing
-        or is_elsewhere(loader, missing)
-    ):
+    if not (order and data and missing) or len(ours) != len(theirs) or is_elsewhere(loader, missing):
         return order or data
     fields = a.sums(loader, "fields").keys()
     labels = {path for _, part in a.parts(loader) if part.data for path in part.data.labels} or set(fields)
@@ -189,19 +183,13 @@ def _draws(a: Side, b: Side) -> Mismatch | None:
     ours, theirs = ([(rank, batch.draws) for rank, batch in side.batches] for side in (a, b))
     if len(ours) != len(theirs):
         paths = sorted({path for _, draws in ours + theirs for path in draws})
-        return (
-            Mismatch(
-                "draws", "the model draws for each batch, and the step has other batches", generators=paths
-            )
-            if paths
-            else None
-        )
+        what = "the model draws for each batch, and the step has other batches"
+        return Mismatch("draws", what, generators=paths) if paths else None
     for (rank, x), (_, y) in zip(ours, theirs, strict=True):
         if x != y:
             paths = sorted(path for path in {**x, **y} if x.get(path) != y.get(path))
-            return Mismatch(
-                "draws", "the batch is the same, and the model drew other numbers", rank, generators=paths
-            )
+            what = "the batch is the same, and the model drew other numbers"
+            return Mismatch("draws", what, rank, generators=paths)
     return None
 
 
@@ -209,12 +197,9 @@ def _have_other_losses(a: Side, b: Side) -> bool:
     if a.layout == b.layout:
         return [batch.losses for _, batch in a.batches] != [batch.losses for _, batch in b.batches]
     ours, theirs = a.loss, b.loss
-    return (
-        ours is not None
-        and theirs is not None
-        and repr(ours) != repr(theirs)
-        and not math.isclose(ours, theirs, rel_tol=_ROUNDING)
-    )
+    if ours is None or theirs is None or repr(ours) == repr(theirs):  # by `repr`, two NaNs are equal
+        return False
+    return not math.isclose(ours, theirs, rel_tol=_ROUNDING)
 
 
 def _weights(a: Side, b: Side, before: tuple[str | None, str | None]) -> Mismatch | None:
@@ -222,11 +207,9 @@ def _weights(a: Side, b: Side, before: tuple[str | None, str | None]) -> Mismatc
         return Mismatch("weights", OTHER_START)
     if _have_other_losses(a, b):
         return Mismatch("weights", "equal inputs give another loss")
-    for rank, ((_, ours), (_, theirs)) in enumerate(zip(a.ranks, b.ranks, strict=False)):
+    for (start, ours), (_, theirs) in zip(a.ranks, b.ranks, strict=False):
         if None not in (ours.weights, theirs.weights) and ours.weights != theirs.weights:
-            return Mismatch(
-                "weights", "equal inputs and an equal loss give another update", a.ranks[rank][0].data_rank
-            )
+            return Mismatch("weights", "equal inputs and an equal loss give another update", start.data_rank)
     return None
 
 
@@ -238,8 +221,5 @@ def mismatch(
     `is_elsewhere(loader, digests)` says whether B has any such sample at another step.
     """
     inputs = [found for found in _inputs(a, b, is_elsewhere) if found]
-    return (
-        min(inputs, key=lambda found: found.cause != "order", default=None)
-        or _draws(a, b)
-        or _weights(a, b, before)
-    )
+    earliest = min(inputs, key=lambda found: found.cause != "order", default=None)
+    return earliest or _draws(a, b) or _weights(a, b, before)

@@ -40,15 +40,13 @@ def fix_for(found: Mismatch, a: Mapping[str, Any], b: Mapping[str, Any]) -> str:
         return "Add SeedCallback() to both runs."
     if found.what == OTHER_START:
         return "Call seed_everything with one seed before you build the model, or start from one checkpoint."
-    if found.cause != "weights" and (
-        seeds := differing(*(("seed", "streams", "scopes") if has_plugin else ("seed_everything",)))
-    ):
+    seeds = differing("seed", "streams", "scopes") if has_plugin else differing("seed_everything")
+    if seeds and found.cause != "weights":
         return f"Use the same {seeds}."
     layout = differing(*_LAYOUT)
     if found.cause == "weights":
-        if changed := differing(
-            *(name for name in {**a, **b} if name.startswith(("optimizer", "model.", "gradient")))
-        ):
+        training = (name for name in {**a, **b} if name.startswith(("optimizer", "model.", "gradient")))
+        if changed := differing(*training):
             return f"Use the same {changed}."
         if layout or differing("devices", "exact_weights"):
             return f"The gradients are summed in another order. {_ANY_COUNT}"
@@ -169,32 +167,25 @@ def _replay_command(trace: Trace, side: Side, found: Mismatch) -> str | None:
 
 
 def _explained(a: Trace, ours: Side, theirs: Side, found: Mismatch) -> Difference:
-    step, settings, losses = ours.step, _settings(ours, theirs), (ours.loss, theirs.loss)
-    notes = [
-        text
-        for name, side in zip("AB", (ours, theirs), strict=True)
-        for text in _blind_spots(name, side, has_differed=True)
-    ]
+    step, a_loss, b_loss = ours.step, ours.loss, theirs.loss
+    replay = _replay_command(a, ours, found)
+    notes = [*_blind_spots("A", ours, has_differed=True), *_blind_spots("B", theirs, has_differed=True)]
     if not ours.start.settings.get("SeedCallback"):
         notes.append("A ran without SeedCallback, so replay cannot rebuild its batch.")
-    elif "TARGET" in (_replay_command(a, ours, found) or "").split():
+    elif replay and "TARGET" in replay.split():
         notes.append("For TARGET, write file.py:name of a function that returns A's DataModule or loader.")
+    details = dataclasses.asdict(found)  # apart from `what`, these are fields of `Difference` too
+    cause = f"The cause is `{found.cause}`: {details.pop('what')}."
     return Difference(
         False,
-        f"The runs first differ at step {step.step}, in epoch {step.epoch}. The cause is `{found.cause}`: "
-        f"{found.what}.",
+        f"The runs first differ at step {step.step}, in epoch {step.epoch}. {cause}",
         step.step,
-        found.cause,
-        found.indices,
-        found.loader,
-        found.fields,
-        found.generators,
-        found.rank,
-        None if losses[0] is None or losses[1] is None else (losses[0], losses[1]),
-        settings,
-        fix_for(found, ours.start.settings, theirs.start.settings),
-        _replay_command(a, ours, found),
-        notes,
+        loss=None if a_loss is None or b_loss is None else (a_loss, b_loss),
+        settings=_settings(ours, theirs),
+        fix=fix_for(found, ours.start.settings, theirs.start.settings),
+        replay=replay,
+        notes=notes,
+        **details,
     )
 
 

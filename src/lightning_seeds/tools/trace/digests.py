@@ -79,11 +79,8 @@ def _rows(array: Any) -> tuple[int, Any]:
     else:
         array = array.detach().cpu().to_dense().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
         flat = array.reshape(-1)
-        flat = (
-            flat
-            if flat.stride() == (1,)
-            else torch.empty(len(flat), dtype=flat.dtype, device="cpu").copy_(flat)
-        )
+        if flat.stride() != (1,):
+            flat = torch.empty(len(flat), dtype=flat.dtype, device="cpu").copy_(flat)
         kind, raw = str(array.dtype).removeprefix("torch."), flat.view(torch.uint8).numpy()
     return zlib.crc32(f"{kind}{tuple(array.shape[1:])}".encode()), raw.reshape(len(array), -1)
 
@@ -153,14 +150,7 @@ def _data_of(batch: Any, indices: list[Any] | None, is_batched: bool) -> Data:
 
 def weights_of(module: torch.nn.Module) -> str:
     """A digest of this rank's parameters. They are summed on their device, which is waited for once."""
-    local = (
-        getattr(p, "to_local", lambda p=p: p)().data
-        for p in module.parameters()
-        if not torch.nn.parameter.is_lazy(p)
-    )
-    sums = [
-        bit_sums(weight)
-        for weight in local
-        if weight.layout == torch.strided and weight.numel() and not weight.is_meta
-    ]
+    built = (p for p in module.parameters() if not torch.nn.parameter.is_lazy(p))
+    local = (p.to_local().data if hasattr(p, "to_local") else p.data for p in built)
+    sums = [bit_sums(p) for p in local if p.layout == torch.strided and p.numel() and not p.is_meta]
     return digest(torch.cat([each.to(sums[0].device) for each in sums]) if sums else None).hex()[:16]

@@ -182,7 +182,7 @@ class Recording:
         # The Tuner's finders take the callbacks away while they try steps, which are no part of the run.
         if trainer.training and is_new and self._owner in callbacks_of(trainer):
             self._begin_batch()
-            self._record_parts(batch)
+            self._record_parts(batch, self._micro_batch, has_indices=True)
         return run()
 
     def begin_training(self) -> None:
@@ -202,7 +202,7 @@ class Recording:
         if not self._has_started:
             self._has_started = True
             self.begin_epoch()  # stock Lightning skips that hook after a resume
-            layout, weights = self._layout, digests.weights_of(trainer.lightning_module)
+            layout, weights = self._layout, self._weights()
             files, settings = trainer.world_size * layout.ranks_per_device, settings_of(trainer, layout)
             for micro_batch, writer in enumerate(self._writers):
                 writer.write(
@@ -219,20 +219,19 @@ class Recording:
         self._losses[micro_batch] = []
         self._activity = Activity(self._refs)
 
+    def _weights(self) -> str:
+        return digests.weights_of(self._trainer.lightning_module)
+
     def _takes_digest_of(self, what: str) -> bool:
         return bool(self._steps) and self._steps[0].step % self._every[what] == 0
 
-    def _record_parts(self, batch: Any) -> None:
-        combined, micro_batch = self._loops.training_data, self._micro_batch
+    def _record_parts(self, batch: Any, micro_batch: int, *, has_indices: bool) -> None:
+        combined, with_data = self._loops.training_data, self._takes_digest_of("data")
         for name, loader, part in split_batch(combined, batch):
-            indices = (
-                None
-                if part is None
-                else self._indices.take(loader, live_iterator(combined, loader), micro_batch)
-            )
-            self._batches[micro_batch].parts[name] = part_of(
-                loader, part, indices, with_data=self._takes_digest_of("data")
-            )
+            indices = None
+            if has_indices and part is not None:
+                indices = self._indices.take(loader, live_iterator(combined, loader), micro_batch)
+            self._batches[micro_batch].parts[name] = part_of(loader, part, indices, with_data=with_data)
 
     def begin_step(self) -> None:
         if self._loops.fetched is not None:  # the step reads its own batches
@@ -271,21 +270,14 @@ class Recording:
         if not (self._batches and self._steps):
             return
         self._record_draws(IN_UPDATE if any(self._losses.values()) else "")
-        if self._loops.fetched is not None:
-            for name, loader, part in split_batch(self._loops.training_data, last_batch):
-                self._batches[0].parts[name] = part_of(
-                    loader, part, None, with_data=self._takes_digest_of("data")
-                )
+        if self._loops.fetched is not None:  # the step has read its own batches
+            self._record_parts(last_batch, 0, has_indices=False)
         for micro_batch, batch in self._batches.items():
             batch.losses.extend(self._loss_values(micro_batch))
             self._steps[micro_batch].batches.append(batch)
         self._batches, self._activity = {}, None
         if not self._loops.is_accumulating:
-            weights = (
-                digests.weights_of(self._trainer.lightning_module)
-                if self._takes_digest_of("weights")
-                else None
-            )
+            weights = self._weights() if self._takes_digest_of("weights") else None
             for writer, step in zip(self._writers, self._steps, strict=True):
                 writer.write(Step(step.step, step.epoch, step.batches, weights))
             self._steps = []
@@ -295,7 +287,7 @@ class Recording:
         self._is_in_step = False
 
     def end_training(self) -> None:
-        self._last_weights = digests.weights_of(self._trainer.lightning_module)
+        self._last_weights = self._weights()
 
     def end(self) -> None:
         for writer in self._writers:

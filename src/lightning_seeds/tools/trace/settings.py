@@ -67,12 +67,9 @@ def _seeds(trainer: Trainer) -> dict[str, Any]:
 
 
 def settings_of(trainer: Trainer, layout: Layout) -> dict[str, Any]:
-    device, combined, datamodule = (
-        trainer.strategy.root_device,
-        Loops(trainer).training_data,
-        datamodule_of(trainer),
-    )
-    module = trainer.lightning_module
+    device, combined = trainer.strategy.root_device, Loops(trainer).training_data
+    module, datamodule = trainer.lightning_module, datamodule_of(trainer)
+    source = datamodule or (module if has_code(trainer, module, "train_dataloader") else None)
     settings = {
         **_seeds(trainer),
         "world_size": layout.size,
@@ -92,20 +89,15 @@ def settings_of(trainer: Trainer, layout: Layout) -> dict[str, Any]:
         "gradient_clip_val": vars(trainer)["gradient_clip_val"],
         "max_epochs": trainer.max_epochs,
         "max_steps": trainer.max_steps,
-        "datamodule": _target(
-            datamodule or (module if has_code(trainer, module, "train_dataloader") else None)
-        ),
+        "datamodule": _target(source),
         "combined_mode": mode_of(combined),
-        **_numbers("model", trainer.lightning_module.hparams),
+        **_numbers("model", module.hparams),
         **_numbers("data", datamodule.hparams if datamodule else {}),
         "python": platform.python_version(),
         "lightning_seeds": importlib.metadata.version("lightning-seeds"),
-        **{
-            name: str(getattr(sys.modules[name], "__version__", ""))
-            for name in _LIBRARIES
-            if name in sys.modules
-        },
     }
+    for name in filter(sys.modules.__contains__, _LIBRARIES):
+        settings[name] = str(getattr(sys.modules[name], "__version__", ""))
     for number, optimizer in enumerate(trainer.optimizers):
         settings[f"optimizer{number}"] = type(optimizer).__name__
         settings |= _numbers(f"optimizer{number}", optimizer.defaults)
