@@ -39,7 +39,10 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, epilog: str) -> Callable[..., object]:
-        """Add a command that takes a TARGET, and return its `add_argument`."""
+        """Add a command that takes a TARGET, and return its `add_argument`.
+
+        An option that is not given is left out, so that the default of the Python function applies.
+        """
         sub = commands.add_parser(
             name, help=summary, description=summary, epilog=epilog, argument_default=argparse.SUPPRESS
         )
@@ -73,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
         help="as Trainer(use_distributed_sampler=False)",
     )
     add("--timeout", type=float, metavar="SECONDS", help="without progress; default: 60")
-    add("--json", action="store_true", help="print the report as JSON")
+    add("--json", dest="as_json", action="store_true", help="print the report as JSON")
     add("--plot", type=Path, metavar="FILE", help="draw which ranks, workers and epochs share a stream")
 
     add = command(
@@ -102,22 +105,21 @@ def _parser() -> argparse.ArgumentParser:
     add = commands.add_parser("diff", help=summary, description=summary, epilog=epilog).add_argument
     add("a", metavar="A", help="a folder of TraceCallback")
     add("b", metavar="B", help="the folder to compare it with")
-    add("--json", action="store_true", help="print the result as JSON")
+    add("--json", dest="as_json", action="store_true", help="print the result as JSON")
     add("--plot", type=Path, metavar="FILE", help="draw both losses, and how far they are apart")
     return parser
 
 
-def _diff(arguments: dict[str, Any], plot: Path | None) -> int:
-    result = diff(arguments["a"], arguments["b"])
-    print(json.dumps(result.to_dict(), indent=2) if arguments["json"] else result)
+def _diff(plot: Path | None, a: str, b: str, as_json: bool) -> int:
+    result = diff(a, b)
+    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
     if plot:
         plots.draw_losses(result, plot)
     return 0 if result.equal else 1
 
 
-def _audit(arguments: dict[str, Any], plot: Path | None) -> int:
-    as_json = arguments.pop("json", False)
-    report = audit(arguments.pop("target"), **arguments)
+def _audit(plot: Path | None, target: str | None, as_json: bool = False, **options: Any) -> int:
+    report = audit(target, **options)
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
     if plot:
         plots.draw_streams(report, plot)
@@ -135,12 +137,11 @@ def _describe(value: Any, path: str = "data") -> Iterator[str]:
         yield f"  {path}: {value!r:.80}"
 
 
-def _replay(arguments: dict[str, Any], plot: Path | None) -> int:
-    save = arguments.pop("save", None)
+def _replay(plot: Path | None, target: str | None, save: Path | None = None, **options: Any) -> int:
     if save and save.exists():
         raise SeedError(f"{save} exists, and may be a checkpoint. Remove it, or save under another name.")
     with contextlib.redirect_stdout(sys.stderr):
-        batches = replay(arguments.pop("target"), **arguments)
+        batches = replay(target, **options)
     for batch in batches:
         place = "one sample" if batch.batch_idx is None else f"batch {batch.batch_idx}"
         lines = [f"epoch {batch.epoch}, {place}, fingerprint {digest(batch.data).hex()[:12]}"]
@@ -172,6 +173,9 @@ def _cause(error: BaseException) -> str:
     return f"{last.filename}, line {last.lineno}, raised {error!r}. Call it from Python for the traceback."
 
 
+_COMMANDS: dict[str, Callable[..., int]] = {"audit": _audit, "replay": _replay, "diff": _diff}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     try:
@@ -180,7 +184,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 raise SeedError(f"Cannot write {path}: its folder does not exist. Create it first.")
         if plot := arguments.pop("plot", None):
             plots.check_picture(plot)
-        return {"audit": _audit, "replay": _replay, "diff": _diff}[arguments.pop("command")](arguments, plot)
+        return _COMMANDS[arguments.pop("command")](plot, **arguments)
     except (Exception, SystemExit) as error:  # uncaught, it would exit with 1, which means a finding
         print(printable(f"lightning-seeds: {_cause(error)}"), file=sys.stderr)
         return 2
