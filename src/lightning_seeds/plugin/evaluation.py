@@ -37,7 +37,7 @@ class Evaluation:
     def __init__(self, session: Session, stage: str) -> None:
         self._session, self._trainer, self.stage = session, session.trainer, stage
         self._loaders = session.loaders
-        self._logical = LogicalEvaluation(session.trainer, session.layout, session.warn)
+        self._logical = LogicalEvaluation(session)
         self._steps_taken = 0  # This counts the steps of the running evaluation, over all its loaders.
         self._model_has_drawn = False
 

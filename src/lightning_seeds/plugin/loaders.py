@@ -26,6 +26,7 @@ from lightning_seeds.loading.reader import Reader
 from lightning_seeds.loading.state.format import LogicalWorkers
 from lightning_seeds.loading.views import viewed
 from lightning_seeds.plugin.checks.ranks import check_sharding
+from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.distributed import seeded_by_rank
 from lightning_seeds.plugin.lightning_private.combined import (
     COMBINED,
@@ -34,9 +35,7 @@ from lightning_seeds.plugin.lightning_private.combined import (
     mode_of,
     recombine,
 )
-from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.logical.iterables import Iterables
-from lightning_seeds.plugin.logical.layout import Layout
 
 
 class DriverFactory:
@@ -87,23 +86,12 @@ def _samplers(loader: object) -> set[int]:
 
 
 class Loaders:
-    """The drivers of one call of a Trainer, by stage.
+    """The drivers of one call of a Trainer, by stage."""
 
-    `by_rank` has the global generators that the user has seeded by rank. The session adds to it as the run
-    goes on.
-    """
-
-    def __init__(
-        self,
-        loops: Loops,
-        settings: Settings,
-        layout: Layout,
-        by_rank: Mapping[str, int],
-        warn: Callable[[str], None],
-    ) -> None:
-        self._loops, self._trainer, self._settings, self._warn = loops, loops.trainer, settings, warn
-        self._layout, self._by_rank = layout, by_rank
-        self.iterables = Iterables(self._trainer, layout)
+    def __init__(self, session: SessionCore) -> None:
+        self._loops, self._trainer, self._settings = session.loops, session.trainer, session.settings
+        self._layout, self._by_rank, self._warn = session.layout, session.by_rank, session.warn
+        self.iterables = Iterables(self._trainer, self._layout)
         self._factories: dict[str, DriverFactory] = {}
         self._drivers: dict[str, list[LoaderDriver]] = {}
         # These are the user's own CombinedLoaders that we have put other leaves into, each with the leaves to

@@ -15,11 +15,11 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import any_member, printable
-from lightning_seeds.generators.generator_set import GeneratorSet
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.settings import RUN, Settings, refuse_unmatched, without_run
 from lightning_seeds.loading.reader import Reader
 from lightning_seeds.plugin import distributed
+from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private.trainer import datamodule_of
 from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.options import Options
@@ -41,19 +41,13 @@ def _remark(reader: Reader) -> str:
     return " (iterable: its batches depend on the worker count)"
 
 
-def announce(
-    trainer: Trainer,
-    settings: Settings,
-    options: Options | None,
-    layout: Layout,
-    readers: list[Reader],
-    model: GeneratorSet | None,
-) -> None:
+def announce(session: SessionCore, readers: list[Reader]) -> None:
     """Find the run's generators, refuse a path pattern that matches none, and print the summary.
 
     All ranks must call this. A pattern is refused only in `fit`, since the other calls do not build all
     loaders, and only if it matches on no rank.
     """
+    trainer, settings, options, model = session.trainer, session.settings, session.options, session.model
     sections: dict[str, list[GeneratorRef]] = {}
     own = datamodule_generators(settings, datamodule_of(trainer))
     paths = own.paths()
@@ -65,15 +59,15 @@ def announce(
             sections[f"{reader.loader_id}{_remark(reader)}"], more = reader.inventory()
             paths.extend(more)
         if model:
-            sections["model"] = model.listed
-            paths.extend(model.paths())
+            sections["model"] = model.generators.listed
+            paths.extend(model.generators.paths())
         return settings.unmatched(paths)
 
     unmatched = set.intersection(*distributed.on_all_ranks(trainer, unmatched_here))
     if trainer.state.fn == "fit":
         refuse_unmatched(unmatched, paths)
     if options and options.verbose and trainer.is_global_zero:
-        print(_summary(settings, options, layout, sections), flush=True)
+        print(_summary(settings, options, session.layout, sections), flush=True)
 
 
 def _rows(refs: list[GeneratorRef]) -> Iterator[tuple[str, str]]:

@@ -11,27 +11,24 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
-from lightning_seeds.errors import Warner
 from lightning_seeds.generators.context import running_job
-from lightning_seeds.generators.modules import MODULES
 from lightning_seeds.generators.search import global_generators
 from lightning_seeds.generators.settings import RUN, without_run
 from lightning_seeds.plugin import distributed
 from lightning_seeds.plugin.checks.runner import Checks
+from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private import signal_connector
-from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.lightning_private.steps import keeping_sync_dist
 from lightning_seeds.plugin.lightning_private.trainer import datamodule_of, version_warning
 from lightning_seeds.plugin.loaders import Loaders
-from lightning_seeds.plugin.logical.layout import Layout, check_training
+from lightning_seeds.plugin.logical.layout import check_training
 from lightning_seeds.plugin.logical.micro_batches import MicroBatches
-from lightning_seeds.plugin.options import agreed_settings, options_of
 from lightning_seeds.plugin.patching import Patch
 from lightning_seeds.plugin.reporting import SeedLog, announce
 from lightning_seeds.plugin.resume.resumer import Resumer
@@ -39,7 +36,6 @@ from lightning_seeds.plugin.resume.signals import Signals
 from lightning_seeds.plugin.resume.state import STATE_KEY, RunState
 from lightning_seeds.plugin.resume.store_gather import StoreGather
 from lightning_seeds.plugin.seeding.data_hooks import reload_epoch, split_stream
-from lightning_seeds.plugin.seeding.model import ModelStream
 from lightning_seeds.plugin.seeding.runs import Run
 from lightning_seeds.plugin.seeding.update import Update
 
@@ -52,27 +48,17 @@ def session_of(trainer: Trainer | None) -> Session | None:
     return getattr(trainer, _ATTRIBUTE, None)
 
 
-class Session:
+class Session(SessionCore):
     """One call of the Trainer. `earlier` is the session of the same Trainer's previous call.
 
     Most methods take the place of one of Lightning's (see `LoopPatches`), and get that one as `run`.
-
-    With the mixin alone there is no SeedCallback. `options` and `model` are then None, and only the data is
-    seeded.
     """
 
     def __init__(self, trainer: Trainer, earlier: Session | None) -> None:
-        self.trainer, self.settings = trainer, agreed_settings(trainer)
-        self.options = options_of(trainer)
-        MODULES.refresh()
-        self.warn = Warner(trainer.global_rank)
-        self.layout = layout = Layout.agreed(trainer, self.options)
-        self.loops = Loops(trainer, layout.ranks_per_device)
-        # These are the global generators and the model's that the user has seeded by rank, in the form of
-        # `Relations.by_rank`. The loaders and the model's stream share this dict, and see it grow.
-        self._by_rank: dict[str, int] = {}
-        self.loaders = Loaders(self.loops, self.settings, layout, self._by_rank, self.warn)
-        self.checks = Checks(self.loops, self.warn)
+        super().__init__(trainer)
+        layout = self.layout
+        self.loaders = Loaders(self)
+        self.checks = Checks(self)
         self.is_fit = trainer.state.fn == "fit"
         self.run: Run = Run(trainer, self.settings, earlier.run if earlier else None, self._drop_loaders)
         self._seed_log: SeedLog | None = None
@@ -94,9 +80,9 @@ class Session:
         if self.is_fit and self.options:
             check_training(trainer, layout, self.warn)
         if self.is_fit and self.options and layout.size > 1:
-            self.update = Update(trainer, self._model_stream, self.warn)
+            self.update = Update(self)
             if layout.ranks_per_device > 1 or layout.is_exact:
-                self.micro_batches = MicroBatches(trainer, layout, self._model_stream, self.warn)
+                self.micro_batches = MicroBatches(self)
         if earlier is None and (warning := version_warning(trainer)):
             self.warn(warning)
         self.cleanup = contextlib.ExitStack()
@@ -143,13 +129,7 @@ class Session:
         self.cleanup.callback(patch.undo)
 
     def _new_resumer(self) -> Resumer:
-        return Resumer(
-            self.loops, self.settings, self.layout, self._store_gather, lambda: self.model, self.warn
-        )
-
-    def _model_stream(self) -> ModelStream:
-        """`model`, for the parts that exist only with a SeedCallback and must not create it early."""
-        return cast(ModelStream, self.model)
+        return Resumer(self, functools.partial(self.loaders.drivers, "train"), self._store_gather)
 
     def close(self) -> None:
         """Undo all that the session has changed. It is safe to call this twice."""
@@ -170,7 +150,7 @@ class Session:
     def state(self) -> dict[str, Any]:
         """The plugin's entry in a checkpoint."""
         state = self.resumer.state()
-        records = dataclasses.replace(state.records, trained=self._trained(), by_rank=sorted(self._by_rank))
+        records = dataclasses.replace(state.records, trained=self._trained(), by_rank=sorted(self.by_rank))
         if self.is_fit:
             records = dataclasses.replace(records, val_workers=self.loaders.workers("val") or None)
         return dataclasses.replace(state, records=records).write()
@@ -216,18 +196,9 @@ class Session:
         self.resumer.restored.read_checkpoint(checkpoint)
         self.loaders.resume(state.workers(), is_within_epoch=state.position.is_within_epoch)
         self.checks.load_checkpoint(state.records.trained or {})
-        rank, size = distributed.data_parallel_layout(self.trainer)
-        if size > 1:  # The hook that seeded these generators by rank may not run again after a resume.
-            self._by_rank.update(dict.fromkeys(state.records.by_rank or (), rank))
-
-    @functools.cached_property
-    def model(self) -> ModelStream | None:
-        """The seeding of the model's draws. It is made at first use, when the model is complete."""
-        if self.options is None:
-            return None
-        trainer, rank = self.trainer, distributed.data_parallel_layout(self.trainer)[0]
-        parts = trainer.lightning_module, datamodule_of(trainer), trainer.strategy.root_device
-        return ModelStream(*parts, self.settings, rank, self._by_rank, self.warn)
+        # The hook that seeded these generators by rank may not run again after a resume.
+        if self.layout.devices > 1:
+            self.by_rank.update(dict.fromkeys(state.records.by_rank or (), self.layout.rank))
 
     def find_seeds_by_rank(self) -> None:
         """Record which generators the user has seeded by rank, so that they stay different by rank.
@@ -238,19 +209,8 @@ class Session:
         if self.trainer.world_size == 1:
             return
         held = self.model.generators.refs if self.model else global_generators("")
-        self._by_rank.update(distributed.seeded_by_rank(self.trainer, held))
+        self.by_rank.update(distributed.seeded_by_rank(self.trainer, held))
         self.loaders.share_seeds_by_rank()
-
-    def run_hooks(self, run: Callable[[], Any], *where: str | int) -> Any:
-        """Run hooks that lie between steps, seeded alike on all ranks. `where` goes into the seeds."""
-        if self.model is None:
-            return run()
-        with self.model.between_steps(*where):
-            return run()
-
-    def generators_restored(self) -> contextlib.AbstractContextManager[object]:
-        """A block after which the model's generators, and the global ones, are as they were before it."""
-        return self.model.saved() if self.model else contextlib.nullcontext()
 
     def request(self, stage: str, run: Callable[[], object]) -> CombinedLoader:
         """Run a dataloader hook on the `split` stream, and return its loaders for Lightning to inspect."""
@@ -284,11 +244,10 @@ class Session:
     def announce(self, *stages: str) -> None:
         """Check the user's path patterns and print the summary, once the loaders of `stages` exist."""
         if not self.has_announced:
-            self.has_announced, model = True, self.model.generators if self.model else None
-            readers = self.loaders.readers(*stages)
+            self.has_announced, readers = True, self.loaders.readers(*stages)
             if self.model and "off" in self.settings.scopes.values():
                 self.model.spare(ref for r in readers for ref in r.inventory()[0] if ref.scope == "off")
-            announce(self.trainer, self.settings, self.options, self.layout, readers, model)
+            announce(self, readers)
 
     def tell_sampler(self, run: Callable[[], None], loader: object, epoch: int) -> None:
         """Call a sampler's `set_epoch` in Lightning's place.

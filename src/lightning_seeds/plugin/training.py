@@ -14,10 +14,8 @@ ranks, `logical.micro_batches` repeats the step for each of them.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable
 
-from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.plugin.logical.layout import check_training
 from lightning_seeds.plugin.options import options_of
 from lightning_seeds.plugin.session import Session
@@ -31,9 +29,6 @@ class Training:
         self._loops, self._loaders, self._checks = session.loops, session.loaders, session.checks
         self._running_fits = 0
         self._has_opened_an_epoch = self._epoch_is_new = False
-
-    def _drivers(self) -> list[LoaderDriver]:
-        return self._loaders.drivers("train")
 
     @property
     def is_next_fit_a_trial(self) -> bool:
@@ -60,8 +55,8 @@ class Training:
         if session.options and not session.is_trial:
             earlier, session.earlier_fit = session.earlier_fit, None
             if earlier and not self._trainer.ckpt_path:
-                session.resumer.go_on_after(earlier, self._drivers)
-        session.resumer.enter(self._drivers)
+                session.resumer.go_on_after(earlier)
+        session.resumer.enter()
         if not (session.has_announced or session.is_trial):
             for text in session.run.begin_fit():
                 session.warn(text)
@@ -77,8 +72,7 @@ class Training:
     def start_epoch(self, run: Callable[[], None]) -> None:
         session, epoch = self._session, self._trainer.current_epoch
         session.find_seeds_by_rank()
-        seeded = functools.partial(session.run_hooks, run, "train", epoch, "start")
-        session.resumer.start_epoch(seeded, self._drivers)
+        session.resumer.start_epoch(lambda: session.run_hooks(run, "train", epoch, "start"))
         session.find_seeds_by_rank()
 
     def open_epoch(self) -> None:
@@ -88,7 +82,7 @@ class Training:
         if not self._has_opened_an_epoch:
             self._has_opened_an_epoch = True
             self._checks.record_training_orders(self._loaders.readers("train"))
-        session.resumer.open_epoch(self._drivers(), is_checked=session.options is not None)
+        session.resumer.open_epoch()
         self._epoch_is_new = True
         if session.model:
             session.model.rescan()

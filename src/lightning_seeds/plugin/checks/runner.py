@@ -1,12 +1,12 @@
 """Decides when each check on a run's outcome runs. None of them changes a draw."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from lightning_seeds.errors import with_cause
 from lightning_seeds.loading.reader import Reader
 from lightning_seeds.plugin.checks import ranks, replicas
 from lightning_seeds.plugin.checks.leakage import Trained
-from lightning_seeds.plugin.lightning_private.counters import Loops
+from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private.trainer import datamodule_of, overfits
 from lightning_seeds.plugin.seeding.data_hooks import hook_use
 
@@ -18,8 +18,8 @@ _CHECKED_STEPS = (1, 8, 64, 512)
 class Checks:
     """The checks of one call of `fit`, `validate` or `test`. All ranks must make the same calls."""
 
-    def __init__(self, loops: Loops, warn: Callable[[str], None]) -> None:
-        self._loops, self._trainer, self._warn = loops, loops.trainer, warn
+    def __init__(self, session: SessionCore) -> None:
+        self._loops, self._trainer, self._warn = session.loops, session.trainer, session.warn
         self.trained = Trained.of(self._trainer)
         self._batches = self._epochs = 0
         self._has_drifted = self._checkpoint_is_unrecorded = False

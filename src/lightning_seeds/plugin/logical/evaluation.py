@@ -9,19 +9,18 @@ the rows are moved back.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import with_cause
 from lightning_seeds.loading.reader import Reader
 from lightning_seeds.loading.torch_private import is_saved_buffer
 from lightning_seeds.plugin.checks.replicas import checksum, is_plain
+from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private import steps
-from lightning_seeds.plugin.logical.layout import Layout
 
 OUT_OF_ORDER = (
     "predict returns a batch for each logical rank, whose samples lie {0} apart, and its outputs are not "
@@ -119,8 +118,8 @@ _MOVES_BUFFER = (
 class LogicalEvaluation:
     """Does nothing where each device runs one rank."""
 
-    def __init__(self, trainer: Trainer, layout: Layout, warn: Callable[[str], None]) -> None:
-        self._trainer, self._layout, self._warn = trainer, layout, warn
+    def __init__(self, session: SessionCore) -> None:
+        self._trainer, self._layout, self._warn = session.trainer, session.layout, session.warn
         self._runs = 0
 
     @contextlib.contextmanager

@@ -19,19 +19,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 
 from lightning_seeds.plugin import hook_owners
+from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private import steps, strategies
 from lightning_seeds.plugin.logical import batch_hooks
 from lightning_seeds.plugin.logical.batch_hooks import END, START, ZERO_GRAD, StepResult
 from lightning_seeds.plugin.logical.buffers import Buffers
 from lightning_seeds.plugin.logical.gradient_mean import GradientMean
 from lightning_seeds.plugin.logical.gradient_sum import GradientSum
-from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.logical.watch import StepWatch
 from lightning_seeds.plugin.patching import Call
-from lightning_seeds.plugin.seeding.model import ModelStep, ModelStream
+from lightning_seeds.plugin.seeding.model import ModelStep
 
 # The steps of this process that `StepWatch` looks at. An average of the weights does not move in the first.
 _WATCHED = (1, 2, 3, 8, 64, 512)
@@ -54,15 +53,10 @@ class _DeviceStep:
 class MicroBatches:
     """Serves one `fit`. `LoopPatches` calls the public methods, and each `run` is Lightning's own method."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        layout: Layout,
-        model: Callable[[], ModelStream],
-        warn: Callable[[str], None],
-    ) -> None:
-        self._trainer, self._layout, self._model, self._warn = trainer, layout, model, warn
-        self._count = layout.ranks_per_device  # It is 1 where only `exact_weights` needs this class.
+    def __init__(self, session: SessionCore) -> None:
+        self._trainer, self._layout, self._warn = session.trainer, session.layout, session.warn
+        self._model = session.model_stream
+        self._count = self._layout.ranks_per_device  # It is 1 where only `exact_weights` needs this class.
         self.micro_batch = 0  # This is the number of the one that is running.
         self._steps = 0
         # LBFGS and SAM call the closure more than once. This is None until the first optimizer step shows it.

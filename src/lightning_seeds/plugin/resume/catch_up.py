@@ -19,9 +19,9 @@ from typing import Any
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_seeds.plugin import hook_owners
+from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private.callbacks import is_a
 from lightning_seeds.plugin.lightning_private.calls import call_hook, on_device
-from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.resume import attributes, inexact, older, snapshot
 from lightning_seeds.plugin.resume.hook_calls import BATCH_END, EPOCH_START, VALIDATION_END
 from lightning_seeds.plugin.resume.recorder import Recorder
@@ -29,7 +29,6 @@ from lightning_seeds.plugin.resume.restored import Restored
 from lightning_seeds.plugin.resume.snapshot import OPTIMIZER, SCHEDULER, STATISTIC, WEIGHT, Snapshot
 from lightning_seeds.plugin.resume.state import RunState
 from lightning_seeds.plugin.resume.unsaved import UnsavedValues
-from lightning_seeds.plugin.seeding.model import ModelStream
 
 _WHERE = {
     "start_hooks": "in the middle of the epoch's start hooks, which run again and change",
@@ -56,16 +55,15 @@ class CatchUp:
 
     def __init__(
         self,
-        loops: Loops,
+        session: SessionCore,
         recorder: Recorder,
         restored: Restored,
         state: RunState,
         unsaved_values: UnsavedValues | None,
-        model: ModelStream | None,
-        warn: Callable[[str], None],
     ) -> None:
-        self._loops, self._trainer, self._recorder, self._warn = loops, loops.trainer, recorder, warn
-        self._restored, self.state, self._unsaved_values, self._model = restored, state, unsaved_values, model
+        self._session, self._loops, self._trainer = session, session.loops, session.trainer
+        self._recorder, self._restored, self._warn = recorder, restored, session.warn
+        self.state, self._unsaved_values = state, unsaved_values
         self._older = state.records.older or older.Older()
         # This is the state at the checkpoint. It is kept only while hooks or batches are running again.
         self._snapshot: Snapshot | None = None
@@ -209,7 +207,7 @@ class CatchUp:
             self._restore_logged()
         if position.hook == BATCH_END:
             number = (position.batches if position.fetched is None else position.fetched) - 1
-            with self._model.saved() if self._model else contextlib.nullcontext():
+            with self._session.generators_restored():
                 self._finish_batch(on_device(self._trainer, *last_batch) if last_batch else _Absent(), number)
         self._finish_validation()
         if position.pending in ("validation", "step_schedulers"):
@@ -217,15 +215,15 @@ class CatchUp:
 
     def _finish_batch(self, batch: Any, number: int) -> None:
         """Call `on_train_batch_end` for the owners that had not been called when the checkpoint was saved."""
-        if self.state.position.not_yet_called and self._model:
-            older.set_generators(self._model.generators.refs, self._older)
+        if self.state.position.not_yet_called and self._session.model:
+            older.set_generators(self._session.model.generators.refs, self._older)
             outputs = move_data_to_device(self.state.records.outputs, self._trainer.strategy.root_device)
             self._recorder.calls.resume_hook(BATCH_END, self.state)
             call_hook(self._trainer, BATCH_END, outputs, batch, number)
 
     def _finish_validation(self) -> None:
         """Call `on_validation_end` for the owners that had not been called when the checkpoint was saved."""
-        trainer, position, model = self._trainer, self.state.position, self._model
+        trainer, position, model = self._trainer, self.state.position, self._session.model
         if position.hook == VALIDATION_END and position.not_yet_called and model:
             trainer.validating = True
             self._recorder.calls.resume_hook(VALIDATION_END, self.state)

@@ -5,15 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_seeds.errors import SeedError
-from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.state.compatibility import global_batch_size
 from lightning_seeds.loading.state.fingerprints import OTHER_VALUES
 from lightning_seeds.loading.state.format import Cursor, LoaderState
 from lightning_seeds.plugin import distributed, hook_owners
-from lightning_seeds.plugin.lightning_private.counters import Loops
+from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private.trainer import datamodule_of, reload_interval
-from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.resume import attributes, batch_size_change
 from lightning_seeds.plugin.resume.restored import Restored
 from lightning_seeds.plugin.resume.snapshot import WEIGHT, Snapshot
@@ -24,6 +22,29 @@ _WAY_OUT = " To go on regardless, from the start of that epoch, pass SeedCallbac
 _MAY_SET_DATA_UP = ("on_train_start", "on_train_epoch_start", "on_train_epoch_end", "on_validation_end")
 
 
+# It returns the drivers of the training loaders. A reload or a hook may replace them between two calls.
+Drivers = Callable[[], list[LoaderDriver]]
+
+
+def goes_on_with(state: RunState, session: SessionCore, drivers: list[LoaderDriver]) -> bool:
+    """Whether a further `fit` in the same process has the settings, the loaders and the data of `state`.
+
+    A difference is no error here, since the user has not asked for a resume.
+    """
+    trainer, saved, step_map = session.trainer, state.data.loaders, state.records.step_map
+    is_same = (
+        not any(state.data.seed_changes(session.settings))
+        and state.data.scopes == dict(session.settings.scopes)
+        and set(saved) == {driver.loader_id.name for driver in drivers}
+        and step_map is not None
+        and (step_map.accumulate_from or step_map.accumulate == trainer.accumulate_grad_batches)
+    )
+    if not all(distributed.gather(trainer, is_same)):
+        return False
+    fits = [driver.continues(saved[driver.loader_id.name]) for driver in drivers]
+    return all(distributed.gather(trainer, all(fits)))
+
+
 class ResumedData:
     """The data side of one resume. `Resumer` calls its public methods in the order in which they stand here.
 
@@ -32,57 +53,23 @@ class ResumedData:
     """
 
     def __init__(
-        self,
-        loops: Loops,
-        settings: Settings,
-        state: RunState,
-        restored: Restored,
-        warn: Callable[[str], None],
-        *,
-        is_strict: bool,
+        self, session: SessionCore, drivers: Drivers, state: RunState, restored: Restored, *, is_strict: bool
     ) -> None:
-        self._loops, self._trainer, self._restored, self._warn = loops, loops.trainer, restored, warn
+        self._loops, self._trainer, self._layout = session.loops, session.trainer, session.layout
+        self._drivers, self._restored, self._warn = drivers, restored, session.warn
         self.state, self._is_strict, self._is_rebuilt = state, is_strict, False
         # These are the warnings about data that was read again, each after its loader's name. See `report`.
         self._mismatches: list[tuple[str, str]] = []
         self.is_same_run = True  # This holds while the seeds, scopes and data are the checkpoint's.
-        changes = list(state.data.seed_changes(settings))
+        changes = list(state.data.seed_changes(session.settings))
         self._is_reseeded = bool(changes)
         self._refuse(changes)
-        if state.data.scopes != dict(settings.scopes):
+        if state.data.scopes != dict(session.settings.scopes):
             self.is_same_run = False
-            warn(
+            self._warn(
                 f"The checkpoint was made with scopes={state.data.scopes}, so the generators whose scope "
                 "has changed draw differently from here on. Pass those scopes to go on as before."
             )
-
-    @classmethod
-    def if_it_fits(
-        cls,
-        loops: Loops,
-        settings: Settings,
-        state: RunState,
-        restored: Restored,
-        warn: Callable[[str], None],
-        drivers: list[LoaderDriver],
-    ) -> "ResumedData | None":
-        """For a further `fit` in the same process. Returns None if its settings, loaders or data differ.
-
-        A difference is no error here, since the user has not asked for a resume.
-        """
-        saved, step_map = state.data.loaders, state.records.step_map
-        is_same = (
-            not any(state.data.seed_changes(settings))
-            and state.data.scopes == dict(settings.scopes)
-            and set(saved) == {driver.loader_id.name for driver in drivers}
-            and step_map is not None
-            and (step_map.accumulate_from or step_map.accumulate == loops.trainer.accumulate_grad_batches)
-        )
-        if not all(distributed.gather(loops.trainer, is_same)):
-            return None
-        fits = [driver.continues(saved[driver.loader_id.name]) for driver in drivers]
-        is_same = all(distributed.gather(loops.trainer, all(fits)))
-        return cls(loops, settings, state, restored, warn, is_strict=True) if is_same else None
 
     def _refuse(self, changes: list[str]) -> None:
         """Raise for changes that rule out a resume, or go back to the epoch's start if it is not strict."""
@@ -112,14 +99,12 @@ class ResumedData:
         """Refuse on all ranks if any rank has found a change."""
         self._refuse([change for theirs in distributed.gather(self._trainer, changes) for change in theirs])
 
-    def _entries(self, drivers: list[LoaderDriver]) -> Iterator[tuple[LoaderDriver, LoaderState]]:
+    def _entries(self) -> list[tuple[LoaderDriver, LoaderState]]:
         """Each driver that the checkpoint knows, with its saved state."""
         saved = self.state.data.loaders
-        return (
-            (driver, saved[driver.loader_id.name]) for driver in drivers if driver.loader_id.name in saved
-        )
+        return [(d, saved[d.loader_id.name]) for d in self._drivers() if d.loader_id.name in saved]
 
-    def build(self, drivers: Callable[[], list[LoaderDriver]]) -> bool:
+    def build(self) -> bool:
         """Build the training loaders, check that their data fits, and return whether they have a batch.
 
         `train_dataloader` may depend on `current_epoch`, so it is shown the epoch at which the uninterrupted
@@ -136,25 +121,25 @@ class ResumedData:
             return False
         self._is_rebuilt = bool(every) and not position.batches and position.epoch % every == 0
         saved, changes = self.state.data.loaders, []
-        if position.is_within_epoch and set(saved) != {driver.loader_id.name for driver in drivers()}:
+        if position.is_within_epoch and set(saved) != {d.loader_id.name for d in self._drivers()}:
             changes.append(
                 f"it was saved within an epoch of the loaders {list(saved)}. Use the same loaders."
             )
-        for driver, entry in self._entries(drivers()):
+        for driver, entry in self._entries():
             driver.meet(entry, is_rebuilt=self._is_rebuilt)
             changes += () if self._is_rebuilt else driver.data_changes(entry)
         self._agree_on(changes)
         return True
 
     @contextlib.contextmanager
-    def _reading_again(self, drivers: list[LoaderDriver]) -> Iterator[None]:
+    def _reading_again(self) -> Iterator[None]:
         """Around reading batches from before the checkpoint, collect mismatches and undo the side effects.
 
         A dataset may remember what it has read, in state that the DataModule or a callback saves. Reading a
         batch again then gives other values and changes that state. Once the state is put back the run is
         exact, so the mismatch is dropped.
         """
-        for driver in drivers:
+        for driver in self._drivers():
             name = driver.loader_id.name
             driver.reader.on_mismatch = lambda text, name=name: self._mismatches.append((name, text))  # type: ignore[misc]
         snapshot = Snapshot(
@@ -175,7 +160,7 @@ class ResumedData:
             value is dataset for holder in holders for value in getattr(holder, "__dict__", {}).values()
         )
 
-    def verify_between_epochs(self, drivers: list[LoaderDriver]) -> None:
+    def verify_between_epochs(self) -> None:
         """For a checkpoint between two epochs, read the last batch again and compare it with the saved one.
 
         This comes before the start hooks, because they may clear what a dataset remembers.
@@ -185,23 +170,19 @@ class ResumedData:
             return
         is_reloaded = bool(every) and (position.epoch + position.is_last) % every == 0
         has_hooks = any(hook_owners.acting(self._trainer, hook, savers=False) for hook in _MAY_SET_DATA_UP)
-        with self._reading_again(drivers):
-            for driver, entry in self._entries(drivers):
+        with self._reading_again():
+            for driver, entry in self._entries():
                 if not is_reloaded or self._outlives_reload(driver):
                     driver.verify_between_epochs(entry, may_be_changed=has_hooks or bool(every))
 
     @contextlib.contextmanager
-    def watching_start_hooks(self, drivers: list[LoaderDriver]) -> Iterator[None]:
+    def watching_start_hooks(self) -> Iterator[None]:
         """Check the data once more if the start hooks change a dataset that persistent workers read.
 
         In the uninterrupted run, those workers kept their copy of the dataset from the first epoch, and saw
         no later change. The workers of a resumed run start now, and do see it.
         """
-        kept = [
-            (d, entry)
-            for d, entry in self._entries(drivers)
-            if d.reader.num_workers and d.reader.outlives_pass
-        ]
+        kept = [(d, entry) for d, entry in self._entries() if d.reader.num_workers and d.reader.outlives_pass]
 
         def numbers(driver: LoaderDriver) -> list[Any]:
             values = (slot.get() for _, slot in attributes.slots_in({"": driver.original.dataset}, "", 4))
@@ -218,7 +199,7 @@ class ResumedData:
             ):
                 driver.verify_between_epochs(entry, may_be_changed=False)
 
-    def check_layout(self, drivers: list[LoaderDriver], *, cycles: bool) -> None:
+    def check_layout(self, *, cycles: bool) -> None:
         """Refuse another batch size or world size within an epoch, unless accumulation makes up for it.
 
         This comes after the start hooks, because they may set the batch size or the accumulation.
@@ -228,10 +209,12 @@ class ResumedData:
         has_new_batch_size = (
             was is not None
             and position.fetched is None  # A step that takes `dataloader_iter` cannot be converted.
-            and batch_size_change.keeps_steps(saved, drivers, was.accumulate, accumulate, cycles=cycles)
+            and batch_size_change.keeps_steps(
+                saved, self._drivers(), was.accumulate, accumulate, cycles=cycles
+            )
         )
         changes: list[str] = []
-        for driver, entry in self._entries(drivers) if position.is_within_epoch else ():
+        for driver, entry in self._entries() if position.is_within_epoch else ():
             changes += driver.layout_changes(entry, has_new_batch_size=has_new_batch_size)
             size, devices = entry.global_batch_size, driver.loader_id.devices
             is_fewer = entry.world_size != driver.loader_id.world_size and entry.world_size % devices == 0
@@ -254,14 +237,14 @@ class ResumedData:
             )
         self._agree_on(changes)
 
-    def has_same_gradients(self, drivers: list[LoaderDriver], layout: Layout) -> bool | None:
+    def has_same_gradients(self) -> bool | None:
         """Whether the accumulated batches, when they run again, must give the saved gradients bit for bit.
 
         Returns None if there is nothing to check. That is so for a checkpoint of release 0.2.0 on several
         ranks, since that release divided a step's samples among the ranks in another way.
         """
-        records = self.state.records
-        for driver, entry in self._entries(drivers):
+        records, layout = self.state.records, self._layout
+        for driver, entry in self._entries():
             order = driver.reader.order
             if (
                 order is not None
@@ -309,25 +292,16 @@ class ResumedData:
             verifies=is_within and self.is_same_run,
         )
 
-    def open_epoch(
-        self,
-        drivers: list[LoaderDriver],
-        done: int,
-        *,
-        is_over: bool,
-        is_reread: bool,
-        cycles: bool,
-        history: int,
-    ) -> None:
+    def open_epoch(self, done: int, *, is_over: bool, is_reread: bool, cycles: bool, history: int) -> None:
         """Open the checkpoint's epoch in each loader, after `done` batches.
 
         `is_over` says that the epoch has no batch left. With `is_reread` the loaders start from the
         beginning, and the caller drops the first `done` batches. `cycles` and `history` are passed on to the
         drivers.
         """
-        entries = dict(self._entries(drivers))
-        with self._reading_again(drivers):
-            for driver in drivers:
+        entries = dict(self._entries())
+        with self._reading_again():
+            for driver in self._drivers():
                 cursor = None
                 if entry := entries.get(driver):
                     cursor = self._cursor(
@@ -341,11 +315,11 @@ class ResumedData:
                     history=history,
                 )
 
-    def seek(self, drivers: list[LoaderDriver]) -> list[Any]:
+    def seek(self) -> list[Any]:
         """Move the loaders to their cursors. Returns each one's last batch if all have read it again."""
-        with self._reading_again(drivers):
-            last = [batch for driver in drivers for batch in driver.seek()]
-        return last if len(last) == len(drivers) else []
+        with self._reading_again():
+            last = [batch for driver in self._drivers() for batch in driver.seek()]
+        return last if len(last) == len(self._drivers()) else []
 
     def report(self, drivers: list[LoaderDriver]) -> None:
         """After the first step, warn of the first mismatch that any rank has found in the data.

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from lightning_utilities import apply_to_collection
 
-from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.state import stored
 from lightning_seeds.loading.state.format import DataState, LoaderState
 from lightning_seeds.plugin import hook_owners
+from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private import callbacks
 from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.lightning_private.logged import Logged, Running
 from lightning_seeds.plugin.lightning_private.trainer import callbacks_of
-from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.options import options_of
 from lightning_seeds.plugin.resume import attributes, hook_calls
 from lightning_seeds.plugin.resume.hook_calls import BATCH_END, EPOCH_END, EPOCH_START, TRAIN_END
@@ -64,18 +63,11 @@ def _small(outputs: Any) -> Any:
 class Recorder:
     """Collects our entry in a checkpoint. Each method that takes `run` wraps that part of the loop."""
 
-    def __init__(
-        self,
-        loops: Loops,
-        settings: Settings,
-        layout: Layout,
-        store_gather: StoreGather,
-        warn: Callable[[str], None],
-    ) -> None:
-        self._loops, self._trainer, self._settings = loops, loops.trainer, settings
-        self._layout, self._store_gather = layout, store_gather
-        self.calls = hook_calls.HookCalls(loops, warn)
-        self.tracker, self.logged = Tracker(loops, self.calls), Logged(self._trainer)
+    def __init__(self, session: SessionCore, store_gather: StoreGather) -> None:
+        self._session, self._store_gather = session, store_gather
+        self._loops, self._trainer = session.loops, session.trainer
+        self.calls = hook_calls.HookCalls(self._loops, session.warn)
+        self.tracker, self.logged = Tracker(self._loops, self.calls), Logged(self._trainer)
         self.flags: TrainingFlags | None = None  # `begin_run` sets this and `unsaved`.
         self.unsaved: Unsaved | None = None
         self.drivers: list[LoaderDriver] = []
@@ -193,7 +185,7 @@ class Recorder:
             omitted=callbacks.omitted(trainer, hooks_follow=hooks_follow),
             limits=limits_of(self._loops),
             validates_every=self._loops.validates_every,
-            summed_by=self._layout.summed_by,
+            summed_by=self._session.layout.summed_by,
         )
         return _View(position, records, set(logged.unfinished(even_if_saved=True)))
 
@@ -263,5 +255,5 @@ class Recorder:
             unsaved=unsaved_values or None,
         )
         return RunState(
-            DataState.of(self._settings, position.epoch, position.batches, loaders), position, records
+            DataState.of(self._session.settings, position.epoch, position.batches, loaders), position, records
         )

@@ -8,18 +8,16 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_seeds.generators.settings import Settings
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.loader import driver_of
 from lightning_seeds.plugin import distributed, hook_owners
+from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private import callbacks
 from lightning_seeds.plugin.lightning_private.combined import mode_of, recombine
-from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.lightning_private.restart import Restart
-from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.resume import attributes, inexact, snapshot
 from lightning_seeds.plugin.resume.catch_up import CatchUp
-from lightning_seeds.plugin.resume.data import ResumedData
+from lightning_seeds.plugin.resume.data import Drivers, ResumedData, goes_on_with
 from lightning_seeds.plugin.resume.hook_calls import EPOCH_END, TRAIN_END
 from lightning_seeds.plugin.resume.recorder import Recorder, limits_of
 from lightning_seeds.plugin.resume.restored import Restored
@@ -27,9 +25,6 @@ from lightning_seeds.plugin.resume.state import Position, RunState
 from lightning_seeds.plugin.resume.step_map import StepMap
 from lightning_seeds.plugin.resume.store_gather import StoreGather
 from lightning_seeds.plugin.resume.unsaved import UnsavedValues
-from lightning_seeds.plugin.seeding.model import ModelStream
-
-Drivers = Callable[[], list[LoaderDriver]]
 
 
 class Resumer:
@@ -46,18 +41,10 @@ class Resumer:
     argument is what Lightning itself would do there.
     """
 
-    def __init__(
-        self,
-        loops: Loops,
-        settings: Settings,
-        layout: Layout,
-        store_gather: StoreGather,
-        model: Callable[[], ModelStream | None],
-        warn: Callable[[str], None],
-    ) -> None:
-        self._loops, self._trainer, self._settings, self._warn = loops, loops.trainer, settings, warn
-        self._layout, self._model = layout, model
-        self.recorder = Recorder(loops, settings, layout, store_gather, warn)
+    def __init__(self, session: SessionCore, drivers: Drivers, store_gather: StoreGather) -> None:
+        self._session, self._drivers = session, drivers
+        self._loops, self._trainer, self._warn = session.loops, session.trainer, session.warn
+        self.recorder = Recorder(session, store_gather)
         self.restored = Restored(self._trainer)
         self._data: ResumedData | None = None  # This is set until the checkpoint's epoch is open.
         self._unreported: ResumedData | None = None  # It is then kept here until the first step has run.
@@ -102,11 +89,9 @@ class Resumer:
 
     def load(self, state: RunState, *, strict: bool) -> None:
         """Take a checkpoint's state for the coming `fit`. Another seed is refused here if `strict`."""
-        self._data = ResumedData(
-            self._loops, self._settings, state, self.restored, self._warn, is_strict=strict
-        )
+        self._data = ResumedData(self._session, self._drivers, state, self.restored, is_strict=strict)
 
-    def go_on_after(self, earlier: "Resumer", drivers: Drivers) -> None:
+    def go_on_after(self, earlier: "Resumer") -> None:
         """For a further `fit` of the same Trainer, resume the epoch that a stop has cut short.
 
         If the data or the settings have changed, the run begins with the next epoch, as in stock Lightning.
@@ -119,14 +104,12 @@ class Resumer:
         if is_reset or not (stop.position.is_within_epoch or stop.position.batches_to_rerun):
             return
         self._loops.set_up_training_data()
-        data = ResumedData.if_it_fits(
-            self._loops, self._settings, earlier.state(), self.restored, self._warn, drivers()
-        )
-        if data and earlier.recorder.had_optimizer_state:
-            self._warn(inexact.NEW_OPTIMIZERS)
-        self._data = data
+        if goes_on_with(state := earlier.state(), self._session, self._drivers()):
+            self.load(state, strict=True)
+            if earlier.recorder.had_optimizer_state:
+                self._warn(inexact.NEW_OPTIMIZERS)
 
-    def enter(self, drivers: Drivers) -> None:
+    def enter(self) -> None:
         """Set the loops to the start of the checkpoint's epoch, and check that the loaders still fit."""
         self.recorder.begin_run()
         if (data := self._data) is None:
@@ -146,7 +129,7 @@ class Resumer:
         with self.restored.completing():
             self._put_back(data.state)
             data.state = self._finish_earlier_epoch(data.state.at(position))
-            if not data.build(drivers):  # A fit with no batches only restores the checkpoint.
+            if not data.build():  # A fit with no batches only restores the checkpoint.
                 return
             if loops.is_done:
                 data.state = data.state.at(self._finish_run(data.state, self._restart))
@@ -156,7 +139,7 @@ class Resumer:
         for text in (
             position.unsafe and inexact.unsafe(position.unsafe),
             records.partial_metrics and inexact.partial(records.partial_metrics),
-            inexact.of_reduction_order(loops, self._layout),
+            inexact.of_reduction_order(loops, self._session.layout),
         ):
             if isinstance(text, str):
                 self._warn(text)
@@ -272,7 +255,7 @@ class Resumer:
         )
         return dataclasses.replace(position, batches=batches, total_batches=total, batches_to_rerun=0)
 
-    def start_epoch(self, run: Callable[[], None], drivers: Drivers) -> None:
+    def start_epoch(self, run: Callable[[], None]) -> None:
         """Run an epoch's start hooks. In the resumed epoch, `CatchUp` undoes what they change twice."""
         if not (self._data and self._restart):
             return self.recorder.start_epoch(run)
@@ -280,26 +263,22 @@ class Resumer:
         self._restart.before_start_hooks()
         loops.start_epoch_afresh(position.epoch, position.total_batches, position.logged_steps)
         loops.set_batch_counts(position.batches, position.total_batches, is_last=position.is_last)
-        data.verify_between_epochs(drivers())
+        data.verify_between_epochs()
         if self.recorder.unsaved and (by_rank := data.state.records.unsaved):
             # This is done a second time here, because `on_train_start` may have built more metrics.
             self._unsaved_values = self.recorder.unsaved.share_of(by_rank)
             if self._unsaved_values.lost:
                 self._warn(inexact.lost(self._unsaved_values.lost))
         self._catch_up = CatchUp(
-            loops, self.recorder, self.restored, data.state, self._unsaved_values, self._model(), self._warn
+            self._session, self.recorder, self.restored, data.state, self._unsaved_values
         )
-        with data.watching_start_hooks(drivers()):
+        with data.watching_start_hooks():
             self._catch_up.start_hooks(lambda: self.recorder.start_epoch(run))
         self._restart.after_start_hooks()
 
-    def open_epoch(self, drivers: list[LoaderDriver], *, is_checked: bool) -> None:
-        """Open the loaders for the epoch, and have Lightning start to fetch from them.
-
-        `is_checked` is false if the run has the mixin but no `SeedCallback`. A resume then has only
-        Lightning's count of batches to go by.
-        """
-        loops, trainer = self._loops, self._trainer
+    def open_epoch(self) -> None:
+        """Open the loaders for the epoch, and have Lightning start to fetch from them."""
+        loops, trainer, drivers = self._loops, self._trainer, self._drivers()
         cycles = len(drivers) > 1 and mode_of(loops.training_data) == "max_size_cycle"
         # The loaders must remember this many batches, since a checkpoint may go back to the start of an
         # accumulation, and Lightning reads ahead.
@@ -310,7 +289,8 @@ class Resumer:
         if self._data and self._catch_up:
             return self._open_resumed(self._data, self._catch_up, drivers, cycles, history, is_wrapped)
         done = loops.batches_taken
-        if done and not is_checked:
+        # With the mixin but no `SeedCallback`, a resume has only Lightning's count of batches to go by.
+        if done and self._session.options is None:
             self._warn(
                 f"The epoch goes on after batch {done}, but without SeedCallback nothing checks that the "
                 "seed, batch size and world size are those of the checkpoint. Add SeedCallback for an exact "
@@ -339,9 +319,9 @@ class Resumer:
     ) -> None:
         """`open_epoch` for the checkpoint's epoch."""
         loops, recorder, total = self._loops, self.recorder, self._trainer.num_training_batches
-        data.check_layout(drivers, cycles=cycles)
+        data.check_layout(cycles=cycles)
         catch_up.state, position, records = data.state, data.state.position, data.state.records
-        catch_up.has_same_gradients = data.has_same_gradients(drivers, self._layout)
+        catch_up.has_same_gradients = data.has_same_gradients()
         done = position.batches if position.fetched is None else position.fetched
         is_over = position.is_last or done >= total
         # After a change of the batch size, an epoch that is over has another count of batches.
@@ -356,7 +336,7 @@ class Resumer:
             loops.set_inner_counts(self._inner_counts)
         is_reread = is_wrapped and done > 0 and not is_over
         done = batches if position.fetched is None else done
-        data.open_epoch(drivers, done, is_over=is_over, is_reread=is_reread, cycles=cycles, history=history)
+        data.open_epoch(done, is_over=is_over, is_reread=is_reread, cycles=cycles, history=history)
         recorder.open_epoch(drivers, position)
         recorder.step_map = records.step_map if data.is_same_run else None
         self._data, self._unreported = None, data
@@ -366,7 +346,7 @@ class Resumer:
         last = []
         if not (is_over or loops.is_stopping):
             loops.start_fetching(done, drop=done * is_reread)
-            last = data.seek(drivers)
+            last = data.seek()
         catch_up.open_epoch([recombine(loops.training_data, last).iterables] if last else [])
         if not is_over:
             self._map_steps(drivers)

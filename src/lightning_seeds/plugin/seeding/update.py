@@ -13,10 +13,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 
 from lightning_seeds.generators.ref import GeneratorRef
-from lightning_seeds.plugin.seeding.model import ModelStream
+from lightning_seeds.plugin.core import SessionCore
 
 # Its attribute `update` is the `Update` whose hooks wait for a forward pass in this thread.
 _WAITING = threading.local()
@@ -46,10 +45,8 @@ class Update:
     Each public method but `begin_forward` wraps one of Lightning's, which it gets as `run` or `step`.
     """
 
-    def __init__(
-        self, trainer: Trainer, model: Callable[[], ModelStream], warn: Callable[[str], None]
-    ) -> None:
-        self._trainer, self._model, self._warn = trainer, model, warn
+    def __init__(self, session: SessionCore) -> None:
+        self._trainer, self._model, self._warn = session.trainer, session.model_stream, session.warn
         self._stepped: set[int] = set()  # These are the ids of the optimizers that this step has stepped.
         self._in_manual_step = False
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
