@@ -24,16 +24,6 @@ if TYPE_CHECKING:
     from lightning.pytorch.loops.progress import _ProcessedTracker, _ReadyCompletedTracker
 
 
-class Counters(NamedTuple):
-    """Lightning's counts of training batches."""
-
-    batches: int  # The step has run for this many batches of the epoch.
-    ended: int  # `on_train_batch_end` has finished for this many of them.
-    total_batches: int
-    logged_steps: int  # This is the step that loggers show.
-    is_last: bool
-
-
 class SavedCounts(NamedTuple):
     """Lightning's counts in a checkpoint."""
 
@@ -114,30 +104,30 @@ class Loops:
             self._epoch.val_loop.setup_data()
             trainer.training = True
 
-    def counters(self) -> Counters:
-        progress = self._epoch.batch_progress
-        current, total = (
-            cast("_ProcessedTracker", progress.current),
-            cast("_ProcessedTracker", progress.total),
-        )
-        return Counters(
-            current.processed,
-            current.completed,
-            total.processed,
-            self._epoch._batches_that_stepped,
-            progress.is_last_batch,
-        )
-
     @property
     def batches_taken(self) -> int:
         """The number of batches that the loop has taken from the loaders in this epoch."""
         return int(self._epoch.batch_progress.current.ready)
 
     @property
-    def batches_run(self) -> tuple[int, int]:
-        """`batches` and `logged_steps` of `counters`, which are cheap enough to read at each step."""
-        current = cast("_ProcessedTracker", self._epoch.batch_progress.current)
-        return current.processed, self._epoch._batches_that_stepped
+    def batches_run(self) -> int:
+        """The step has run for this many of those batches."""
+        return cast("_ProcessedTracker", self._epoch.batch_progress.current).processed
+
+    @property
+    def batches_ended(self) -> int:
+        """`on_train_batch_end` has finished for this many of them."""
+        return self._epoch.batch_progress.current.completed
+
+    @property
+    def total_batches(self) -> int:
+        """`batches_run` of all epochs together."""
+        return cast("_ProcessedTracker", self._epoch.batch_progress.total).processed
+
+    @property
+    def logged_steps(self) -> int:
+        """The step that loggers show."""
+        return self._epoch._batches_that_stepped
 
     @property
     def fetched(self) -> int | None:
@@ -237,11 +227,9 @@ class Loops:
 
     def _inner_progress(self) -> list[Any]:
         epoch = self._epoch
-        optimizers = (
-            epoch.automatic_optimization.optim_progress,
-            epoch.manual_optimization.optim_step_progress,
-        )
-        return [*optimizers, epoch.scheduler_progress, epoch.val_loop.batch_progress]
+        automatic = epoch.automatic_optimization.optim_progress
+        manual = epoch.manual_optimization.optim_step_progress
+        return [automatic, manual, epoch.scheduler_progress, epoch.val_loop.batch_progress]
 
     def inner_counts(self) -> list[dict[str, Any]]:
         """The progress of the optimizers, the schedulers and validation.
@@ -301,10 +289,8 @@ class Loops:
             fetcher._batch_idx = done - 1
             if (iterator := self.training_data._iterator) is not None:
                 iterator._idx = done
-        fetcher._start_profiler, fetcher._stop_profiler = (
-            self._epoch._on_before_fetch,
-            self._epoch._on_after_fetch,
-        )
+        fetcher._start_profiler = self._epoch._on_before_fetch
+        fetcher._stop_profiler = self._epoch._on_after_fetch
 
     def finish_batch(self, *, validate: bool) -> None:
         """Do what Lightning does after a training step. Without `validate`, start after the validation."""

@@ -260,7 +260,7 @@ class CatchUp:
         position, calls = self.state.position, self._recorder.calls
         # This counts the batches that must still run again, including this one. It is 0 for the first batch
         # that had not finished at the checkpoint, and negative after that.
-        left = position.batches + position.batches_to_rerun - self._loops.batches_run[0]
+        left = position.batches + position.batches_to_rerun - self._loops.batches_run
         if self._cut == "step" and not left and (moment := self._older.moment):
             self._cut, self._snapshot = None, self._snapshot or Snapshot(self._trainer, self._restored.has)
             if not position.batches_to_rerun and moment.hook == "on_train_batch_start":
@@ -285,7 +285,7 @@ class CatchUp:
 
     def validate(self, run: Callable[[], Any]) -> Any:
         """Run a validation, unless it had already finished before the checkpoint was saved."""
-        position, count = self.state.position, self._loops.batches_run[0]
+        position, count = self.state.position, self._loops.batches_run
         last = position.batches + position.batches_to_rerun
         if position.batches_to_rerun and count <= last - (position.pending == "validation"):
             if count == last:

@@ -115,11 +115,7 @@ class Resumer:
         if (data := self._data) is None:
             return
         loops, position = self._loops, data.state.position
-        if (
-            position.ended is None
-            and position.batches_to_rerun
-            and (now := loops.counters()).ended < now.batches
-        ):
+        if position.ended is None and position.batches_to_rerun and loops.batches_ended < loops.batches_run:
             # Release 0.1.0 did not record that a batch had run but had not been ended. Lightning's counters
             # show it.
             position = dataclasses.replace(position, pending="validation")

@@ -45,24 +45,23 @@ class StepMap:
     @classmethod
     def of(cls, loops: Loops, readers: list[Reader], earlier: "StepMap | None") -> "StepMap":
         """The map for the epoch that is opening. It extends `earlier` if that still predicts this step."""
-        trainer, now = loops.trainer, loops.counters()
-        total = trainer.num_training_batches
+        trainer, total = loops.trainer, loops.trainer.num_training_batches
         step_map = cls(
             readers[0].loader_id.world_size if readers else 1,
             trainer.accumulate_grad_batches,
             None if total == float("inf") else int(total),
             [global_batch_size(reader) for reader in readers],
             reload_interval(trainer),
-            now.logged_steps,
+            loops.logged_steps,
             trainer.current_epoch,
-            now.batches,
+            loops.batches_run,
             accumulate_from=accumulation_schedule(trainer),
             nodes=trainer.num_nodes,
             devices=next((r.loader_id.devices for r in readers if r.loader_id.is_logical), None),
             later_epochs=[] if any(reader.order is None for reader in readers) else None,
         )
-        if earlier and earlier._next_unrecorded_epoch() == trainer.current_epoch and not now.batches:
-            earlier = earlier.with_epoch_at(now.logged_steps)
+        if earlier and earlier._next_unrecorded_epoch() == trainer.current_epoch and not loops.batches_run:
+            earlier = earlier.with_epoch_at(loops.logged_steps)
         if earlier and earlier._predicts(step_map):
             step_map = dataclasses.replace(
                 earlier, accumulate=step_map.accumulate, nodes=step_map.nodes, devices=step_map.devices

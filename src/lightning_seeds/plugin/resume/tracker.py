@@ -7,7 +7,7 @@ import torch
 
 from lightning_seeds.loading.torch_private import writes_to
 from lightning_seeds.plugin.hook_owners import acting
-from lightning_seeds.plugin.lightning_private.counters import Counters, Loops
+from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.resume import snapshot
 from lightning_seeds.plugin.resume.hook_calls import (
     BATCH_END,
@@ -53,7 +53,8 @@ class Tracker:
         self.enter("between")
         weights = [p for p in self._trainer.lightning_module.parameters() if p.requires_grad]
         self._probes = weights[:1] + weights[-1:]
-        batches, logged = self._batches_before, self._logged_before = self._loops.batches_run
+        batches = self._batches_before = self._loops.batches_run
+        logged = self._logged_before = self._loops.logged_steps
         self._fetched = {batches: (resumed and resumed.fetched) or 0}
         self._most_read = list((resumed and resumed.most_read) or [0, 0])
         if resumed and resumed.batches and not resumed.batches_to_rerun:
@@ -65,7 +66,7 @@ class Tracker:
 
     def begin_step(self) -> None:
         self.enter("step")
-        self._batches_before, self._logged_before = self._loops.batches_run
+        self._batches_before, self._logged_before = self._loops.batches_run, self._loops.logged_steps
         self._global_step = self._trainer.global_step
         self._versions = list(map(writes_to, self._probes))
 
@@ -77,7 +78,7 @@ class Tracker:
         """Record whether the step has changed the weights, and how many batches it has read."""
         self.has_stepped = self._weights_have_moved()
         if (fetched := self._loops.fetched) is not None:
-            batches = self._loops.batches_run[0]
+            batches = self._loops.batches_run
             self._fetched[batches] = fetched
             is_later, read = batches > 1, fetched - self._fetched.get(batches - 1, fetched)
             self._most_read[is_later] = max(self._most_read[is_later], read)
@@ -101,38 +102,40 @@ class Tracker:
 
     def end_validation(self) -> None:
         self.enter("between")
-        self._validated = self._loops.batches_run[0]
+        self._validated = self._loops.batches_run
 
     def begin_end_hooks(self) -> None:
         self.enter("end_hooks")
         self._has_read_all = self._loops.has_read_all
         # This is read now, because Lightning lowers the count by one while it logs the epoch.
-        self._logged_at_end = self._loops.batches_run[1]
+        self._logged_at_end = self._loops.logged_steps
 
     def position(self) -> Position:
         """The position at this moment, which may be anywhere in the loop."""
-        now, calls = self._loops.counters(), self._calls
+        calls = self._calls
         if self.phase in ("before", "start_hooks"):
-            position = self._at_start(now)
+            position = self._at_start()
         elif self.phase in ("end_hooks", "ended"):
-            position = self._at_end(now)
+            position = self._at_end()
         else:
-            position = self._within_epoch(now)
+            position = self._within_epoch()
         unsafe = position.unsafe or (calls.unsafe.get(calls.hook or "") if calls.is_by_hand else None)
         if self._loops.is_in_scheduler:
             unsafe = "it was saved while its schedulers were stepping"
         return dataclasses.replace(position, unsafe=unsafe, ended="nothing")
 
-    def _at_start(self, now: Counters) -> Position:
+    def _at_start(self) -> Position:
         """The position before or during an epoch's start hooks."""
         has_begun = self.phase == "start_hooks" and self._calls.hook == EPOCH_START
-        is_cut = has_begun and bool(self._calls.not_yet_called())
-        position = Position(self._trainer.current_epoch, 0, now.total_batches, now.logged_steps)
-        return dataclasses.replace(
-            position, has_started=has_begun and not is_cut, cut="start_hooks" if is_cut else None
+        loops, is_cut = self._loops, has_begun and bool(self._calls.not_yet_called())
+        position = Position(self._trainer.current_epoch, 0, loops.total_batches, loops.logged_steps)
+        return (
+            dataclasses.replace(position, cut="start_hooks")
+            if is_cut
+            else dataclasses.replace(position, has_started=has_begun)
         )
 
-    def _at_end(self, now: Counters) -> Position:
+    def _at_end(self) -> Position:
         """The position during or after an epoch's end hooks.
 
         While some owner of `on_train_epoch_end` is still to be called, that is the end of this epoch. After
@@ -140,38 +143,38 @@ class Tracker:
         """
         assert self.epoch is not None
         # This count includes a step that began and then found no batch left.
-        total = self._trainer.fit_loop.total_batch_idx + 1
+        total, logged = self._trainer.fit_loop.total_batch_idx + 1, self._logged_at_end
         hook, not_yet_called = self._calls.hook, self._calls.not_yet_called()
         is_open = self._trainer.current_epoch == self.epoch
         if self.phase == "end_hooks" and (not_yet_called or hook != EPOCH_END):
-            last = Position(self.epoch, now.batches, total, self._logged_at_end, True, has_started=True)
+            last = Position(
+                self.epoch, self._loops.batches_run, total, logged, is_last=True, has_started=True
+            )
             return dataclasses.replace(
                 last, fetched=self._loops.fetched, hook=hook, not_yet_called=not_yet_called or None
             )
         has_schedulers = self._has_read_all and self._loops.scheduler_steps == self._scheduler_steps
         pending: Pending = "epoch_schedulers" if has_schedulers else "epoch_logs"
-        return Position(
-            self.epoch + 1, 0, total, self._logged_at_end, False, pending if is_open else "nothing"
-        )
+        return Position(self.epoch + 1, 0, total, logged, pending=pending if is_open else "nothing")
 
-    def _within_epoch(self, now: Counters) -> Position:
+    def _within_epoch(self) -> Position:
         """The position among an epoch's batches. Within an accumulation it is the last optimizer step's."""
         assert self.epoch is not None
-        has_run, not_yet_called = now.batches > self._batches_before, self._calls.not_yet_called()
+        has_run, not_yet_called = self._loops.batches_run > self._batches_before, self._calls.not_yet_called()
         if self.phase == "step" and has_run:
             self._record_step()
-        is_last, cut = has_run and now.is_last, self._cut(has_run)
-        batches_to_rerun = 0 if is_last else now.batches % self._loops.window
-        batches, module = now.batches - batches_to_rerun, self._trainer.lightning_module
+        is_last, cut = has_run and self._trainer.is_last_batch, self._cut(has_run)
+        batches_to_rerun = 0 if is_last else self._loops.batches_run % self._loops.window
+        batches, module = self._loops.batches_run - batches_to_rerun, self._trainer.lightning_module
         reads_itself = self._loops.fetched is not None or any(self._most_read)
         fetched = self._fetched.get(batches) if reads_itself else None
         return Position(
             self.epoch,
             batches,
-            now.total_batches - batches_to_rerun,
-            now.logged_steps,
+            self._loops.total_batches - batches_to_rerun,
+            self._loops.logged_steps,
             is_last,
-            self._pending(now) if has_run else "nothing",
+            self._pending() if has_run else "nothing",
             has_started=True,
             fetched=fetched,
             most_read=None if fetched is None else list(self._most_read),
@@ -192,12 +195,12 @@ class Tracker:
             return "validation_epoch_end" if latest == "on_validation_epoch_end" else "validation"
         return None
 
-    def _pending(self, now: Counters) -> Pending:
+    def _pending(self) -> Pending:
         """What is still to follow the latest batch, even if that batch is one that will run again."""
         has_schedulers_run = self.phase == "between" and self._loops.scheduler_steps > self._scheduler_steps
-        if now.logged_steps != self._logged_before or has_schedulers_run:
+        if self._loops.logged_steps != self._logged_before or has_schedulers_run:
             return "nothing"
-        is_validated = self._validated == now.batches or self._calls.hook == VALIDATION_END
+        is_validated = self._validated == self._loops.batches_run or self._calls.hook == VALIDATION_END
         return "step_schedulers" if is_validated else "validation"
 
     def _unsafe(self, has_run: bool, batches_to_rerun: int, reads_several: bool) -> str | None:

@@ -198,7 +198,7 @@ class Recording:
         self._refs = model_generators(*parts, SearchContext(Settings(0), prepare=False), unchanged).refs
 
     def _begin_batch(self) -> None:
-        trainer, number = self._trainer, self._loops.batches_run[1]
+        trainer, number = self._trainer, self._loops.logged_steps
         if not self._has_started:
             self._has_started = True
             self.begin_epoch()  # stock Lightning skips that hook after a resume
