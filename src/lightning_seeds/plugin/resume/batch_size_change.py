@@ -4,9 +4,9 @@ A run on 8 devices can go on with 2 devices that accumulate 4 batches, because e
 the same samples. Lightning counts in batches, though, so the saved position has to be converted.
 """
 
-import dataclasses
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from fractions import Fraction
 
 from lightning_seeds.loading.driver import LoaderDriver
@@ -50,14 +50,12 @@ def converted(position: Position, was: StepMap, accumulate: int, epoch_batches: 
         batches = int(epoch_batches) if position.is_last else batches
     else:
         earlier = int(earlier * ratio)
-    position = dataclasses.replace(position, batches=batches, total_batches=earlier + batches)
+    position = replace(position, batches=batches, total_batches=earlier + batches)
     if not position.batches_to_rerun:
         return position
     # The checkpoint was saved within an accumulation. No batch of the new size ends at that place, so the
     # whole optimizer step runs again, like any other step.
-    return dataclasses.replace(
-        position, batches_to_rerun=0, pending="nothing", cut=None, hook=None, not_yet_called=None
-    )
+    return replace(position, batches_to_rerun=0, pending="nothing", cut=None, hook=None, not_yet_called=None)
 
 
 def side_effect(loops: Loops, was: StepMap, validated_every: int | None) -> str | None:

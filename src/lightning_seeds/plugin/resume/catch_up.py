@@ -23,9 +23,9 @@ from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private.callbacks import is_a
 from lightning_seeds.plugin.lightning_private.calls import call_hook, on_device
 from lightning_seeds.plugin.resume import attributes, inexact, older, snapshot
+from lightning_seeds.plugin.resume.data import ResumedData
 from lightning_seeds.plugin.resume.hook_calls import BATCH_END, EPOCH_START, VALIDATION_END
 from lightning_seeds.plugin.resume.recorder import Recorder
-from lightning_seeds.plugin.resume.restored import Restored
 from lightning_seeds.plugin.resume.snapshot import OPTIMIZER, SCHEDULER, STATISTIC, WEIGHT, Snapshot
 from lightning_seeds.plugin.resume.state import RunState
 from lightning_seeds.plugin.resume.unsaved import UnsavedValues
@@ -49,26 +49,25 @@ class _Absent:
 class CatchUp:
     """Wraps the parts of the loop during the epoch in which a run resumes.
 
-    Each `run` argument is what Lightning itself would do there. `unsaved_values` is this rank's part of
+    Each `run` argument is what Lightning itself would do there. `unsaved` is this rank's part of
     `Records.unsaved`.
     """
 
     def __init__(
-        self,
-        session: SessionCore,
-        recorder: Recorder,
-        restored: Restored,
-        state: RunState,
-        unsaved_values: UnsavedValues | None,
+        self, session: SessionCore, recorder: Recorder, data: ResumedData, unsaved: UnsavedValues | None
     ) -> None:
         self._session, self._loops, self._trainer = session, session.loops, session.trainer
-        self._recorder, self._restored, self._warn = recorder, restored, session.warn
-        self.state, self._unsaved_values = state, unsaved_values
-        self._older = state.records.older or older.Older()
+        self._recorder, self._restored, self._warn = recorder, data.restored, session.warn
+        self._data, self._unsaved_values = data, unsaved
+        self._older = data.state.records.older or older.Older()
         # This is the state at the checkpoint. It is kept only while hooks or batches are running again.
         self._snapshot: Snapshot | None = None
-        self._cut = state.position.cut  # This is cleared once the interrupted part has run again.
+        self._cut = data.state.position.cut  # This is cleared once the interrupted part has run again.
         self.has_same_gradients: bool | None = True  # See `ResumedData.has_same_gradients`.
+
+    @property
+    def state(self) -> RunState:
+        return self._data.state
 
     @property
     def is_behind(self) -> bool:
@@ -90,31 +89,19 @@ class CatchUp:
 
     def _restore_logged(self) -> None:
         self._put_unsaved()
-        self._recorder.logged.restore(
-            self.state.records.metrics, self.state.records.running or [], in_epoch=True
-        )
+        records = self.state.records
+        self._recorder.logged.restore(records.metrics, records.running or [], in_epoch=True)
 
     def _arrive(self) -> None:
         """The run has reached the place of its checkpoint, and what it changes from here on is new."""
         self.put_back()
         self._snapshot = None
 
-    def _at_older_moment(self, arrive: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-        """Call `arrive` at the place where a state of version 1 was saved, if it names one."""
-        moment = self._older.moment
-        return older.at_moment(self._trainer, moment, arrive) if moment else contextlib.nullcontext()
-
     def _fingerprints(self) -> dict[str, object]:
         """Fingerprints of all that a checkpoint holds, with the metrics and logged sums that we add to it."""
         logged, unsaved = self._recorder.logged, self._recorder.unsaved
-        unsaved_values = (
-            unsaved.read(logged.metrics_of_validation()) if unsaved else UnsavedValues({}, {}, [])
-        )
-        parts = {
-            **unsaved_values.metrics,
-            **unsaved_values.variables,
-            "what is logged for the epoch": repr(logged.running()),
-        }
+        values = unsaved.read(logged.metrics_of_validation()) if unsaved else UnsavedValues({}, {}, [])
+        parts = {**values.metrics, **values.variables, "what is logged for the epoch": repr(logged.running())}
         return snapshot.fingerprints(self._trainer) | {n: snapshot.fingerprint(v) for n, v in parts.items()}
 
     def _comparison(self, where: str) -> Callable[..., None]:
@@ -126,11 +113,9 @@ class CatchUp:
         self._cut, before = None, self._fingerprints()
 
         def compare(*expected: str) -> None:
-            changed = [
-                n for n in snapshot.differing(before, self._fingerprints()) if not n.startswith(expected)
-            ]
-            if changed:
-                self._warn(inexact.unsafe(f"it was saved {_WHERE[where]} {changed[0]} a second time"))
+            changed = snapshot.differing(before, self._fingerprints())
+            if name := next((name for name in changed if not name.startswith(expected)), None):
+                self._warn(inexact.unsafe(f"it was saved {_WHERE[where]} {name} a second time"))
 
         return compare
 
@@ -186,7 +171,7 @@ class CatchUp:
         ]
         with (
             hook_owners.wrapped(EPOCH_START, list(tuners)),
-            self._at_older_moment(arrive) if is_cut else contextlib.nullcontext(),
+            older.at_moment(trainer, moment, arrive) if moment and is_cut else contextlib.nullcontext(),
         ):
             yield
         arrive()
@@ -206,9 +191,9 @@ class CatchUp:
         if position.batches:
             self._restore_logged()
         if position.hook == BATCH_END:
-            number = (position.batches if position.fetched is None else position.fetched) - 1
             with self._session.generators_restored():
-                self._finish_batch(on_device(self._trainer, *last_batch) if last_batch else _Absent(), number)
+                batch = on_device(self._trainer, *last_batch) if last_batch else _Absent()
+                self._finish_batch(batch, position.batches_read - 1)
         self._finish_validation()
         if position.pending in ("validation", "step_schedulers"):
             self._loops.finish_batch(validate=position.pending == "validation")
@@ -260,12 +245,12 @@ class CatchUp:
         position, calls = self.state.position, self._recorder.calls
         # This counts the batches that must still run again, including this one. It is 0 for the first batch
         # that had not finished at the checkpoint, and negative after that.
-        left = position.batches + position.batches_to_rerun - self._loops.batches_run
+        left = position.batches_run - self._loops.batches_run
         if self._cut == "step" and not left and (moment := self._older.moment):
             self._cut, self._snapshot = None, self._snapshot or Snapshot(self._trainer, self._restored.has)
             if not position.batches_to_rerun and moment.hook == "on_train_batch_start":
                 self.has_same_gradients = None  # The step had computed no gradients yet.
-            with self._at_older_moment(self._after_accumulation):
+            with older.at_moment(self._trainer, moment, self._after_accumulation):
                 run()
             self._snapshot = None
         elif self._cut == "step" and not left:
@@ -286,23 +271,20 @@ class CatchUp:
     def validate(self, run: Callable[[], Any]) -> Any:
         """Run a validation, unless it had already finished before the checkpoint was saved."""
         position, count = self.state.position, self._loops.batches_run
-        last = position.batches + position.batches_to_rerun
-        if position.batches_to_rerun and count <= last - (position.pending == "validation"):
-            if count == last:
+        if position.batches_to_rerun and count <= position.batches_run - (position.pending == "validation"):
+            if count == position.batches_run:
                 self._finish_validation()
             return []
         if not (self._cut and self._cut.startswith("validation")):
             return run()
-        if self._older.moment:
+        if moment := self._older.moment:
             self._cut = None
-            self._snapshot = Snapshot(
-                self._trainer, lambda p: self._restored.has(p) and not p.startswith(WEIGHT)
-            )
+            self._snapshot = Snapshot(self._trainer, self._restored.has_besides_weights)
             # The model and its average will have changed places again by that moment, so the tensors of the
             # snapshot would be the wrong ones.
             if self._older.has_other_weights:
                 self._snapshot.leave_tensors()
-            with self._at_older_moment(self._arrive):
+            with older.at_moment(self._trainer, moment, self._arrive):
                 result = run()
             self._snapshot = None
             return result

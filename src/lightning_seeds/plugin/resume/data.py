@@ -2,19 +2,20 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.state.compatibility import global_batch_size
 from lightning_seeds.loading.state.fingerprints import OTHER_VALUES
-from lightning_seeds.loading.state.format import Cursor, LoaderState
+from lightning_seeds.loading.state.format import LoaderState
 from lightning_seeds.plugin import distributed, hook_owners
 from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private.trainer import datamodule_of, reload_interval
 from lightning_seeds.plugin.resume import attributes, batch_size_change
 from lightning_seeds.plugin.resume.restored import Restored
-from lightning_seeds.plugin.resume.snapshot import WEIGHT, Snapshot
+from lightning_seeds.plugin.resume.snapshot import Snapshot
 from lightning_seeds.plugin.resume.state import Position, RunState
 from lightning_seeds.plugin.seeding.data_hooks import reload_epoch
 
@@ -56,7 +57,7 @@ class ResumedData:
         self, session: SessionCore, drivers: Drivers, state: RunState, restored: Restored, *, is_strict: bool
     ) -> None:
         self._loops, self._trainer, self._layout = session.loops, session.trainer, session.layout
-        self._drivers, self._restored, self._warn = drivers, restored, session.warn
+        self._drivers, self.restored, self._warn = drivers, restored, session.warn
         self.state, self._is_strict, self._is_rebuilt = state, is_strict, False
         # These are the warnings about data that was read again, each after its loader's name. See `report`.
         self._mismatches: list[tuple[str, str]] = []
@@ -83,17 +84,8 @@ class ResumedData:
         self.is_same_run, position = False, self.state.position
         if not position.is_last:
             pending = position.pending if position.pending.startswith("epoch") else "nothing"
-            start = Position(
-                position.epoch,
-                0,
-                position.total_batches,
-                position.logged_steps,
-                False,
-                pending,
-                position.has_started,
-                position.ended,
-            )
-            self.state = self.state.at(start)
+            start = Position(position.epoch, 0, position.total_batches, position.logged_steps, False, pending)
+            self.state = self.state.at(replace(start, has_started=position.has_started, ended=position.ended))
 
     def _agree_on(self, changes: list[str]) -> None:
         """Refuse on all ranks if any rank has found a change."""
@@ -111,9 +103,8 @@ class ResumedData:
         run last called it.
         """
         loops, position, every = self._loops, self.state.position, reload_interval(self._trainer)
-        loops.start_epoch_afresh(
-            reload_epoch(self._trainer, position.epoch), position.total_batches, position.logged_steps
-        )
+        built_in = reload_epoch(self._trainer, position.epoch)
+        loops.start_epoch_afresh(built_in, position.total_batches, position.logged_steps)
         loops.set_batch_counts(position.batches, position.total_batches, is_last=position.is_last)
         loops.set_up_training_data(again=bool(every))
         loops.start_epoch_afresh(position.epoch, position.total_batches, position.logged_steps)
@@ -142,9 +133,7 @@ class ResumedData:
         for driver in self._drivers():
             name = driver.loader_id.name
             driver.reader.on_mismatch = lambda text, name=name: self._mismatches.append((name, text))  # type: ignore[misc]
-        snapshot = Snapshot(
-            self._trainer, lambda part: self._restored.has(part) and not part.startswith(WEIGHT)
-        )
+        snapshot = Snapshot(self._trainer, self.restored.has_besides_weights)
         count = len(self._mismatches)
         yield
         if snapshot.changed():
@@ -190,13 +179,10 @@ class ResumedData:
 
         before = [numbers(driver) for driver, _ in kept]
         yield
+        if self.state.position.is_within_epoch or not self.is_same_run or reload_interval(self._trainer):
+            return
         for (driver, entry), was in zip(kept, before, strict=True):
-            if (
-                self.is_same_run
-                and not self.state.position.is_within_epoch
-                and not reload_interval(self._trainer)
-                and numbers(driver) != was
-            ):
+            if numbers(driver) != was:
                 driver.verify_between_epochs(entry, may_be_changed=False)
 
     def check_layout(self, *, cycles: bool) -> None:
@@ -245,13 +231,8 @@ class ResumedData:
         """
         records, layout = self.state.records, self._layout
         for driver, entry in self._entries():
-            order = driver.reader.order
-            if (
-                order is not None
-                and order.is_consecutive
-                and entry.world_size > 1
-                and not entry.is_consecutive
-            ):
+            order, was_strided = driver.reader.order, entry.world_size > 1 and not entry.is_consecutive
+            if was_strided and order is not None and order.is_consecutive:
                 return None
         was = records.step_map and (records.step_map.world_size, records.summed_by)
         # The saved gradients cannot be compared in two cases. Inside a step under logical ranks, they come
@@ -262,36 +243,6 @@ class ResumedData:
         )
         return is_whole and was == (layout.size, layout.summed_by)
 
-    def _cursor(
-        self,
-        driver: LoaderDriver,
-        entry: LoaderState,
-        done: int,
-        *,
-        is_over: bool,
-        is_reread: bool,
-        cycles: bool,
-    ) -> Cursor:
-        """The cursor from which one loader goes on. See `open_epoch` for the arguments."""
-        position, trainer = self.state.position, self._trainer
-        is_within = done > 0 and not is_over
-        if is_within:
-            consumed = (
-                done,
-                done // trainer.accumulate_grad_batches,
-                position.total_batches,
-                trainer.global_step,
-            )
-            driver.expect(entry, position.epoch, done, consumed, cycles=cycles)
-        return driver.restore(
-            entry,
-            position.epoch + is_over,
-            is_reseeded=self._is_reseeded,
-            is_rebuilt=self._is_rebuilt,
-            is_reread=is_reread,
-            verifies=is_within and self.is_same_run,
-        )
-
     def open_epoch(self, done: int, *, is_over: bool, is_reread: bool, cycles: bool, history: int) -> None:
         """Open the checkpoint's epoch in each loader, after `done` batches.
 
@@ -299,21 +250,25 @@ class ResumedData:
         beginning, and the caller drops the first `done` batches. `cycles` and `history` are passed on to the
         drivers.
         """
-        entries = dict(self._entries())
+        position, trainer, entries = self.state.position, self._trainer, dict(self._entries())
+        is_within, start = done > 0 and not is_over, 0 if is_reread else done
+        # A sampler that resumes by itself may have been given any of these counts.
+        counts = done, done // trainer.accumulate_grad_batches, position.total_batches, trainer.global_step
         with self._reading_again():
             for driver in self._drivers():
                 cursor = None
                 if entry := entries.get(driver):
-                    cursor = self._cursor(
-                        driver, entry, done, is_over=is_over, is_reread=is_reread, cycles=cycles
+                    if is_within:
+                        driver.expect(entry, position.epoch, done, counts, cycles=cycles)
+                    cursor = driver.restore(
+                        entry,
+                        position.epoch + is_over,
+                        is_reseeded=self._is_reseeded,
+                        is_rebuilt=self._is_rebuilt,
+                        is_reread=is_reread,
+                        verifies=is_within and self.is_same_run,
                     )
-                driver.open_epoch(
-                    self.state.position.epoch,
-                    0 if is_reread else done,
-                    cursor,
-                    cycles=cycles,
-                    history=history,
-                )
+                driver.open_epoch(position.epoch, start, cursor, cycles=cycles, history=history)
 
     def seek(self) -> list[Any]:
         """Move the loaders to their cursors. Returns each one's last batch if all have read it again."""

@@ -62,14 +62,13 @@ class _Parts:
 def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
     """A state of version 1 in the keys of version 2."""
     parts = stored.read(_Parts, state)
-    hook, end, stop = (
-        parts.moment.hook if parts.moment else "",
-        parts.step_end or {},
-        parts.stop_effects or {},
-    )
+    hook = parts.moment.hook if parts.moment else ""
+    end, stop = parts.step_end or {}, parts.stop_effects or {}
     is_end = hook in _END_HOOKS
     is_in_validation = hook.startswith("on_validation") and not is_end
     is_in_hook = is_in_validation or state.get("is_in_step") or hook == "on_train_epoch_start"
+    # Before backward, the fingerprint of the gradients does not show whether the forward pass gave the same.
+    is_before_backward = hook in ("on_before_zero_grad", "on_before_backward")
     older = {
         "moment": state["moment"] if is_in_hook else None,
         "has_other_weights": bool(state.get("has_other_weights") and (is_in_validation or state.get("due"))),
@@ -82,10 +81,7 @@ def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
         "cut": "step" if state.get("is_in_step") else "validation" if is_in_validation else None,
         "hook": hook if is_end else None,
         "outputs": end.get("outputs"),
-        # Before backward, the fingerprint does not show whether the forward pass gave the same.
-        "gradients": None
-        if hook in ("on_before_zero_grad", "on_before_backward")
-        else state.get("gradients"),
+        "gradients": None if is_before_backward else state.get("gradients"),
         "unsafe": next((text for key, text in _UNSAFE.items() if state.get(key)), None),
         "before_stop": {"values": {}, "lost": stop.get("others", [])} if stop else None,
         "older": older,
@@ -111,11 +107,9 @@ def at_moment(trainer: Trainer, moment: Moment, action: Callable[[], None]) -> I
         return result
 
     everyone = hook_owners.named(trainer)
-    already_called = [hook_owner for name, hook_owner in everyone.items() if name in moment.already_called]
+    called = [hook_owner for name, hook_owner in everyone.items() if name in moment.already_called]
     first = next(iter(everyone.values()))
-    with hook_owners.wrapped(
-        moment.hook, [(already_called[-1], after) if already_called else (first, before)]
-    ):
+    with hook_owners.wrapped(moment.hook, [(called[-1], after) if called else (first, before)]):
         yield
 
 

@@ -1,7 +1,7 @@
 """Follows one `fit`, so that it can say at any point what a checkpoint must hold for a resume."""
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -121,7 +121,7 @@ class Recorder:
         if self.at_stop is None:
             self._record_flags()
             view = self._view(hooks_follow=True)
-            self.at_stop = view._replace(position=dataclasses.replace(view.position, **changes))
+            self.at_stop = view._replace(position=replace(view.position, **changes))
         if has_hooks and self._stop is None and options_of(self._trainer):
             self._stop = Stop(self._trainer)
 
@@ -189,71 +189,45 @@ class Recorder:
         )
         return _View(position, records, set(logged.unfinished(even_if_saved=True)))
 
-    def _with_end(self, view: _View) -> _View:
-        """Add to `view` which end hooks have run, and what the hooks of a stop have changed.
-
-        A resume with the same limits needs the first, to call only the remaining hooks. A resume that trains
-        on needs the second, to undo those changes.
-        """
-        position, calls = view.position, self.calls
+    def _with_end(self, position: Position) -> Position:
+        """Add to `position` which end hooks have run. A resume with the same limits calls only the rest."""
+        hook = self.calls.hook
         if self.has_run_ended:
-            position = dataclasses.replace(position, ended="run")
-        elif calls.hook == TRAIN_END or (calls.hook == EPOCH_END and self.at_stop):
-            is_unfinished = calls.hook == EPOCH_END and calls.not_yet_called()
-            position = dataclasses.replace(
-                position,
-                ended="nothing" if is_unfinished else "epoch",
-                hook=calls.hook,
-                not_yet_called=calls.not_yet_called(),
-            )
-        elif self.tracker.phase == "ended":
-            position = dataclasses.replace(position, ended="epoch")
-        records = dataclasses.replace(view.records, before_stop=self._stop.changes() if self._stop else None)
-        return view._replace(position=position, records=records)
+            return replace(position, ended="run")
+        if hook == TRAIN_END or (hook == EPOCH_END and self.at_stop):
+            position = replace(position, hook=hook, not_yet_called=self.calls.not_yet_called())
+            is_unfinished = hook == EPOCH_END and position.not_yet_called
+            return replace(position, ended="nothing" if is_unfinished else "epoch")
+        return replace(position, ended="epoch") if self.tracker.phase == "ended" else position
 
     def state(self) -> RunState:
         """Our entry in a checkpoint: the position, with every rank's cursors, running sums and metrics."""
-        trainer, view = self._trainer, self._with_end(self.at_stop or self._view())
-        position, records = view.position, view.records
-        read = position.batches if position.fetched is None else position.fetched
-        done = None if position.is_last or position.epoch != self.tracker.epoch else read
+        trainer, view = self._trainer, self.at_stop or self._view()
+        position = self._with_end(view.position)
+        # A resume that trains on needs this, to undo what the hooks of a stop have changed.
+        records = replace(view.records, before_stop=self._stop.changes() if self._stop else None)
+        done = None if position.is_last or position.epoch != self.tracker.epoch else position.batches_read
         ours = {driver.loader_id.name: driver.save(done) for driver in self.drivers}
         # Ranks combine their parts only if they are saving at the same position.
-        tag = repr(
-            (
-                position.epoch,
-                position.total_batches,
-                position.batches_to_rerun,
-                position.pending,
-                position.cut,
-            )
-        )
+        counts = position.epoch, position.total_batches, position.batches_to_rerun
+        tag = f"{counts} {position.pending} {position.cut} {position.hook}"
         our_part = _RankPart(ours, records.running or [], records.unsaved or [])
-        by_rank = self._store_gather.gather(f"{tag} {position.hook}", our_part)
+        by_rank = self._store_gather.gather(tag, our_part)
         parts = [by_rank[rank] for rank in sorted(by_rank)]
         loaders = {}
         # A rank whose part is missing has no cursor in the checkpoint, and will fast-forward at the resume.
         for name, saved in by_rank.get(0, our_part).loaders.items():
             theirs = (part.loaders[name].own_cursors for part in parts if name in part.loaders)
             cursors = {rank: cursor for own in theirs for rank, cursor in own.items()}
-            loaders[name] = dataclasses.replace(saved, own_cursors=cursors)
+            loaders[name] = replace(saved, own_cursors=cursors)
         may_monitor = [*trainer.lr_scheduler_configs, *callbacks_of(trainer)]
         monitored = {key for w in may_monitor if isinstance(key := getattr(w, "monitor", None), str)}
         is_whole = len(parts) == trainer.world_size
-        unsaved_values = [values for part in parts for values in part.unsaved]
+        unsaved = [values for part in parts for values in part.unsaved]
         if not is_whole:  # The metrics of only some ranks would give a wrong result, so they count as lost.
-            unsaved_values = [
-                UnsavedValues({}, values.variables, [*values.lost, *values.metrics])
-                for values in unsaved_values
-            ]
-        records = dataclasses.replace(
-            records,
-            partial_metrics=sorted(
-                monitored & set(records.partial_metrics if is_whole else view.open_metrics)
-            ),
-            running=[sums for part in parts for sums in part.running],
-            unsaved=unsaved_values or None,
-        )
-        return RunState(
-            DataState.of(self._session.settings, position.epoch, position.batches, loaders), position, records
-        )
+            unsaved = [UnsavedValues({}, own.variables, [*own.lost, *own.metrics]) for own in unsaved]
+        partial = sorted(monitored & set(records.partial_metrics if is_whole else view.open_metrics))
+        running = [sums for part in parts for sums in part.running]
+        records = replace(records, partial_metrics=partial, running=running, unsaved=unsaved or None)
+        data = DataState.of(self._session.settings, position.epoch, position.batches, loaders)
+        return RunState(data, position, records)

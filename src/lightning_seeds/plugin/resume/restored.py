@@ -105,3 +105,6 @@ class Restored:
         if part.startswith(STATE):
             return self._states is None or part in self._states
         return part in self.paths or part.startswith(snapshot.KINDS)
+
+    def has_besides_weights(self, part: str) -> bool:
+        return self.has(part) and not part.startswith(snapshot.WEIGHT)

@@ -1,14 +1,13 @@
 """Leads one `fit` through its epochs, and starts the first of them where a checkpoint left off."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.loader import driver_of
 from lightning_seeds.plugin import distributed, hook_owners
 from lightning_seeds.plugin.core import SessionCore
@@ -67,15 +66,13 @@ class Resumer:
             return self.recorder.state()
         loaded = self._data.state
         if self.recorder.has_run_ended:
-            return loaded.at(dataclasses.replace(loaded.position, ended="run"))
+            return loaded.at(replace(loaded.position, ended="run"))
         if self.recorder.tracker.phase != "start_hooks" or loaded.position.has_started:
             return loaded
         # The start hooks are running for the first time. The recorder knows the position, but it has not
         # seen the loaders yet.
         now = self.recorder.state()
-        return RunState(
-            loaded.data, now.position, dataclasses.replace(now.records, step_map=loaded.records.step_map)
-        )
+        return RunState(loaded.data, now.position, replace(now.records, step_map=loaded.records.step_map))
 
     def before_checkpoint(self) -> None:
         """Undo the effects of hooks and batches that are running again, so that they are not saved twice."""
@@ -118,7 +115,7 @@ class Resumer:
         if position.ended is None and position.batches_to_rerun and loops.batches_ended < loops.batches_run:
             # Release 0.1.0 did not record that a batch had run but had not been ended. Lightning's counters
             # show it.
-            position = dataclasses.replace(position, pending="validation")
+            position = replace(position, pending="validation")
         self._restart = Restart(self._trainer)
         loops.forget_open_calls(in_validation=bool(position.cut and position.cut.startswith("validation")))
         self._inner_counts = loops.inner_counts()
@@ -132,13 +129,12 @@ class Resumer:
             else:
                 self._undo_stop(data.state)
         position, records = data.state.position, data.state.records
-        for text in (
-            position.unsafe and inexact.unsafe(position.unsafe),
-            records.partial_metrics and inexact.partial(records.partial_metrics),
-            inexact.of_reduction_order(loops, self._session.layout),
-        ):
-            if isinstance(text, str):
-                self._warn(text)
+        if position.unsafe:
+            self._warn(inexact.unsafe(position.unsafe))
+        if records.partial_metrics:
+            self._warn(inexact.partial(records.partial_metrics))
+        if text := inexact.of_reduction_order(loops, self._session.layout):
+            self._warn(text)
         loops.set_batch_counts(position.batches, position.total_batches, is_last=position.is_last)
         if position.has_started and self._trainer.current_epoch == position.epoch:
             loops.count_epoch_as_started()
@@ -180,9 +176,9 @@ class Resumer:
         if stop is None:
             return
         left = [*snapshot.put(self._trainer, stop.values), *stop.lost]
-        if names := [name for name in left if older or self.restored.has(name)] + [
-            path for path in (older and older.larger_attributes) or () if path in self.restored.paths
-        ]:
+        names = [name for name in left if older or self.restored.has(name)]
+        names += [path for path in (older and older.larger_attributes) or () if path in self.restored.paths]
+        if names:
             self._warn(inexact.left_by_stop(names))
 
     def _finish_earlier_epoch(self, state: RunState) -> RunState:
@@ -197,26 +193,21 @@ class Resumer:
         if position.is_last and records.partial_metrics:
             # The epoch's end would look for a monitored value that we could not save, so it is skipped.
             steps = position.logged_steps + (position.pending != "nothing")
-            return state.at(
-                Position(position.epoch + 1, 0, position.total_batches, steps, ended=position.ended)
-            )
+            start = Position(position.epoch + 1, 0, position.total_batches, steps, ended=position.ended)
+            return state.at(start)
         if not is_pending:
             return state
         self._loops.start_epoch_afresh(position.epoch - 1, position.total_batches, position.logged_steps)
         logged.reduce_epoch()
         if position.pending == "epoch_schedulers":
             self._loops.step_plateau_schedulers("epoch")
-        records = dataclasses.replace(records, metrics=logged.latest())
+        records = replace(records, metrics=logged.latest())
         logged.reset()
         # The reset has also cleared the torchmetrics objects that were logged, so they are read anew.
         if self._unsaved_values and self.recorder.unsaved:
-            self._unsaved_values = dataclasses.replace(
-                self.recorder.unsaved.read(), lost=self._unsaved_values.lost
-            )
-            records = dataclasses.replace(
-                records, unsaved=distributed.gather(self._trainer, self._unsaved_values)
-            )
-        return RunState(state.data, dataclasses.replace(position, pending="nothing"), records)
+            self._unsaved_values = replace(self.recorder.unsaved.read(), lost=self._unsaved_values.lost)
+            records = replace(records, unsaved=distributed.gather(self._trainer, self._unsaved_values))
+        return RunState(state.data, replace(position, pending="nothing"), records)
 
     def _finish_run(self, state: RunState, restart: Restart) -> Position:
         """For a checkpoint of the run's last step, arrange for the remaining end hooks to be called.
@@ -227,7 +218,7 @@ class Resumer:
         position = state.position
         has_epoch = (
             position.has_started
-            and position.batches + position.batches_to_rerun > 0
+            and position.batches_run > 0
             and (position.ended == "nothing" or (position.ended is None and position.pending != "nothing"))
         )
         if has_epoch:
@@ -245,11 +236,8 @@ class Resumer:
         if not has_epoch:
             return position
         # No optimizer step follows, so accumulated batches need not run again.
-        batches, total = (
-            position.batches + position.batches_to_rerun,
-            position.total_batches + position.batches_to_rerun,
-        )
-        return dataclasses.replace(position, batches=batches, total_batches=total, batches_to_rerun=0)
+        total = position.total_batches + position.batches_to_rerun
+        return replace(position, batches=position.batches_run, total_batches=total, batches_to_rerun=0)
 
     def start_epoch(self, run: Callable[[], None]) -> None:
         """Run an epoch's start hooks. In the resumed epoch, `CatchUp` undoes what they change twice."""
@@ -265,9 +253,7 @@ class Resumer:
             self._unsaved_values = self.recorder.unsaved.share_of(by_rank)
             if self._unsaved_values.lost:
                 self._warn(inexact.lost(self._unsaved_values.lost))
-        self._catch_up = CatchUp(
-            self._session, self.recorder, self.restored, data.state, self._unsaved_values
-        )
+        self._catch_up = CatchUp(self._session, self.recorder, data, self._unsaved_values)
         with data.watching_start_hooks():
             self._catch_up.start_hooks(lambda: self.recorder.start_epoch(run))
         self._restart.after_start_hooks()
@@ -283,7 +269,7 @@ class Resumer:
         # took from our loader. So behind a wrapper, the epoch is read again from its start.
         is_wrapped = loops.has_own_combining or not all(map(driver_of, loops.training_data.flattened))
         if self._data and self._catch_up:
-            return self._open_resumed(self._data, self._catch_up, drivers, cycles, history, is_wrapped)
+            return self._open_resumed(self._data, self._catch_up, cycles, history, is_wrapped)
         done = loops.batches_taken
         # With the mixin but no `SeedCallback`, a resume has only Lightning's count of batches to go by.
         if done and self._session.options is None:
@@ -298,42 +284,32 @@ class Resumer:
             )
         self.recorder.open_epoch(drivers, None)
         loops.start_fetching(done, drop=done * is_wrapped)
-        self._map_steps(drivers)
+        self._map_steps()
 
-    def _map_steps(self, drivers: list[LoaderDriver]) -> None:
-        readers = [driver.reader for driver in drivers]
+    def _map_steps(self) -> None:
+        readers = [driver.reader for driver in self.recorder.drivers]
         self.recorder.step_map = StepMap.of(self._loops, readers, self.recorder.step_map)
 
     def _open_resumed(
-        self,
-        data: ResumedData,
-        catch_up: CatchUp,
-        drivers: list[LoaderDriver],
-        cycles: bool,
-        history: int,
-        is_wrapped: bool,
+        self, data: ResumedData, catch_up: CatchUp, cycles: bool, history: int, is_wrapped: bool
     ) -> None:
         """`open_epoch` for the checkpoint's epoch."""
         loops, recorder, total = self._loops, self.recorder, self._trainer.num_training_batches
         data.check_layout(cycles=cycles)
-        catch_up.state, position, records = data.state, data.state.position, data.state.records
+        position, records = data.state.position, data.state.records
         catch_up.has_same_gradients = data.has_same_gradients()
-        done = position.batches if position.fetched is None else position.fetched
+        batches, done = position.batches, position.batches_read
         is_over = position.is_last or done >= total
+        is_reread = is_wrapped and done > 0 and not is_over
         # After a change of the batch size, an epoch that is over has another count of batches.
         is_recounted = is_over and not (records.step_map and records.step_map.epoch_batches == total)
-        batches = (
-            int(total)
-            if is_recounted and total != float("inf") and position.fetched is None
-            else position.batches
-        )
+        if is_recounted and total != float("inf") and position.fetched is None:
+            batches = done = int(total)
         loops.set_batch_counts(batches, position.total_batches, is_last=is_over)
         if position.has_started:
             loops.set_inner_counts(self._inner_counts)
-        is_reread = is_wrapped and done > 0 and not is_over
-        done = batches if position.fetched is None else done
         data.open_epoch(done, is_over=is_over, is_reread=is_reread, cycles=cycles, history=history)
-        recorder.open_epoch(drivers, position)
+        recorder.open_epoch(self._drivers(), position)
         recorder.step_map = records.step_map if data.is_same_run else None
         self._data, self._unreported = None, data
         self._reads = [done] if position.most_read and not is_over else []
@@ -345,7 +321,7 @@ class Resumer:
             last = data.seek()
         catch_up.open_epoch([recombine(loops.training_data, last).iterables] if last else [])
         if not is_over:
-            self._map_steps(drivers)
+            self._map_steps()
 
     def train_step(self, run: Callable[[], None]) -> None:
         if (catch_up := self._catch_up) is None:

@@ -1,8 +1,7 @@
 """Defines our entry in a checkpoint, and checks it when it is read. docs/resume.md lists its keys."""
 
-import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from lightning_seeds.errors import SeedError
@@ -64,7 +63,7 @@ class Position:
             "total_batches": self.batches <= self.total_batches,
             "logged_steps": self.logged_steps <= self.total_batches + 1,
             "is_last": not (self.is_last and self.batches_to_rerun),
-            "has_started": self.has_started or not (self.batches or self.batches_to_rerun),
+            "has_started": self.has_started or not self.batches_run,
             "pending": not (self.pending.startswith("epoch") and (self.batches or not self.epoch)),
         }.items():
             if not holds:
@@ -73,6 +72,16 @@ class Position:
     @property
     def is_within_epoch(self) -> bool:
         return self.batches > 0 and not self.is_last
+
+    @property
+    def batches_run(self) -> int:
+        """The batches whose step had run, including those that must run again."""
+        return self.batches + self.batches_to_rerun
+
+    @property
+    def batches_read(self) -> int:
+        """The batches that the loaders have given for `batches`."""
+        return self.batches if self.fetched is None else self.fetched
 
     def check_against(self, checkpoint: Mapping[str, Any]) -> None:
         """Refuse a position that contradicts Lightning's own counters in the same checkpoint.
@@ -84,7 +93,7 @@ class Position:
             self.epoch <= counts.epochs_begun <= self.epoch + 1
             and (counts.epochs_begun > self.epoch or not self.batches)
             and self.total_batches <= counts.total_begun <= self.total_batches + self.batches_to_rerun + 1
-            and (not self.batches or self.batches <= counts.begun <= self.batches + self.batches_to_rerun + 1)
+            and (not self.batches or self.batches <= counts.begun <= self.batches_run + 1)
         ):
             raise SeedError(
                 f"The saved lightning-seeds state is damaged: it stands at batch {self.batches} of epoch "
@@ -99,9 +108,9 @@ class Records:
     """What a checkpoint holds of the run so far, besides its position."""
 
     step_map: StepMap | None = stored.stored_as("schedule")
-    metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # See `Logged.latest`.
+    metrics: dict[str, float] = field(default_factory=dict)  # See `Logged.latest`.
     # A callback or a scheduler monitors these averages over the epoch, and we could not save them whole.
-    partial_metrics: list[str] = dataclasses.field(default_factory=list)
+    partial_metrics: list[str] = field(default_factory=list)
     running: list[dict[str, Running]] | None = optional()  # This has one entry for each rank.
     unsaved: list[UnsavedValues] | None = optional()  # This has one entry for each rank.
     outputs: Any = optional()  # The step returned this, and the rest of its `on_train_batch_end` needs it.
@@ -138,7 +147,7 @@ class RunState:
         return cls(data, position, records)
 
     def write(self) -> dict[str, Any]:
-        data = dataclasses.replace(self.data, version=STATE_VERSION)
+        data = replace(self.data, version=STATE_VERSION)
         return {**stored.write(data), **stored.write(self.position), **stored.write(self.records)}
 
     def workers(self) -> dict[tuple[str, str], LogicalWorkers]:
@@ -149,5 +158,5 @@ class RunState:
 
     def at(self, position: Position) -> "RunState":
         """The same state at another position."""
-        data = dataclasses.replace(self.data, epoch=position.epoch, batches=position.batches)
+        data = replace(self.data, epoch=position.epoch, batches=position.batches)
         return RunState(data, position, self.records)

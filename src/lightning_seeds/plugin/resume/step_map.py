@@ -1,11 +1,10 @@
 """Works out which batches make up each logged step. A checkpoint records this for `replay`."""
 
 import bisect
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_seeds.errors import SeedError
 from lightning_seeds.loading.reader import Reader
@@ -63,7 +62,7 @@ class StepMap:
         if earlier and earlier._next_unrecorded_epoch() == trainer.current_epoch and not loops.batches_run:
             earlier = earlier.with_epoch_at(loops.logged_steps)
         if earlier and earlier._predicts(step_map):
-            step_map = dataclasses.replace(
+            step_map = replace(
                 earlier, accumulate=step_map.accumulate, nodes=step_map.nodes, devices=step_map.devices
             )
         return step_map.until(trainer.max_steps, trainer.max_epochs)
@@ -73,7 +72,7 @@ class StepMap:
         ends = [max_steps] if max_steps is not None and max_steps >= 0 else []
         if self.epoch_batches and self.later_epochs is None and max_epochs is not None and max_epochs >= 0:
             ends.append(self._step_of(max_epochs, 0))
-        return dataclasses.replace(self, end_step=min(ends, default=None))
+        return replace(self, end_step=min(ends, default=None))
 
     def _next_unrecorded_epoch(self) -> int | None:
         """For an iterable dataset, the first epoch whose start is not recorded yet."""
@@ -81,7 +80,7 @@ class StepMap:
 
     def with_epoch_at(self, step: int) -> "StepMap":
         """For an iterable dataset, record that the next epoch begins at `step`."""
-        return dataclasses.replace(self, later_epochs=[*(self.later_epochs or ()), step])
+        return replace(self, later_epochs=[*(self.later_epochs or ()), step])
 
     def with_epoch_of(self, batches: int) -> "StepMap":
         """For an iterable dataset, record that the latest known epoch has this many batches."""

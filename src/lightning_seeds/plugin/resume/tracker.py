@@ -1,6 +1,6 @@
 """Works out the run's `Position`, from Lightning's counters and from the part of the loop that is running."""
 
-import dataclasses
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -122,18 +122,14 @@ class Tracker:
         unsafe = position.unsafe or (calls.unsafe.get(calls.hook or "") if calls.is_by_hand else None)
         if self._loops.is_in_scheduler:
             unsafe = "it was saved while its schedulers were stepping"
-        return dataclasses.replace(position, unsafe=unsafe, ended="nothing")
+        return replace(position, unsafe=unsafe, ended="nothing")
 
     def _at_start(self) -> Position:
         """The position before or during an epoch's start hooks."""
         has_begun = self.phase == "start_hooks" and self._calls.hook == EPOCH_START
         loops, is_cut = self._loops, has_begun and bool(self._calls.not_yet_called())
         position = Position(self._trainer.current_epoch, 0, loops.total_batches, loops.logged_steps)
-        return (
-            dataclasses.replace(position, cut="start_hooks")
-            if is_cut
-            else dataclasses.replace(position, has_started=has_begun)
-        )
+        return replace(position, cut="start_hooks") if is_cut else replace(position, has_started=has_begun)
 
     def _at_end(self) -> Position:
         """The position during or after an epoch's end hooks.
@@ -150,7 +146,7 @@ class Tracker:
             last = Position(
                 self.epoch, self._loops.batches_run, total, logged, is_last=True, has_started=True
             )
-            return dataclasses.replace(
+            return replace(
                 last, fetched=self._loops.fetched, hook=hook, not_yet_called=not_yet_called or None
             )
         has_schedulers = self._has_read_all and self._loops.scheduler_steps == self._scheduler_steps

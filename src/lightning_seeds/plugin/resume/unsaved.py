@@ -93,15 +93,9 @@ class Unsaved:
         """
         rank, size = self._trainer.global_rank, self._trainer.world_size
         modules, states = metrics.modules(self._trainer), {}
-        lost = sorted(
-            {
-                path
-                for unsaved_values in by_rank
-                for path in (*unsaved_values.lost, *(unsaved_values.metrics.keys() - modules))
-            }
-        )
+        lost = sorted({path for own in by_rank for path in (*own.lost, *(own.metrics.keys() - modules))})
         for path, metric in modules.items():
-            parts = [unsaved_values.metrics.get(path) for unsaved_values in by_rank]
+            parts = [own.metrics.get(path) for own in by_rank]
             if isinstance(metric, Metric) and any(parts) and path not in lost:
                 if len(parts) > size and not metrics.can_join(metric):
                     lost.append(path)
@@ -109,25 +103,23 @@ class Unsaved:
                     states[path] = metrics.joined(metric, ours)
         return UnsavedValues(states, by_rank[rank % len(by_rank)].variables, lost)
 
-    def put(self, unsaved_values: UnsavedValues) -> None:
-        """Set the metrics and buffers to `unsaved_values`, and reset the metrics that had no state.
+    def put(self, values: UnsavedValues) -> None:
+        """Set the metrics and buffers to `values`, and reset the metrics that had no state.
 
         A resume calls this several times, because the sanity check and the start hooks may update or reset
         the metrics in between.
         """
         modules, device = metrics.modules(self._trainer), self._trainer.strategy.root_device
         for path, metric in modules.items():
-            if isinstance(metric, Metric) and path not in unsaved_values.lost:
+            if isinstance(metric, Metric) and path not in values.lost:
                 metric.reset()
-        for path, state in unsaved_values.metrics.items():
+        for path, state in values.metrics.items():
             if isinstance(target := modules.get(path), Metric):
                 vars(target).update(move_data_to_device(copied(state), target.device))
         for path, (owner, name) in list(self._variables()):
-            if path in unsaved_values.variables:
+            if path in values.variables:
                 now = getattr(owner, name)
-                value = move_data_to_device(
-                    copied(unsaved_values.variables[path]), getattr(now, "device", device)
-                )
+                value = move_data_to_device(copied(values.variables[path]), getattr(now, "device", device))
                 setattr(owner, name, value)
 
 
