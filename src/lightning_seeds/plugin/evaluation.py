@@ -79,9 +79,9 @@ class Evaluation:
         if self._session.loops.evaluates_on_all_ranks:
             self._session.find_seeds_by_rank()
 
-    def step(self, run: Callable[[], None], batch: int, loader: int, *, takes_iterator: bool) -> None:
+    def step(self, run: Callable[[], None], _: object, batch: int, loader: int, iterator: object) -> None:
         """Run the step for the batch with the index `batch`, of the loader with the index `loader`."""
-        if takes_iterator:  # If the step takes `dataloader_iter`, Lightning passes an earlier batch's index.
+        if iterator is not None:  # With `dataloader_iter`, Lightning passes an earlier batch's index.
             batch = self._steps_taken
         self._steps_taken += 1
         readers, layout = self._readers[loader : loader + 1], self._session.layout
@@ -129,9 +129,9 @@ class Evaluation:
         """The positions of the loaders whose iterable datasets we shard among logical ranks."""
         return [position for position, reader in enumerate(self._readers) if reader.is_sharded]
 
-    def predicted_indices(self, loader: object) -> list[list[Any]] | None:
-        """The sample indices of each batch, which a prediction writer gets. None if we do not know them."""
+    def predicted_indices(self, run: Callable[[], list[list[Any]]], loader: object) -> list[list[Any]]:
+        """The sample indices of each batch, for a prediction writer. `run` serves if we do not know them."""
         for driver in self._loaders.drivers_behind(loader):
             if driver.reader.order is not None and driver.original.batch_sampler is not None:
-                return driver.reader.order.predicted_indices
-        return None
+                return driver.reader.order.predicted_indices or run()
+        return run()

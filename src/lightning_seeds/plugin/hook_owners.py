@@ -50,18 +50,12 @@ def acting(trainer: Trainer, hook: str, *, savers: bool = True) -> dict[str, Any
 @contextlib.contextmanager
 def wrapped(hook: str, arounds: list[tuple[Any, Around]]) -> Iterator[None]:
     """Within this block, `hook` of each listed owner is wrapped by the function that is paired with it."""
-    patches = [
-        Patch(hook_owner, hook, around)
-        for hook_owner, around in arounds
-        if callable(getattr(hook_owner, hook))
-    ]
-    try:
+    with contextlib.ExitStack() as patches:
+        for hook_owner, around in arounds:
+            if callable(getattr(hook_owner, hook)):
+                patches.enter_context(Patch(hook_owner, hook, around))
         yield
-    finally:
-        for patch in reversed(patches):
-            patch.undo()
 
 
 def mute(run: Callable[[], Any], *args: Any) -> None:
     """A wrapper that skips the call."""
-    pass

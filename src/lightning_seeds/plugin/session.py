@@ -31,6 +31,7 @@ from lightning_seeds.plugin.logical.layout import check_training
 from lightning_seeds.plugin.logical.micro_batches import MicroBatches
 from lightning_seeds.plugin.patching import Patch
 from lightning_seeds.plugin.reporting import SeedLog, announce
+from lightning_seeds.plugin.resume.hook_calls import HookCalls
 from lightning_seeds.plugin.resume.resumer import Resumer
 from lightning_seeds.plugin.resume.signals import Signals
 from lightning_seeds.plugin.resume.state import STATE_KEY, RunState
@@ -131,6 +132,10 @@ class Session(SessionCore):
     def _new_resumer(self) -> Resumer:
         return Resumer(self, functools.partial(self.loaders.drivers, "train"), self._store_gather)
 
+    @property
+    def hook_calls(self) -> HookCalls:
+        return self.resumer.recorder.calls
+
     def close(self) -> None:
         """Undo all that the session has changed. It is safe to call this twice."""
         if self.is_open and self.is_fit:
@@ -160,7 +165,7 @@ class Session(SessionCore):
         self.checks.record_training_rows(self.loaders.readers("train"))
         return self.checks.trained.state()
 
-    def restore(self, run: Callable[[], None], path: object) -> None:
+    def restore(self, run: Callable[[], None], path: object, *_: object) -> None:
         """`run` restores the module and the callbacks. The resumer must see what that changes."""
         self.resumer.restored.watch(run) if path else run()
 
@@ -276,7 +281,7 @@ class Session(SessionCore):
         if checkpoint:
             self.checks.load_checkpoint(trained)
 
-    def dump_checkpoint(self, run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def dump_checkpoint(self, run: Callable[[], dict[str, Any]], *_: object) -> dict[str, Any]:
         """Build a checkpoint, and make sure that it records the rows that were trained on.
 
         A checkpoint of the weights alone, or of a run with the mixin alone, has no entry of the callback's.

@@ -52,20 +52,20 @@ def open_session(trainer: Trainer) -> Session:
         return earlier
     names.check(trainer)
     session = Session(trainer, earlier)
-    session.cleanup.callback(LoopPatches(session).undo)
+    LoopPatches(session)
     return session
 
 
 class LoopPatches:
     """The wrappers of one call of a Trainer. Each gets Lightning's own call, ready to run, as `run`.
 
-    The methods that return a dict map the path of a method, from the Trainer, to its wrapper.
+    They are in place from construction until the session closes. The methods that return a dict map
+    the path of a method, from the Trainer, to its wrapper.
     """
 
     def __init__(self, session: Session) -> None:
         trainer = session.trainer
         self._session, self._trainer = session, trainer
-        self._patches: list[Patch | SharedPatch] = []
         # By stage, these are the wrappers on a CombinedLoader of the user's own class.
         self._on_borrowed: dict[str, list[Patch]] = {}
         self._are_hooks_ordered = False
@@ -81,21 +81,16 @@ class LoopPatches:
         ):
             for path, around in methods.items():
                 owner, _, name = path.rpartition(".")
-                self._patches.append(Patch(attrgetter(owner)(trainer) if owner else trainer, name, around))
+                self._keep(Patch(attrgetter(owner)(trainer) if owner else trainer, name, around))
         # Each of these modules has imported the function by which Lightning tells a sampler the epoch.
         for module in ("loops.fit_loop", "loops.evaluation_loop") if is_fit else (_DATA_CONNECTOR,):
-            self._patches.append(
-                SharedPatch(imported(trainer, module), "_set_sampler_epoch", session.tell_sampler)
-            )
+            self._keep(SharedPatch(imported(trainer, module), "_set_sampler_epoch", session.tell_sampler))
         self._close_at_an_exception()
         if is_fit:
             trainer.fit_loop._combined_loader = None  # An earlier callback may have built unseeded loaders.
 
-    def undo(self) -> None:
-        while self._patches:
-            self._patches.pop().undo()
-        for stage in list(self._on_borrowed):
-            self._give_back(stage)
+    def _keep(self, patch: Patch | SharedPatch) -> None:
+        self._session.cleanup.callback(patch.undo)
 
     def _fit(self, training: Training, run: Callable[[], None]) -> None:
         if self._session.options and not (training.is_next_fit_a_trial or self._are_hooks_ordered):
@@ -108,14 +103,10 @@ class LoopPatches:
         The lambdas look it up at each call, because a finder's trial replaces the session's resumer.
         """
         self._are_hooks_ordered = True
-        session, calls = self._session, imported(self._trainer, "trainer.call")
+        session, home = self._session, imported(self._trainer, "trainer.call")
         of_callbacks, of_module = CALLERS
-        self._patches += (
-            SharedPatch(
-                calls, of_callbacks, lambda *args: session.resumer.recorder.calls.of_callbacks(*args)
-            ),
-            SharedPatch(calls, of_module, lambda *args: session.resumer.recorder.calls.of_module(*args)),
-        )
+        self._keep(SharedPatch(home, of_callbacks, lambda *args: session.hook_calls.of_callbacks(*args)))
+        self._keep(SharedPatch(home, of_module, lambda *args: session.hook_calls.of_module(*args)))
 
     def _give_back(self, stage: str) -> None:
         """Take our wrappers off the user's own CombinedLoader."""
@@ -148,7 +139,7 @@ class LoopPatches:
         first = next(iter(callbacks_of(trainer)), datamodule_of(trainer))
         # A SeedCallback closes the session in its own hook.
         if first is not None and not hasattr(first, "seed_options"):
-            self._patches.append(Patch(first, "on_exception", on_exception))
+            self._keep(Patch(first, "on_exception", on_exception))
 
     def _evaluation(self, evaluation: Evaluation, loop: str) -> dict[str, Around]:
         """The wrappers of an evaluation loop, whether it runs by itself or within `fit`."""
@@ -157,9 +148,7 @@ class LoopPatches:
         methods: dict[str, Around] = {
             f"{loop}._data_source.dataloader": functools.partial(self._request_loaders, stage),
             f"{loop}.run": evaluation.evaluate,
-            f"{loop}.{step}": lambda run, _, batch, loader, iterator: evaluation.step(
-                run, batch, loader, takes_iterator=iterator is not None
-            ),
+            f"{loop}.{step}": evaluation.step,
             f"{loop}.on_run_end": evaluation.end,
         }
         if stage != "predict":
@@ -177,9 +166,7 @@ class LoopPatches:
 
         methods: dict[str, Around] = {"_checkpoint_connector.restore_model": restore_model}
         if evaluation.stage == "predict":
-            methods["predict_loop._get_batch_indices"] = lambda run, loader: (
-                evaluation.predicted_indices(loader) or run()
-            )
+            methods["predict_loop._get_batch_indices"] = evaluation.predicted_indices
         return methods
 
     def _training(self, training: Training) -> dict[str, Around]:
@@ -201,21 +188,17 @@ class LoopPatches:
             f"{_EPOCH}.on_run_start": lambda run, _: training.open_epoch(),
             f"{_EPOCH}.advance": advance,
             f"{_FIT}.on_run_end": training.end_run,
-            "_checkpoint_connector.dump_checkpoint": lambda run, *_: session.dump_checkpoint(run),
-            "_checkpoint_connector._restore_modules_and_callbacks": lambda run, path, *_: session.restore(
-                run, path
-            ),
+            "_checkpoint_connector.dump_checkpoint": session.dump_checkpoint,
+            "_checkpoint_connector._restore_modules_and_callbacks": session.restore,
             "_checkpoint_connector.restore": self._restore_after_trial,
         }
         if update := session.update:
             methods |= {
-                f"{_EPOCH}.automatic_optimization.run": lambda run, *_: update.optimization(run),
-                f"{_EPOCH}.manual_optimization.run": lambda run, *_: update.optimization(run),
-                "strategy.training_step": lambda run, *_: update.training_step(run),
-                "strategy.precision_plugin.post_backward": lambda run, *_: update.after_backward(run),
-                "strategy.optimizer_step": lambda run, *args: update.optimizer_step(
-                    run.func, *args, **run.keywords
-                ),
+                f"{_EPOCH}.automatic_optimization.run": update.optimization,
+                f"{_EPOCH}.manual_optimization.run": update.optimization,
+                "strategy.training_step": update.training_step,
+                "strategy.precision_plugin.post_backward": update.after_backward,
+                "strategy.optimizer_step": update.optimizer_step,
             }
         return methods
 
@@ -226,43 +209,34 @@ class LoopPatches:
         """
         loop = f"{_EPOCH}.automatic_optimization"
         return {
-            f"{loop}._make_closure": lambda run, kwargs, *others: steps.closure_of_micro_batches(
-                run.func, kwargs, others, micro_batches.closure
-            ),
-            f"{loop}._optimizer_step": lambda run, *_: micro_batches.optimizer_step(run),
-            f"{loop}._on_before_zero_grad": lambda run, *_: micro_batches.before_zero_grad(run),
-            f"{loop}._optimizer_zero_grad": lambda run, *_: micro_batches.zero_grad(run),
-            "strategy.precision_plugin.backward": lambda run, *args: micro_batches.backward(
-                run.func, *args, **run.keywords
-            ),
-            "strategy.precision_plugin.post_backward": lambda run, loss, *_: micro_batches.after_backward(
-                run, loss
-            ),
+            f"{loop}._make_closure": functools.partial(steps.closure_of_micro_batches, micro_batches.closure),
+            f"{loop}._optimizer_step": micro_batches.optimizer_step,
+            f"{loop}._on_before_zero_grad": micro_batches.before_zero_grad,
+            f"{loop}._optimizer_zero_grad": micro_batches.zero_grad,
+            "strategy.precision_plugin.backward": micro_batches.backward,
+            "strategy.precision_plugin.post_backward": micro_batches.after_backward,
         }
 
     def _logical_ranks(self, evaluation: Evaluation, loop: str) -> dict[str, Around]:
         """The wrappers that correct Lightning's counts of batches under logical ranks."""
-        layout, methods = self._session.layout, dict[str, Around]()
+        trainer, layout, methods = self._trainer, self._session.layout, dict[str, Around]()
+
+        def setup_data(run: Callable[[], None]) -> None:
+            run()
+            steps.scale_limits(trainer, attrgetter(loop)(trainer), evaluation.stage)
+
+        def reset(run: Callable[[], None]) -> None:
+            run()
+            if sharded := evaluation.sharded_iterables():
+                fetchers.read_to_the_end(trainer, attrgetter(loop)(trainer), evaluation.stage, sharded)
+
         if layout.ranks_per_device > 1:
-            methods[f"{loop}.setup_data"] = functools.partial(self._set_up_evaluation, evaluation.stage, loop)
+            methods[f"{loop}.setup_data"] = setup_data
         if layout.is_logical:
-            methods[f"{loop}.reset"] = functools.partial(self._start_evaluation_data, evaluation, loop)
+            methods[f"{loop}.reset"] = reset
         if layout.is_logical and self._session.is_fit:
-            methods[f"{_EPOCH}._should_check_val_fx"] = functools.partial(
-                fetchers.validates_at_last_batch, self._trainer
-            )
+            methods[f"{_EPOCH}._should_check_val_fx"] = functools.partial(fetchers.validates_at_end, trainer)
         return methods
-
-    def _set_up_evaluation(self, stage: str, loop: str, run: Callable[[], None]) -> None:
-        run()
-        steps.scale_limits(self._trainer, attrgetter(loop)(self._trainer), stage)
-
-    def _start_evaluation_data(self, evaluation: Evaluation, loop: str, run: Callable[[], None]) -> None:
-        run()
-        if sharded := evaluation.sharded_iterables():
-            fetchers.read_to_the_end(
-                self._trainer, attrgetter(loop)(self._trainer), evaluation.stage, sharded
-            )
 
     def _restore_after_trial(self, run: Callable[[], None], *args: Any) -> None:
         """Let a finder restore its own checkpoint, without losing the one that the run resumes from.
@@ -297,4 +271,5 @@ class LoopPatches:
         ]
         if type(combined) is not own:
             self._on_borrowed[stage] = patches
+            self._session.cleanup.callback(self._give_back, stage)
         return combined

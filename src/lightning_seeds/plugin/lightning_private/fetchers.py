@@ -64,7 +64,7 @@ def look_ahead(fetcher: Any) -> None:
         fetcher.iterator = batches(fetcher.iterator)
 
 
-def validates_at_last_batch(trainer: Trainer, run: Callable[[], bool], *args: Any) -> bool:
+def validates_at_end(trainer: Trainer, run: Callable[[], bool], *args: Any) -> bool:
     """Whether to validate now. `run` gives Lightning's own answer.
 
     Lightning counts batches up to the loader's length, so it would skip the validation of an epoch that ends

@@ -12,6 +12,7 @@ from lightning_seeds.loading.loader import driver_of
 from lightning_seeds.loading.sequences import length_of, take
 from lightning_seeds.plugin.lightning_private import calls
 from lightning_seeds.plugin.lightning_private.trainer import imported
+from lightning_seeds.plugin.patching import Call
 
 
 class DeviceStepFetcher:
@@ -139,21 +140,18 @@ def count_in_floats(trainer: Trainer) -> None:
 
 
 def closure_of_micro_batches(
-    make: Callable[..., Any],
-    kwargs: dict[str, Any],
-    others: tuple[Any, ...],
-    run_all: Callable[[Any, Callable[[Any], Any]], Any],
+    run_all: Callable[[Any, Callable[[Any], Any]], Any], run: Call, kwargs: dict[str, Any], *others: Any
 ) -> Any:
     """Build the closure that Lightning hands to the optimizer, so that it runs all micro-batches.
 
-    `make(kwargs, *others)` is Lightning's own way to build one, and the first of `kwargs` is the batch. The
-    result calls `run_all(batch, step)`, where `step(batch)` runs Lightning's closure for one micro-batch.
+    `run` is Lightning's own way to build one, and the first of `kwargs` is the batch. The result calls
+    `run_all(batch, step)`, where `step(batch)` runs Lightning's closure for one micro-batch.
     """
     first = next(iter(kwargs))
 
     def step(batch: Any) -> Any:
-        return make(type(kwargs)({**kwargs, first: batch}), *others).closure()
+        return run.func(type(kwargs)({**kwargs, first: batch}), *others).closure()
 
-    closure = make(kwargs, *others)
+    closure = run()
     closure.closure = torch.enable_grad()(lambda: run_all(kwargs[first], step))
     return closure

@@ -176,16 +176,16 @@ class MicroBatches:
             step.moved[number] = batch
         return batch
 
-    def optimizer_step(self, run: Callable[[], None]) -> None:
+    def optimizer_step(self, run: Callable[[], None], *_: object) -> None:
         run()
         self._repeats_closure = bool(self._repeats_closure)
 
-    def zero_grad(self, run: Callable[[], None]) -> None:
+    def zero_grad(self, run: Callable[[], None], *_: object) -> None:
         """Lightning clears the gradients in each closure. That must spare those of earlier micro-batches."""
         if self._sum or self._mean or not self.micro_batch:  # These two have put them out of its reach.
             run()
 
-    def before_zero_grad(self, run: Callable[[], None]) -> None:
+    def before_zero_grad(self, run: Callable[[], None], *_: object) -> None:
         """On real ranks this hook follows all forward passes, which matters if it moves a teacher."""
         if not self._is_last:
             return
@@ -194,24 +194,24 @@ class MicroBatches:
         with self._buffers.of_first_micro_batch() if self._has_zero_grad_hooks else contextlib.nullcontext():
             run()
 
-    def backward(self, backward: Callable[..., None], loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    def backward(self, run: Call, loss: torch.Tensor, *args: Any) -> None:
         """Run one micro-batch's backward, so that the gradients end as the mean over all logical ranks."""
         if self._step.watch:
             self._step.watch.check_weights()
         if self._sum:
             if not self._sum.is_open:
                 self._sum.begin(self._weights())
-            backward(loss, *args, **kwargs)
+            run()
             self._sum.add(is_last=self._is_last)
         elif self._mean:
             self._mean.before_backward()
-            backward(loss, *args, **kwargs)
+            run()
         else:
-            backward(loss / self._count, *args, **kwargs)
+            run.func(loss / self._count, *args, **run.keywords)
         if self._is_last:
             self._finish()
 
-    def after_backward(self, run: Callable[[], Any], loss: torch.Tensor) -> Any:
+    def after_backward(self, run: Callable[[], Any], loss: torch.Tensor, *_: object) -> Any:
         """`on_after_backward` runs once, and sees the gradients of all ranks as it does under DDP."""
         return run() if self._is_last else loss.detach()
 

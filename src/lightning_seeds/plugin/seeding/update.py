@@ -16,6 +16,7 @@ import torch
 
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.plugin.core import SessionCore
+from lightning_seeds.plugin.patching import Call
 
 # Its attribute `update` is the `Update` whose hooks wait for a forward pass in this thread.
 _WAITING = threading.local()
@@ -42,7 +43,7 @@ def _entry_points(module: torch.nn.Module, depth: int = 3) -> Iterator[torch.nn.
 class Update:
     """Switches the model's generators between the rank's own stream and the shared one.
 
-    Each public method but `begin_forward` wraps one of Lightning's, which it gets as `run` or `step`.
+    Each public method but `begin_forward` wraps one of Lightning's, which it gets as `run`.
     """
 
     def __init__(self, session: SessionCore) -> None:
@@ -81,7 +82,7 @@ class Update:
             self._hooks.pop().remove()
         _WAITING.update = None
 
-    def optimization(self, run: Callable[[], Any]) -> Any:
+    def optimization(self, run: Callable[[], Any], *_: object) -> Any:
         """Wraps all that a batch does to the weights.
 
         It starts on the shared stream, since an optimizer may draw before it calls the closure that runs the
@@ -93,7 +94,7 @@ class Update:
         self._model().draw_apart(only_by_rank=True)
         return result
 
-    def training_step(self, run: Callable[[], Any]) -> Any:
+    def training_step(self, run: Callable[[], Any], *_: object) -> Any:
         """Run the user's step on the rank's own stream."""
         self._stepped.clear()
         self._in_manual_step = not self._trainer.lightning_module.automatic_optimization
@@ -104,14 +105,12 @@ class Update:
             self._in_manual_step = False
             self._stop_waiting()
 
-    def after_backward(self, run: Callable[[], Any]) -> Any:
+    def after_backward(self, run: Callable[[], Any], *_: object) -> Any:
         """Switch to the shared stream before `run` calls the `on_after_backward` hooks."""
         self._draw_alike()
         return run()
 
-    def optimizer_step(
-        self, step: Callable[..., Any], optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
-    ) -> Any:
+    def optimizer_step(self, run: Call, optimizer: Any, closure: Callable[[], Any], *args: Any) -> Any:
         """Run an optimizer on the shared stream, and the closure that it calls on the rank's own."""
         is_manual = self._in_manual_step
 
@@ -123,7 +122,7 @@ class Update:
             return result
 
         self._draw_alike(in_optimizer=True)
-        result = step(optimizer, seeded_closure, *args, **kwargs)
+        result = run.func(optimizer, seeded_closure, *args, **run.keywords)
         self._stepped.add(id(optimizer))
         if is_manual and len(self._stepped) < len(self._trainer.optimizers):
             # The part for the next optimizer begins, and may draw inputs such as a GAN's latents.
