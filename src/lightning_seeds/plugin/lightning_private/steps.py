@@ -40,11 +40,11 @@ class DeviceStepFetcher:
         return items[0]
 
 
-def start_micro_batch(trainer: Trainer, batch: Any, number: int) -> Any:
+def start_micro_batch(trainer: Trainer, batch: Any) -> Any:
     """Move a later micro-batch to the device and call its start hooks, as Lightning did for the first."""
     batch = calls.on_device(trainer, batch)
     trainer._logger_connector.on_batch_start(batch)
-    calls.call_hook(trainer, "on_train_batch_start", batch, number)
+    calls.call_hook(trainer, "on_train_batch_start", batch, trainer.fit_loop.epoch_loop.batch_idx)
     return batch
 
 

@@ -6,7 +6,7 @@ several logical ranks would instead update them once for each micro-batch.
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,10 +40,8 @@ class Buffers:
             if (buffer is None or is_plain(buffer)) and f"{path}.{name}".lstrip(".") not in ignored
         ]
         self._owners = {id(owner): vars(owner) for owner, _ in self._places}
-        # These are the buffers as the first micro-batch's transfer and start hooks found them, as its step
-        # found them, and as it left them.
-        self._for_hooks: _Copy | None = None
-        self._for_step: _Copy | None = None
+        # These are the buffers as the first micro-batch found them at each point, and as it left them.
+        self._found: dict[str, _Copy] = {}
         self._first: _Copy | None = None
 
     def _held(self) -> list[Tensor | None]:
@@ -55,9 +53,7 @@ class Buffers:
         return _Copy(held, values, {key: dict(own) for key, own in self._owners.items()})
 
     def _put_back(self, copy: _Copy) -> None:
-        """Restore a copy. It writes through `data`, so that autograd does not refuse a backward still to
-        come.
-        """
+        """Restore a copy. It writes through `data`, or autograd would refuse a backward still to come."""
         targets: list[Tensor] = []
         sources: list[Tensor] = []
         reshaped: set[int] = set()
@@ -78,24 +74,17 @@ class Buffers:
             kinds = (bool, int, type(None)) if key in reshaped else (bool,)
             own.update({name: value for name, value in copy.attributes[key].items() if type(value) in kinds})
 
-    def before_hooks(self, micro_batch: int) -> None:
-        """Give a micro-batch's transfer and start hooks the buffers that the first one's hooks found."""
-        if not micro_batch:
-            self._for_hooks = self._copy()
-        elif self._for_hooks:
-            self._first = self._first or self._copy()
-            self._put_back(self._for_hooks)
+    def before(self, point: Literal["hooks", "step"], micro_batch: int) -> None:
+        """Give a micro-batch the buffers that the first one found at the same point.
 
-    def before_step(self, micro_batch: int) -> None:
-        """Give a micro-batch's step the buffers that the first one's step found.
-
-        DDP broadcasts at this point, so all real ranks get what rank 0's start hooks have set.
+        That point is before the transfer and start hooks, or before the step. DDP broadcasts between the two,
+        so the steps of all real ranks get what rank 0's start hooks have set.
         """
         if not micro_batch:
-            self._for_step = self._copy()
-        elif self._for_step:
+            self._found[point] = self._copy()
+        elif point in self._found:
             self._first = self._first or self._copy()
-            self._put_back(self._for_step)
+            self._put_back(self._found[point])
 
     @contextlib.contextmanager
     def of_first_micro_batch(self) -> Iterator[None]:
@@ -112,7 +101,7 @@ class Buffers:
         """End the step with the buffers that the first micro-batch has left."""
         if self._first:
             self._put_back(self._first)
-        self._for_hooks = self._for_step = self._first = None
+        self._found, self._first = {}, None
 
     def broadcast(self, group: ProcessGroup, *, caches_too: bool) -> None:
         """Send the buffers of the first device, which runs logical rank 0, to the others.

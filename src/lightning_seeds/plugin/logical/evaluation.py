@@ -32,8 +32,6 @@ OUT_OF_ORDER = (
 class _NoRows(Exception):
     """The outputs do not clearly have one row for each sample, so they cannot be reordered."""
 
-    pass
-
 
 def _interleaved(parts: list[Any], sizes: list[int]) -> list[Any]:
     """Reorder the outputs of one batch from each logical rank, which have `sizes` samples.
@@ -124,9 +122,7 @@ class LogicalEvaluation:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Wraps an evaluation. It scales the sanity check, and warns if the first validations change a
-        buffer.
-        """
+        """Wraps an evaluation. It scales the sanity check, and warns if an early one changes a buffer."""
         is_watched = self._layout.ranks_per_device > 1 and self._trainer.state.fn == "fit" and self._runs < 2
         self._runs += 1
         before = self._saved_buffers() if is_watched else {}

@@ -208,10 +208,8 @@ class GradientSum:
             kinds: dict[object, list[Tensor]] = {}
             for weight in weights:
                 kinds.setdefault((weight.device, weight.dtype), []).append(weight)
-            self._layout, self._buckets = (
-                layout,
-                [_Bucket(members, self._group) for members in kinds.values()],
-            )
+            self._buckets = [_Bucket(members, self._group) for members in kinds.values()]
+            self._layout = layout
         self.is_open = True
         for bucket in self._buckets:
             bucket.begin()

@@ -34,10 +34,8 @@ class Layout:
     @classmethod
     def agreed(cls, trainer: Trainer, options: Options | None) -> "Layout":
         """This device's layout. All ranks raise an error unless all have asked for the same."""
-        layouts = distributed.on_all_ranks(
-            trainer, lambda: dataclasses.replace(cls.of(trainer, options), rank=0)
-        )
-        if len(set(layouts)) > 1:
+        layouts = distributed.on_all_ranks(trainer, lambda: cls.of(trainer, options))
+        if len({dataclasses.replace(layout, rank=0) for layout in layouts}) > 1:
             raise SeedError(
                 "The ranks have different logical_ranks, logical_workers, exact_weights or pad_eval. Give "
                 "all the same."
@@ -71,13 +69,9 @@ class Layout:
 
         Two runs with as many logical ranks get the same bits if this is equal. A checkpoint stores it.
         """
-        return (
-            "logical order"
-            if self.is_exact
-            else f"{self.devices} devices"
-            if self.ranks_per_device > 1
-            else None
-        )
+        if self.is_exact:
+            return "logical order"
+        return f"{self.devices} devices" if self.ranks_per_device > 1 else None
 
     def rank_of(self, micro_batch: int) -> int:
         """The logical rank that this device's micro-batch with that number belongs to."""

@@ -80,9 +80,8 @@ class MicroBatches:
         self._has_zero_grad_hooks = has_several and bool(hook_owners.acting(trainer, ZERO_GRAD))
         self._is_first_of_epoch = True
         if self._layout.is_exact:
-            self._sum = self._sum or GradientSum(
-                self._layout.size, self._ddp.process_group if self._ddp else None
-            )
+            group = self._ddp.process_group if self._ddp else None
+            self._sum = self._sum or GradientSum(self._layout.size, group)
             self._sum.register(self._weights())
         elif strategies.keeps_whole_replicas(trainer):
             self._mean = GradientMean(self._count, self._weights)
@@ -95,7 +94,7 @@ class MicroBatches:
         self._step = _DeviceStep(steps.StepLogs(self._trainer), watch, is_watched or self._is_first_of_epoch)
         self._is_first_of_epoch = False
         if self._count > 1:
-            self._buffers.before_hooks(0)
+            self._buffers.before("hooks", 0)
             fetcher = steps.DeviceStepFetcher(fetcher, self._count, self._step.loaded)
         owners = self._end_hook_owners.items()
         try:
@@ -122,9 +121,7 @@ class MicroBatches:
             results.append(result := self._run_micro_batch(run_one))
             step.logs.collect()
             if self._end_hook_owners:
-                changed = {
-                    name: value for name, value in vars(module).items() if value is not before.get(name)
-                }
+                changed = {key: value for key, value in vars(module).items() if value is not before.get(key)}
                 outputs = {} if result.loss is None else result.asdict()
                 step.results.append(StepResult(outputs, step.moved.get(number), changed))
         self._finish()
@@ -138,7 +135,7 @@ class MicroBatches:
             if step.watch and self._is_last:
                 stack.enter_context(step.watch.last_micro_batch())
             if number:
-                self._buffers.before_hooks(number)
+                self._buffers.before("hooks", number)
             if number in step.seeds:  # The closure is running a second time.
                 stack.enter_context(model.go_on(step.seeds[number]))
             elif number:
@@ -146,7 +143,7 @@ class MicroBatches:
             step.seeds[number] = model.step
             batch = self._batch_on_device()
             if self._count > 1:
-                self._buffers.before_step(number)
+                self._buffers.before("step", number)
             if self._mean and number:
                 self._mean.set_aside()
             if self._sum:
@@ -166,13 +163,11 @@ class MicroBatches:
             hook_owners.wrapped(START, [(owner, hook_owners.mute) for owner in self._started_once]),
             step.watch.exchanges.counting() if step.watch and self._is_last else contextlib.nullcontext(),
         ):
-            batch = steps.start_micro_batch(
-                trainer, step.loaded[number], trainer.fit_loop.epoch_loop.batch_idx
-            )
+            batch = steps.start_micro_batch(trainer, step.loaded[number])
         self._model().draw_alike(even_by_rank=True)  # `Update` does so at this point of the first one.
-        if self._repeats_closure is not False or any(
-            map(batch_hooks.wants_each, self._end_hook_owners.values())
-        ):
+        # The batch is kept on the device if a second call of the closure, or an end hook, may need it.
+        is_wanted = any(map(batch_hooks.wants_each, self._end_hook_owners.values()))
+        if is_wanted or self._repeats_closure is not False:
             step.moved[number] = batch
         return batch
 
