@@ -8,10 +8,10 @@ plugin steers it.
 A "leaf" is one loader within a `CombinedLoader`.
 """
 
-import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch.utilities import CombinedLoader
@@ -23,7 +23,6 @@ from lightning_seeds.loading.loader import driver_of, seeded_loader, settings_fo
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.pairs import Pairs
 from lightning_seeds.loading.reader import Reader
-from lightning_seeds.loading.state.format import LogicalWorkers
 from lightning_seeds.loading.views import viewed
 from lightning_seeds.plugin.checks.ranks import check_sharding
 from lightning_seeds.plugin.core import SessionCore
@@ -59,9 +58,7 @@ class DriverFactory:
 
     def driver(self, position: int, loader: Any) -> LoaderDriver:
         """A driver for `loader`, which is the leaf at `position` or what Lightning has made of it."""
-        loader_id = dataclasses.replace(
-            self._like, name=self._names[position], workers=self._workers[position]
-        )
+        loader_id = replace(self._like, name=self._names[position], workers=self._workers[position])
         driver = LoaderDriver(unwrap(loader), self._settings[position], loader_id, self._warn)
         # Evaluation sums no gradients, so a loader that cannot be divided may be read as one rank's.
         is_alone = loader_id.stage != "train" and not self.is_zipped
@@ -70,9 +67,7 @@ class DriverFactory:
                 f"It {why}, so each device reads it as one rank, and its draws depend on the number of "
                 "devices. For the same results on any number, use a DataLoader with no sampler."
             )
-            loader_id = dataclasses.replace(
-                loader_id, world_size=loader_id.devices, ranks_per_device=1, is_logical=False
-            )
+            loader_id = replace(loader_id, world_size=loader_id.devices, ranks_per_device=1, is_logical=False)
             driver = LoaderDriver(unwrap(loader), self._settings[position], loader_id, self._warn)
         if self._pairs:
             self._pairs.add(driver.reader)
@@ -116,19 +111,13 @@ class Loaders:
         return [d for d in self.drivers() if d.reader.order is not None and shown & _samplers(d.original)]
 
     def _factory(self, stage: str, combined: CombinedLoader, *, shard: bool) -> DriverFactory:
-        layout, epoch = self._layout, self._trainer.current_epoch
-        pads = layout.pads_eval or stage == "train"
-        like = LoaderId(
-            stage,
-            "",
-            layout.rank,
-            layout.size,
-            shard,
-            epoch,
-            layout.ranks_per_device,
-            pads,
-            layout.is_logical,
-            layout.workers,
+        layout, pads = self._layout, self._layout.pads_eval or stage == "train"
+        like = LoaderId(stage, "", layout.rank, layout.size, shard, self._trainer.current_epoch, pads=pads)
+        like = replace(
+            like,
+            ranks_per_device=layout.ranks_per_device,
+            is_logical=layout.is_logical,
+            workers=layout.workers,
         )
         return DriverFactory(combined, self._settings, like, self._warn)
 
@@ -198,17 +187,6 @@ class Loaders:
         check_sharding(self._trainer, reader)
         self.iterables.prepare(driver)
 
-    def resume(self, workers: Mapping[tuple[str, str], LogicalWorkers], *, is_within_epoch: bool) -> None:
-        """Give the iterable datasets the numbers of workers that a checkpoint has saved for them."""
-        self.iterables.resume(workers, is_within_epoch=is_within_epoch)
-        for reader in self.readers():
-            self.iterables.inherit(reader)
-
-    def workers(self, stage: str) -> dict[str, LogicalWorkers]:
-        """The logical workers of the stage's iterable datasets, by the loader's name, for a checkpoint."""
-        built = {r.loader_id.name: workers for r in self.readers(stage) if (workers := r.workers)}
-        return {**self.iterables.saved(stage), **built}
-
     def adopt_replacements(self, combined: CombinedLoader) -> None:
         """Seed any training loader that a hook has put into `combined` in the place of ours.
 
@@ -241,11 +219,6 @@ class Loaders:
                     "epoch, so those batches are not seeded and a resume is not exact. Return the loader "
                     "from train_dataloader, or wrap trainer.train_dataloader itself."
                 )
-
-    def share_seeds_by_rank(self) -> None:
-        """Tell the existing loaders of the generators that have since been found to be seeded by rank."""
-        for reader in self.readers():
-            reader.relations.by_rank.update(self._by_rank)
 
     def spare_passes(self, stage: str) -> None:
         """Keep `end_epoch` from ending the passes that the user's own code has started so far."""

@@ -157,7 +157,8 @@ class Session(SessionCore):
         state = self.resumer.state()
         records = dataclasses.replace(state.records, trained=self._trained(), by_rank=sorted(self.by_rank))
         if self.is_fit:
-            records = dataclasses.replace(records, val_workers=self.loaders.workers("val") or None)
+            workers = self.loaders.iterables.val_workers(self.loaders.readers("val"))
+            records = dataclasses.replace(records, val_workers=workers or None)
         return dataclasses.replace(state, records=records).write()
 
     def _trained(self) -> dict[str, str]:
@@ -199,7 +200,7 @@ class Session(SessionCore):
         state.position.check_against(checkpoint)
         self.resumer.load(state, strict=strict)
         self.resumer.restored.read_checkpoint(checkpoint)
-        self.loaders.resume(state.workers(), is_within_epoch=state.position.is_within_epoch)
+        self.loaders.iterables.resume(state, self.loaders.readers())
         self.checks.load_checkpoint(state.records.trained or {})
         # The hook that seeded these generators by rank may not run again after a resume.
         if self.layout.devices > 1:
@@ -215,7 +216,8 @@ class Session(SessionCore):
             return
         held = self.model.generators.refs if self.model else global_generators("")
         self.by_rank.update(distributed.seeded_by_rank(self.trainer, held))
-        self.loaders.share_seeds_by_rank()
+        for reader in self.loaders.readers():
+            reader.relations.by_rank.update(self.by_rank)
 
     def request(self, stage: str, run: Callable[[], object]) -> CombinedLoader:
         """Run a dataloader hook on the `split` stream, and return its loaders for Lightning to inspect."""

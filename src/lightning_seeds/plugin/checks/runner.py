@@ -1,5 +1,6 @@
 """Decides when each check on a run's outcome runs. None of them changes a draw."""
 
+import weakref
 from collections.abc import Mapping
 
 from lightning_seeds.errors import with_cause
@@ -26,15 +27,14 @@ class Checks:
         # This says whether a dataloader hook has made a generator with no seed. For the hooks that the mixin
         # seeds, `hook_use` has the answer.
         self.hooks_took_entropy = False
-        self._seen: list[Reader] = []
+        self._seen: weakref.WeakSet[Reader] = weakref.WeakSet()
         # By the loader's name, this has a digest of the previous epoch's first batches.
         self._first_batches: dict[str, bytes | None] = {}
 
     def _is_new(self, reader: Reader) -> bool:
         """Whether `reader` is seen for the first time. A reloaded loader has a new reader."""
         is_new = reader not in self._seen
-        same_place = (reader.loader_id.stage, reader.loader_id.name)
-        self._seen = [reader, *(r for r in self._seen if (r.loader_id.stage, r.loader_id.name) != same_place)]
+        self._seen.add(reader)
         return is_new
 
     def after_batch(self, readers: list[Reader], *, is_first: bool) -> None:
@@ -66,9 +66,8 @@ class Checks:
             batches = ranks.check_batch_order(reader, self._first_batches.get(name), is_over=is_over)
             if is_over:
                 self._first_batches[name] = batches
-        if not (self._has_drifted or self._loops.averages_weights) and (
-            text := replicas.drift(self._trainer)
-        ):
+        may_differ = self._has_drifted or self._loops.averages_weights
+        if not may_differ and (text := replicas.drift(self._trainer)):
             self._has_drifted = True
             self._warn(text)
 

@@ -88,11 +88,8 @@ class Logged:
             value = (result._forward_cache if meta.on_step else None) if in_step else result._computed
             if value is not None:
                 values[meta.name] = values[meta.forked_name(in_step)] = value
-        tensors = {
-            name: torch.as_tensor(v)
-            for name, v in values.items()
-            if isinstance(v, (torch.Tensor, int, float))
-        }
+        numbers = {name: v for name, v in values.items() if isinstance(v, (torch.Tensor, int, float))}
+        tensors = {name: torch.as_tensor(v) for name, v in numbers.items()}
         return {name: float(value.detach()) for name, value in tensors.items() if value.numel() == 1}
 
     def running(self) -> dict[str, Running]:
@@ -117,11 +114,8 @@ class Logged:
         }
 
     def _metric_paths(self) -> dict[int, str]:
-        """The path of each module and metric by its id, if any torchmetrics object has been logged."""
-        has_metrics = not all(result.is_tensor for _, result in self._open())
-        return (
-            {id(part): path for path, part in metrics.modules(self._trainer).items()} if has_metrics else {}
-        )
+        """The path of each module and metric, by its id."""
+        return {id(part): path for path, part in metrics.modules(self._trainer).items()}
 
     def metrics_of_validation(self) -> list[Metric]:
         """The torchmetrics objects that Lightning will reset when the running validation ends."""

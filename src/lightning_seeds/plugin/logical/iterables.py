@@ -5,7 +5,6 @@ saved. Under logical ranks, the devices must also pass batches to each other whe
 """
 
 import contextlib
-from collections.abc import Mapping
 
 from lightning.pytorch import Trainer
 
@@ -17,6 +16,7 @@ from lightning_seeds.plugin.lightning_private.trainer import is_in_hook
 from lightning_seeds.plugin.logical import sharded_twice
 from lightning_seeds.plugin.logical.device_group import DeviceGroup
 from lightning_seeds.plugin.logical.layout import Layout
+from lightning_seeds.plugin.resume.state import RunState
 
 
 class Iterables:
@@ -29,16 +29,21 @@ class Iterables:
         self._saved: dict[tuple[str, str], LogicalWorkers] = {}
         self._is_within_epoch = False
 
-    def resume(self, saved: Mapping[tuple[str, str], LogicalWorkers], *, is_within_epoch: bool) -> None:
-        self._saved, self._is_within_epoch = dict(saved), is_within_epoch
+    def resume(self, state: RunState, readers: list[Reader]) -> None:
+        """Take a checkpoint's numbers of workers, for `readers` and for loaders that are built later."""
+        self._saved, self._is_within_epoch = state.workers(), state.position.is_within_epoch
+        for reader in readers:
+            self._inherit(reader)
 
-    def saved(self, stage: str) -> dict[str, LogicalWorkers]:
-        """The checkpoint's entries for a stage. The next checkpoint needs them if its loaders are not built
-        yet.
+    def val_workers(self, readers: list[Reader]) -> dict[str, LogicalWorkers]:
+        """For a checkpoint, the logical workers of validation's `readers`, by the loader's name.
+
+        The earlier checkpoint's entries are passed on for loaders that have not been built yet.
         """
-        return {name: workers for (own, name), workers in self._saved.items() if own == stage}
+        saved = {name: workers for (stage, name), workers in self._saved.items() if stage == "val"}
+        return saved | {r.loader_id.name: workers for r in readers if (workers := r.workers)}
 
-    def inherit(self, reader: Reader) -> None:
+    def _inherit(self, reader: Reader) -> None:
         """Give a reader the logical workers that the checkpoint has saved for it.
 
         If they differ from its own, the entry is kept, so that a loader that is reloaded later gets them too.
@@ -53,7 +58,7 @@ class Iterables:
         """Get a new loader ready. All devices must call this."""
         reader, trainer = driver.reader, self._trainer
         stage = driver.loader_id.stage
-        self.inherit(reader)
+        self._inherit(reader)
         if not reader.is_sharded:
             return
         devices: Devices = Alone()
@@ -65,11 +70,8 @@ class Iterables:
 
     def evaluating(self, stage: str, *, is_first: bool) -> contextlib.AbstractContextManager[None]:
         """Wraps each evaluation step, to see whether it exchanges tensors between the devices."""
-        return (
-            group.watching_step("validation_step" if stage == "val" else f"{stage}_step", is_first=is_first)
-            if (group := self._groups.get(stage))
-            else contextlib.nullcontext()
-        )
+        group, step = self._groups.get(stage), "validation_step" if stage == "val" else f"{stage}_step"
+        return group.watching_step(step, is_first=is_first) if group else contextlib.nullcontext()
 
     def close(self) -> None:
         while self._groups:
