@@ -4,7 +4,6 @@
 """
 
 import argparse
-import dataclasses
 import functools
 import inspect
 import re
@@ -140,13 +139,9 @@ def _summary(
     return printable("\n".join(lines))
 
 
-def _hyperparameters(settings: Settings) -> dict[str, int]:
-    """The seeds, as a logger gets them. MLflow refuses a pattern's brackets and stars, so those go."""
-    streams = {re.sub(r"[^\w.-]", "_", name): seed for name, seed in settings.streams.items()}
-    return {
-        "lightning_seeds/seed": settings.seed,
-        **{f"lightning_seeds/streams/{k}": v for k, v in streams.items()},
-    }
+def _stream_key(name: str) -> str:
+    """A stream's name for a logger. MLflow refuses a pattern's brackets and stars, so those go."""
+    return "lightning_seeds/streams/" + re.sub(r"[^\w.-]", "_", name)
 
 
 class SeedLog:
@@ -158,17 +153,23 @@ class SeedLog:
     """
 
     def __init__(self, trainer: Trainer, settings: Settings) -> None:
-        self._ours = _hyperparameters(dataclasses.replace(settings, streams=without_run(settings.streams)))
         self._loggers = trainer.loggers if getattr(trainer, "enable_autolog_hparams", True) else []
+        self._ours: dict[str, int] = {}
         self._waiting: dict[int, tuple[Any, Patch]] = {}
         for logger in self._loggers:
-            if isinstance(collected := getattr(logger, "hparams", None), dict):
-                # TensorBoardLogger writes hparams.yaml from this dict, and only once.
-                collected.update(self._ours)
+            if isinstance(getattr(logger, "hparams", None), dict):
                 patch = Patch(logger, "log_hyperparams", functools.partial(self._add_ours, id(logger)))
                 self._waiting[id(logger)] = logger, patch
+        streams = {_stream_key(name): seed for name, seed in without_run(settings.streams).items()}
+        self._log({"lightning_seeds/seed": settings.seed, **streams})
+
+    def _log(self, entries: dict[str, int]) -> None:
+        self._ours = {**self._ours, **entries}
+        for logger in self._loggers:
+            if isinstance(collected := getattr(logger, "hparams", None), dict):
+                collected.update(entries)  # TensorBoardLogger writes hparams.yaml from this, and only once.
             else:
-                logger.log_hyperparams(self._ours)
+                logger.log_hyperparams(entries)
 
     def add_run(self, run: int) -> None:
         """Log the `run` stream.
@@ -176,13 +177,7 @@ class SeedLog:
         It is known only after the start hooks, and cannot be logged earlier and corrected, as MLflow refuses
         to change a value.
         """
-        entry = {f"lightning_seeds/streams/{RUN}": run}
-        self._ours = {**self._ours, **entry}
-        for logger in self._loggers:
-            if isinstance(collected := getattr(logger, "hparams", None), dict):
-                collected.update(entry)
-            else:
-                logger.log_hyperparams(entry)
+        self._log({_stream_key(RUN): run})
 
     def _add_ours(self, key: int, run: Call, *args: Any) -> Any:
         """Wraps a logger's first `log_hyperparams`, and merges our entries into its first argument."""

@@ -1,9 +1,8 @@
 """The texts of the warnings that a resume may differ from the uninterrupted run."""
 
-import torch
-
 from lightning_seeds.errors import with_cause
 from lightning_seeds.plugin.lightning_private.counters import Loops
+from lightning_seeds.plugin.lightning_private.strategies import ddp_of
 from lightning_seeds.plugin.logical.layout import Layout
 
 
@@ -89,10 +88,8 @@ def holds_batches(most_read: list[int], reads: list[int]) -> bool:
 
 def of_reduction_order(loops: Loops, layout: Layout) -> str | None:
     """A warning if DDP's first step after the resume sums the gradients in another order than later steps."""
-    trainer = loops.trainer
-    is_ddp = isinstance(trainer.strategy.model, torch.nn.parallel.DistributedDataParallel)
-    has_one_order = layout.is_exact or loops.finds_unused_parameters
-    if is_ddp and trainer.world_size > 2 and trainer.global_step and not has_one_order:
+    trainer, has_one_order = loops.trainer, layout.is_exact or loops.finds_unused_parameters
+    if ddp_of(trainer) is not None and trainer.world_size > 2 and trainer.global_step and not has_one_order:
         return (
             "With three or more ranks, DDP sums gradients in another order at the first step of a "
             "process. The data is exact, but weights can differ in their last bits. For equal bits, "
