@@ -1,8 +1,8 @@
 """Holds the plugin's state for one call of `fit`, `validate`, `test` or `predict`.
 
-The callback or the mixin opens a `Session` when the call starts, and Lightning's teardown closes it. It owns
-the settings, the seeded loaders and the model's generators, and decides what goes into a checkpoint.
-`training` and `evaluation` use it to seed the loops.
+The callback or the mixin opens a `Session` when the call starts, and Lightning's teardown closes it. To the
+settings and the model's generators of its base class it adds the seeded loaders, the checks and the resume,
+and it decides what goes into a checkpoint. `training` and `evaluation` use it to seed the loops.
 """
 
 from __future__ import annotations

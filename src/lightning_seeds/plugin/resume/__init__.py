@@ -8,7 +8,7 @@ batches and what comes before the next batch are then enough to say where the ru
 saved anywhere else still opens: the part of the loop that it interrupted runs again, and the resume warns if
 that changes the run. docs/architecture.md follows one save and one resume.
 
-Start with `resumer`, which the session calls for each part of Lightning's fit loop.
+Start with `resumer`, which `training` and `evaluation` call for each part of Lightning's fit loop.
 
 Choosing when to save:
     hook_calls          calls `Checkpoint` callbacks last, so that they save at a safe point

@@ -27,7 +27,7 @@ from lightning_seeds.plugin.resume.unsaved import UnsavedValues
 
 
 class Resumer:
-    """The entry point of this package. The session calls it for each part of Lightning's fit loop.
+    """The entry point of this package. `Training` and `Evaluation` call it for each part of the fit loop.
 
     Lightning restores a run in stages, and so does this class:
 
