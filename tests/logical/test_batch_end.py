@@ -1,5 +1,7 @@
 """Under logical ranks `on_train_batch_end` runs once a step, unless its owner asks for each micro-batch."""
 
+import functools
+
 import lightning.pytorch as L
 import pytest
 import torch
@@ -76,6 +78,16 @@ def test_a_hook_that_collects_gets_a_warning_that_names_the_way_to_get_each(name
     assert (len(once.taken), len(each.taken)) == (4, 32)
     assert len(said) == 1 and "Collecting.on_train_batch_end" in said[0]
     assert "each_micro_batch = True" in said[0]
+
+
+def test_a_hook_that_is_a_partial_keeps_its_own_arguments():
+    def record(seen, host, module, outputs, batch, batch_idx, decay=None):
+        seen.append(decay)
+
+    callback, decays = L.Callback(), []
+    callback.on_train_batch_end = functools.partial(record, decays, decay=0.9)
+    warned(1, loader(32, 2), plugin=FOUR, callbacks=[callback])
+    assert decays == [0.9] * 8
 
 
 def test_the_one_call_gets_what_the_first_real_rank_gets():

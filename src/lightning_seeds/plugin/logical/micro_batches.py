@@ -236,7 +236,8 @@ class MicroBatches:
             return
 
         def call(outputs: Any, batch: Any) -> None:
-            run.func(*args[:-3], outputs, batch, args[-1])
+            # If the hook is itself a `functools.partial`, its own arguments have been merged into `run`.
+            run.func(*run.args[:-3], outputs, batch, args[-1], **run.keywords)
 
         first, last = step.results[0], step.results[-1]
         logs = steps.StepLogs(trainer)
