@@ -3,6 +3,7 @@ PYTHON ?= python3
 PYTHON_OLDEST ?= python3.10
 PYTHON_ANNBATCH ?= python3.12
 BIN := .venv/bin
+WITH_LIBRARIES := tests/integrations tests/streams/test_libraries.py tests/examples tests/demo
 PYTEST := pytest pytest-timeout pytest-xdist
 
 .PHONY: test test-quick test-gpu lint docs demo bench test-compat test-oldest test-annbatch test-ffcv test-mosaic
@@ -12,11 +13,14 @@ PYTEST := pytest pytest-timeout pytest-xdist
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
 
+# Most tests fork, which is slower in a process that has imported large libraries. So those tests run apart.
+# A third process uses the time in which the others wait for their ranks.
 test: .venv/.test
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3 $(SELECT) $(addprefix --ignore=,$(WITH_LIBRARIES))
+	$(BIN)/pytest -n 3 $(SELECT) $(WITH_LIBRARIES)
 
-test-quick: .venv/.test
-	$(BIN)/pytest -n 2 -m "not slow"
+test-quick:
+	$(MAKE) test SELECT='-m "not slow"'
 
 test-gpu: .venv/.test
 	LIGHTNING_SEEDS_TEST_GPU=1 $(BIN)/pytest -n 2 tests/gpu
