@@ -2,9 +2,11 @@
 
 import functools
 import gc
+import importlib
 import itertools
 import multiprocessing
 import random
+import sys
 import threading
 import weakref
 
@@ -314,3 +316,31 @@ def test_a_collate_method_of_the_module_keeps_its_trainer():
         return fit(model=Collating, datamodule=lambda: None, plugin=SHARED | {"logical_workers": 2}).rows()
 
     assert run(0) == run(1) == run(2) and run(0)[-1][0] >= 100
+
+
+DECORATOR = """
+import functools, random
+rng = random.Random()
+def coin(): return rng.random()
+def noisy(function): return functools.wraps(function)(lambda value: function(value) + coin())
+"""
+
+
+def test_a_transform_that_another_module_has_decorated_draws_as_in_real_workers(tmp_path, monkeypatch):
+    (tmp_path / "decorators.py").write_text(DECORATOR)
+    monkeypatch.syspath_prepend(tmp_path)
+    decorators = importlib.import_module("decorators")
+    monkeypatch.setitem(sys.modules, "decorators", sys.modules.pop("decorators"))  # Only for this test.
+
+    class Decorated(IterableDataset):
+        def __init__(self):
+            self.transform = decorators.noisy(lambda value: value)
+
+        def __iter__(self):
+            return map(self.transform, range(get_worker_info().id, 4, 2))
+
+    def rows(workers):
+        batches = seed_loader(DataLoader(Decorated(), num_workers=workers), 1, logical_workers=2)
+        return [batch.item() for batch in batches]
+
+    assert rows(0) == rows(2)

@@ -56,7 +56,7 @@ def _copy_tensor(number: int) -> Any:
 def _copy_function(number: int, cells: Any) -> types.FunctionType:
     old = _original(number)
     new = types.FunctionType(old.__code__, old.__globals__, old.__name__, None, cells)
-    new.__qualname__ = old.__qualname__
+    new.__qualname__, new.__module__ = old.__qualname__, old.__module__
     vars(new).update(vars(old))
     return new
 
