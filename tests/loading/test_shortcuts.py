@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import random
 import types
+import weakref
 
 import dill
 import numpy as np
@@ -230,7 +231,49 @@ def making_one_for_all():
     return Joined([Opening(shared) for _ in range(30)])
 
 
+class Shards:
+    """Opens a member each time that it is asked for one."""
+
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, number):
+        noise = random.Random(range(30)[number] + np.random.randint(1000))
+        return [torch.tensor([noise.random()])] * 3
+
+
+def opening_on_demand():
+    joined = Joined([Member() for _ in range(30)])
+    joined.datasets = Shards()
+    return joined
+
+
+class Following(Member):
+    """Draws from the whole dataset's generator, by a way that no search follows."""
+
+    def __getitem__(self, index):
+        return super().__getitem__(index) + self.whole().rng.random()
+
+
+def following():
+    joined = Joined([Following() for _ in range(30)])
+    joined.rng = random.Random()
+    for member in joined.datasets:
+        member.whole = weakref.ref(joined)
+    return joined
+
+
+def nested():
+    def members():
+        return [Member() for _ in range(15)]
+
+    return Joined([ConcatDataset(members()), Subset(Joined(members()), range(40, 0, -1))])
+
+
 JOINED = {
+    "nested": nested,
+    "opening members on demand": opening_on_demand,
+    "with a generator of its own": following,
     "alone": lambda: Joined([Member() for _ in range(30)]),
     "within others": lambda: Subset(ConcatDataset([Member(), JOINED["alone"]()]), range(2, 80)),
     "sharing a transform": sharing,
@@ -268,6 +311,18 @@ def test_only_the_sample_s_own_member_is_seeded_and_it_is_put_back(kind):
     ]
     assert seeded == [[n] for n in range(30)]
     assert states == [member.rng.bit_generator.state for member in dataset.datasets]
+
+
+def test_a_collate_function_may_draw_from_any_member():
+    class Collating(ConcatDataset):
+        def collate(self, rows):
+            return torch.stack(rows) + self.datasets[0].rng.random()
+
+    def rows(workers):
+        dataset = Collating([Member() for _ in range(30)])
+        return by_index(dataset, batch_size=4, num_workers=workers, collate_fn=dataset.collate)
+
+    assert rows(0) == rows(2)
 
 
 @pytest.mark.parametrize("change", ["a generator", "the order"])
@@ -436,7 +491,7 @@ def test_a_dataset_is_searched_once_for_each_pass(visited):
     assert count(5) - count(2) == 3 * 2  # one for training and one for validation in each further epoch
 
 
-@pytest.mark.parametrize("kind", [ConcatDataset, Joined])
+@pytest.mark.parametrize("kind", [ConcatDataset, Joined, lambda members: Joined([ConcatDataset(members)])])
 def test_members_that_load_lazily_cost_a_batch_the_same_however_many_there_are(kind, visited):
     def count(size):
         dataset = kind([Opening() for _ in range(size)])

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_seeds import SeedCallback, SeedError, SeedWarning, current_seeds, seed_loader
 from tests.data import row, rows_of
-from tests.kit import Model, ddp, fit
+from tests.kit import Model, ddp, fit, seed_warnings
 from tests.streams.kit import SHARED, Rows, StatefulRows, noisy_collate, note, noted, place, stream
 
 
@@ -341,6 +341,8 @@ def test_a_transform_that_another_module_has_decorated_draws_as_in_real_workers(
 
     def rows(workers):
         batches = seed_loader(DataLoader(Decorated(), num_workers=workers), 1, logical_workers=2)
-        return [batch.item() for batch in batches]
+        with seed_warnings() as said:
+            values = [batch.item() for batch in batches]
+        return values, said
 
     assert rows(0) == rows(2)

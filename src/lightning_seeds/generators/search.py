@@ -221,6 +221,9 @@ class Search:
                 self.known_data.add((container, size))
         return self
 
+    def has_seen(self, obj: object) -> bool:
+        return id(obj) in self._seen
+
     def _visit(self, node: _Node, queue: deque[_Node]) -> None:
         """Look at one object, and add what it refers to to `queue`."""
         obj = node.edge.value

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch.utils.data import default_collate, default_convert
@@ -54,6 +54,7 @@ class DatasetGenerators:
         self._modules.refs = [ref for ref in self._modules.refs if id(ref.obj) not in left_out]
         self._held = {id(ref.obj) for ref in held}
         self._by_identity: dict[int, dict[int, GeneratorRef]] = {}  # a leaf's generators, filled in on demand
+        self._beyond_members: dict[int, list[int]] = {}
 
     def first_roots(self) -> dict[str, Any]:
         """A few leaves. They show as well as thousands would where their class keeps its generators."""
@@ -72,9 +73,28 @@ class DatasetGenerators:
             return refs
         if route.leaf not in self._by_identity:
             self._by_identity[route.leaf] = {id(ref.obj): ref for ref in refs}
+            self._beyond_members[route.leaf] = self._reached_beyond_members(route.leaf)
         known = self._by_identity[route.leaf]
-        reached = dict.fromkeys(id(ref.obj) for ref in self._member_set(route).listed + self._modules.listed)
+        reached = dict.fromkeys([*self._member_set(route).search.found, *self._beyond_members[route.leaf]])
         return [known[key] for key in reached if key in known]
+
+    def _reached_beyond_members(self, leaf: int) -> list[int]:
+        """The ids of the generators in a ConcatDataset subclass that any of its batches may draw from.
+
+        These are the subclass's own, and those that a module or the collate function can reach.
+        """
+        in_members = f"{self._roots[leaf][0]}.datasets["
+        own = [ref for ref in self._leaves[leaf].refs if not all(p.startswith(in_members) for p in ref.paths)]
+        of_collate = self._reach(self.collate.roots, leaf).listed if self.collate else []
+        return [id(ref.obj) for ref in (*own, *of_collate, *self._modules.listed)]
+
+    def _reach(self, roots: Mapping[str, Any], leaf: int) -> GeneratorSet:
+        """A set that only says which generators `roots` reach, and whether that has changed.
+
+        Their names and scopes come from the search of the whole leaf, so this one gets a context of its own.
+        """
+        context = SearchContext(self._context.settings, self._context.known_data, prepare=False)
+        return GeneratorSet(context, roots, _rule, skipped=self._leaves[leaf].search.data)
 
     def for_collate(self) -> list[GeneratorRef]:
         assert self.collate
@@ -87,18 +107,15 @@ class DatasetGenerators:
         return list(itertools.chain(*outside, *map(self.for_sample, routes)))
 
     def _member_set(self, route: Route) -> GeneratorSet:
-        """What one member of a ConcatDataset subclass holds. It is searched when a sample first needs it.
-
-        This set only says which generators the member reaches, and whether the member has changed. Their
-        names and scopes come from the search of the whole subclass, so this one gets a context of its own.
-        """
+        """What one member of a ConcatDataset subclass holds. It is searched when a sample first needs it."""
         if (member := self._member_sets.get(route)) is None:
-            assert route.leaf is not None
-            (path, dataset), whole = self._roots[route.leaf], self._leaves[route.leaf]
-            roots = {f"{path}.datasets[{route.member}]": dataset.datasets[route.member]}
-            context = SearchContext(self._context.settings, self._context.known_data, prepare=False)
-            member = GeneratorSet(context, roots, _rule, skipped=whole.search.data)
-            self._member_sets[route] = member
+            assert route.leaf is not None and route.member is not None
+            (_, dataset), whole = self._roots[route.leaf], self._leaves[route.leaf]
+            member = self._member_sets[route] = self._reach(
+                dict([self.members.within[route.member]]), route.leaf
+            )
+            if member.search.has_seen(dataset):  # It may draw from any other, and so may they.
+                self.members.keep_whole(dataset)
             if not member.search.found.keys() <= whole.search.found.keys():
                 self.refresh()  # the member has got a generator since the pass began
         return member

@@ -16,8 +16,7 @@ class Route(NamedTuple):
     """Where an index leads."""
 
     leaf: int | None = None  # its number in `Members.leaves`, or None if it could be any of them
-    member: int | None = None  # its place in that leaf's `datasets`, if the leaf is a ConcatDataset subclass
-    identity: int | None = None  # that member's id, so that the route differs if another takes its place
+    member: int | None = None  # a key of `Members.within`, if the leaf is a ConcatDataset subclass
 
 
 def _reads_like_concat(dataset: Any) -> bool:
@@ -26,17 +25,21 @@ def _reads_like_concat(dataset: Any) -> bool:
         issubclass(type(dataset), ConcatDataset)
         and type(dataset).__getitem__ is ConcatDataset.__getitem__
         and not hasattr(type(dataset), "__getitems__")
-        and {"datasets", "cumulative_sizes"} <= vars(dataset).keys()
+        and "cumulative_sizes" in vars(dataset)
+        and type(vars(dataset).get("datasets")) in (list, tuple)  # Another kind may open a member when asked.
     )
 
 
-def _locate(dataset: ConcatDataset[Any], index: Any) -> tuple[int | None, int | None]:
-    """The number of the member that has `index`, and the index within it. Both are None if none has it."""
+def _step_into(dataset: Subset[Any] | ConcatDataset[Any], index: Any) -> tuple[Any, Any, str]:
+    """The dataset that has `index`, the index there, and the path to it. The index is None if none has it."""
+    size = len(dataset) if isinstance(dataset, Subset) else dataset.cumulative_sizes[-1]
+    if (position := position_of(index, size)) is None:
+        return dataset, None, ""
+    if isinstance(dataset, Subset):
+        return dataset.dataset, dataset.indices[position], ".dataset"
     ends = dataset.cumulative_sizes
-    if (position := position_of(index, ends[-1])) is None:
-        return None, None
     member = bisect.bisect_right(ends, position)
-    return member, position - (ends[member - 1] if member else 0)
+    return dataset.datasets[member], position - (ends[member - 1] if member else 0), f".datasets[{member}]"
 
 
 class Members:
@@ -60,7 +63,13 @@ class Members:
             elif id(node) not in self._numbers:
                 self._numbers[id(node)] = len(self.leaves)
                 self.leaves[path] = node
-        self._subclasses = {id(leaf) for leaf in self.leaves.values() if _reads_like_concat(leaf)}
+        self._subclasses = {id(leaf): path for path, leaf in self.leaves.items() if _reads_like_concat(leaf)}
+        # The innermost members of those subclasses that an index has led to, by id, each with its path.
+        self.within: dict[int, tuple[str, Any]] = {}
+
+    def keep_whole(self, subclass: Any) -> None:
+        """From now on, an index leads to this leaf and no further."""
+        self._subclasses.pop(id(subclass), None)
 
     def routes(self, indices: list[Any]) -> list[Route]:
         if len(self.leaves) == 1 and not self._subclasses:
@@ -70,20 +79,18 @@ class Members:
     def route(self, index: Any) -> Route:
         """Follow `index` as the dataset's `__getitem__` will."""
         node: Any = self._root
-        while type(node) in (Subset, ConcatDataset):
-            if isinstance(node, Subset):
-                if (position := position_of(index, len(node))) is None:
-                    return Route()
-                node, index = node.dataset, node.indices[position]
-            else:
-                member, index = _locate(node, index)
-                if member is None:
-                    return Route()
-                node = node.datasets[member]
-        leaf = self._numbers.get(id(node))
-        if id(node) in self._subclasses and (member := _locate(node, index)[0]) is not None:
-            return Route(leaf, member, id(node.datasets[member]))
-        return Route(leaf)
+        while type(node) in (Subset, ConcatDataset) and index is not None:
+            node, index, _ = _step_into(node, index)
+        leaf = None if index is None else self._numbers.get(id(node))
+        if leaf is None or (path := self._subclasses.get(id(node))) is None:
+            return Route(leaf)
+        while (type(node) is Subset or _reads_like_concat(node)) and index is not None:
+            node, index, step = _step_into(node, index)
+            path += step
+        if index is None:
+            return Route(leaf)
+        self.within[id(node)] = path, node
+        return Route(leaf, id(node))
 
 
 def fetches_batches(dataset: Any) -> bool:
