@@ -132,8 +132,11 @@ class Openings(Dataset):
         )
 
 
+ITS_OWN = {"scopes": {"modules": "off"}}  # Seeding those of the other test modules would only take time.
+
+
 def test_a_million_samples_give_a_million_streams_in_each_generator():
-    batches = seed_loader(DataLoader(Openings(250_000), 5000, collate_fn=np.array), 1)
+    batches = seed_loader(DataLoader(Openings(250_000), 5000, collate_fn=np.array), 1, **ITS_OWN)
     drawn = np.concatenate([batch for _ in range(4) for batch in batches])
     assert [len(np.unique(column)) for column in drawn.T] == [10**6] * 5
     assert not (drawn[:, 1] == drawn[:, 2]).any()
@@ -143,6 +146,8 @@ def test_a_million_samples_give_a_million_streams_in_each_generator():
 
 def test_repeated_indices_get_streams_of_their_own():
     sampler = torch.utils.data.RandomSampler(range(1000), replacement=True, num_samples=150_000)
-    batches = seed_loader(DataLoader(Openings(1000), 5000, sampler=sampler, collate_fn=np.array), 1)
+    batches = seed_loader(
+        DataLoader(Openings(1000), 5000, sampler=sampler, collate_fn=np.array), 1, **ITS_OWN
+    )
     drawn = np.concatenate([batch for _ in range(2) for batch in batches])
     assert [len(np.unique(column)) for column in drawn.T] == [300_000] * 5
