@@ -58,6 +58,7 @@ nav:
       - Streaming data on any layout: streams.md
       - Libraries: libraries.md
   - Tools:
+      - Verify: verify.md
       - Audit: audit.md
       - Trace and diff: trace.md
       - Replay: replay.md

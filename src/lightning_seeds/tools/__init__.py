@@ -1,8 +1,10 @@
-"""The tools that work outside a training run's seeding: audit, trace and diff, replay, and their command.
+"""The tools that work outside a training run's seeding: verify, audit, trace and diff, and replay.
 
 cli                     the `lightning-seeds` command; it calls the public function of each tool
 targets, config         build the user's DataModule, from a TARGET or from a LightningCLI file
-audit, replay, trace    one package for each tool, whose docstring is its map
+verify, audit,
+replay, trace           one package for each tool, whose docstring is its map
+runs                    makes and compares the short runs of verify and audit
 plots                   draws their results
 """
 

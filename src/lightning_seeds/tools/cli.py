@@ -20,6 +20,7 @@ from lightning_seeds.tools.audit.run import audit
 from lightning_seeds.tools.replay.call import replay
 from lightning_seeds.tools.replay.past_run import Replayed
 from lightning_seeds.tools.trace.diff import diff
+from lightning_seeds.tools.verify.checks import verify
 
 _EXIT_CODES = {"clean": 0, "faulty": 1, "incomplete": 3}
 
@@ -33,7 +34,8 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="lightning-seeds", description="Find seeding faults, compare runs, and rebuild batches."
+        prog="lightning-seeds",
+        description="Verify a script, find seeding faults, compare runs, and rebuild batches.",
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("lightning-seeds"))
     commands = parser.add_subparsers(dest="command", required=True)
@@ -57,6 +59,23 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--config", metavar="FILE", help="a LightningCLI file")
         sub.add_argument("--seed", help="by default, the config's")
         return sub.add_argument
+
+    summary = "train a script for a few steps: again, on other workers and devices, and across a resume"
+    epilog = "Exit status: 0 nothing differs, 1 something does, 2 a wrong call, 3 a run failed or hung."
+    add: Callable[..., object] = commands.add_parser(
+        "verify",
+        help=summary,
+        description=summary,
+        epilog=epilog,
+        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]",
+        allow_abbrev=False,  # An argument of the script's could otherwise pass for one of ours.
+    ).add_argument
+    add("--steps", type=int, default=20, metavar="N", help="optimizer steps of each run; default: 20")
+    add("--with-plugin", action="store_true", help="add SeedCallback() if the script has none")
+    add("--timeout", type=float, default=120, metavar="SECONDS", help="without a batch; default: 120")
+    add("--json", dest="as_json", action="store_true", help="print JSON, and the table on standard error")
+    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("script", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS", help="as you would give them to python")
 
     add = command(
         "audit",
@@ -118,6 +137,14 @@ def _diff(plot: Path | None, a: str, b: str, as_json: bool) -> int:
     return 0 if result.equal else 1
 
 
+def _verify(plot: None, script: list[str], as_json: bool, **options: Any) -> int:
+    report = verify(script[1:] if script[:1] == ["--"] else script, **options)
+    print(report, file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        print(json.dumps(report.to_dict(), indent=2))
+    return report.exit_code
+
+
 def _audit(plot: Path | None, target: str | None, as_json: bool = False, **options: Any) -> int:
     report = audit(target, **options)
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
@@ -173,7 +200,12 @@ def _cause(error: BaseException) -> str:
     return f"{last.filename}, line {last.lineno}, raised {error!r}. Call it from Python for the traceback."
 
 
-_COMMANDS: dict[str, Callable[..., int]] = {"audit": _audit, "replay": _replay, "diff": _diff}
+_COMMANDS: dict[str, Callable[..., int]] = {
+    "verify": _verify,
+    "audit": _audit,
+    "replay": _replay,
+    "diff": _diff,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -185,6 +217,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if plot := arguments.pop("plot", None):
             plots.check_picture(plot)
         return _COMMANDS[arguments.pop("command")](plot, **arguments)
+    except KeyboardInterrupt:
+        print("lightning-seeds: interrupted", file=sys.stderr)
+        return 130
     except (Exception, SystemExit) as error:  # uncaught, it would exit with 1, which means a finding
         print(printable(f"lightning-seeds: {_cause(error)}"), file=sys.stderr)
         return 2

@@ -95,6 +95,12 @@ def is_a(trainer: Trainer, callback: object, *names: str) -> bool:
     return isinstance(callback, tuple(getattr(home, name) for name in names if hasattr(home, name)))
 
 
+def is_tuning(trainer: Trainer) -> bool:
+    """Whether `fit` was called by Lightning's Tuner, which leaves it again before the first real step."""
+    finders = (c for c in callbacks_of(trainer) if is_a(trainer, c, "LearningRateFinder", "BatchSizeFinder"))
+    return any(finder._early_exit for finder in finders)
+
+
 def only_reports(trainer: Trainer, callback: object) -> bool:
     return isinstance(callback, ReportingCallback) or is_a(trainer, callback, *_REPORTING)
 

@@ -62,8 +62,9 @@ NAMES = {
     "result": "_computed _forward_cache _update_count",
     "metric": "_defaults _reductions _update_count",
     # These are checked only where the Trainer has an object of that class.
+    "BatchSizeFinder": "_early_exit",
     "DDPStrategy": "_ddp_comm_hook _ddp_kwargs _model_averaging_period",
-    "LearningRateFinder": "_attr_name _update_attr",
+    "LearningRateFinder": "_attr_name _early_exit _update_attr",
     "ModelPruning": "_make_pruning_permanent _original_layers _parameters_to_prune",
     "StochasticWeightAveraging": "_initialized _latest_update_epoch _scheduler_state",
     "WeightAveraging": "_swap_models",

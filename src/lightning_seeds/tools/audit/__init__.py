@@ -3,7 +3,7 @@
 An audit first records and then judges. Each of its runs is a `Job`, and brings back a `Run` (see `records`):
 
     run                       `audit` decides which runs to make, and hands their records to the judges
-    launch                    starts the ranks of one run, and watches for a crash or a hang
+    launch                    starts the ranks of one run, through `runs.processes`
     rank_trainer, rank        within a rank, build the target and a Trainer, and read the loaders
     probe, membership         meanwhile record each fetch's draws and rows, and what a dataset holds
     draws, shards, splits     judge the records, as does `stock` under --with-plugin

@@ -8,12 +8,21 @@ import itertools
 from collections.abc import Iterator
 
 from lightning_seeds.tools.audit.records import Draw, Fetch, LoaderLog, Run, WorkerEpoch
-from lightning_seeds.tools.audit.report import ADD_PLUGIN, Reporter
+from lightning_seeds.tools.audit.report import Reporter
 from lightning_seeds.tools.audit.shards import fixed_fields
+from lightning_seeds.tools.runs.comparison import ADD_PLUGIN
 
 Draws = dict[WorkerEpoch, list[tuple[Fetch, Draw]]]
 _AXES = ("workers", "ranks", "epochs")
-_STOP_RESEEDING = "Remove the code that seeds it at each call, and add SeedCallback()."
+
+
+def _with_plugin(log: LoaderLog, fix: str) -> str:
+    """`fix`, which helps only with the plugin, and the advice to add that if it does not run the loader."""
+    return fix if log.seeded else f"{fix} {ADD_PLUGIN}"
+
+
+def _unseeded_fix(path: str, log: LoaderLog) -> str:
+    return f"Remove the scope that is declared for {path}." if log.seeded else ADD_PLUGIN
 
 
 def _by_path(run: Run, loader: str) -> dict[str, Draws]:
@@ -71,7 +80,7 @@ def _stream_numbers(
 def _fix(path: str, log: LoaderLog, draws: Draws, across: tuple[str, ...]) -> str:
     latest = [seen[-1][1] for seen in draws.values()]
     if not all(draw.is_continuous for draw in latest):
-        return "Remove the fixed seed that the code sets at each call, and add SeedCallback()."
+        return _with_plugin(log, "Remove the fixed seed that the code sets at each call.")
     if (
         latest[0].may_order
         and not path.startswith("global")
@@ -79,7 +88,7 @@ def _fix(path: str, log: LoaderLog, draws: Draws, across: tuple[str, ...]) -> st
         and not latest[0].scope
     ):
         return f"Use SeedCallback(scopes={{{path!r}: 'worker'}})."
-    return f"Remove the scope that is declared for {path}." if log.seeded else ADD_PLUGIN
+    return _unseeded_fix(path, log)
 
 
 def judge_repeats(tell: Reporter, run: Run, reference: Run, loader: str, rows_overlap: bool) -> None:
@@ -130,7 +139,7 @@ def first_difference(a: Run, b: Run, loader: str) -> str | None:
 def blame_rerun(tell: Reporter, run: Run, rerun: Run, loader: str, where: str) -> None:
     """Two runs of one seed differ from `where` on. Name the generators to blame, or else the likely cause."""
     evidence = f"Two runs with one seed differ from {where} on."
-    again, is_explained = _by_path(rerun, loader), False
+    log, again, is_explained = run.loaders[loader], _by_path(rerun, loader), False
     for path, draws in _by_path(run, loader).items():
         worker, seen = next(iter(draws.items()))
         ours, theirs = seen[0][1], again.get(path, {}).get(worker, seen)[0][1]
@@ -138,17 +147,18 @@ def blame_rerun(tell: Reporter, run: Run, rerun: Run, loader: str, where: str) -
         is_seeded_within = not (ours.is_continuous and ours.before)
         if ours.before != theirs.before or (is_seeded_within and ours.after != theirs.after):
             detail, is_explained = f"{evidence} This generator does not start from the seed.", True
-            fix = ADD_PLUGIN if ours.is_continuous else _STOP_RESEEDING
+            reseeds = _with_plugin(log, "Remove the code that seeds it at each call.")
+            fix = _unseeded_fix(path, log) if ours.is_continuous else reseeds
             tell.fault("unrepeatable", detail, fix, "runs", path=path)
     if is_explained:
         return
     if run.loaders[loader].indices != rerun.loaders[loader].indices:
         detail = f"{evidence} The sampler gives another order."
-        fix = "Add SeedCallback(), and let the sampler draw from a generator that it holds."
+        fix = "Let the sampler draw from a generator that it holds."
     else:
         detail = (
             f"{evidence} No generator that can be reached explains it: look for default_rng() or Random() "
             "with no seed inside a method, the clock, hash(), or the order of a set."
         )
-        fix = "Add SeedCallback(), and draw from current_seeds().numpy() there."
-    tell.fault("unrepeatable", detail, fix, "runs")
+        fix = "Sort the set, or draw from current_seeds().numpy() there."
+    tell.fault("unrepeatable", detail, _with_plugin(log, fix), "runs")

@@ -28,6 +28,7 @@ from lightning_seeds.tools.audit import membership
 from lightning_seeds.tools.audit.probe import Collate, Probe
 from lightning_seeds.tools.audit.rank_trainer import collecting_warnings, datamodule_for, trainer_for
 from lightning_seeds.tools.audit.records import Job, LoaderLog, RankLog
+from lightning_seeds.tools.runs.harness import set_workers
 from lightning_seeds.tools.targets import namespace_of
 
 MOST_INDICES = 2_000_000
@@ -151,16 +152,10 @@ class Rank:
         if init is None and not seeded:  # Lightning adds this one under `seed_everything(workers=True)`
             init = functools.partial(pl_worker_init_function, rank=self._rank)
         probe = None if self._job.is_bare else Probe(self._folder, label, self._rank, loader, init)
-        context = loader.multiprocessing_context or ("fork" if sys.platform == "linux" else None)
-        vars(loader).update(
-            num_workers=workers,
-            prefetch_factor=(loader.prefetch_factor or 2) if workers else None,
-            persistent_workers=loader.persistent_workers and workers > 0,
-            timeout=0,
-            pin_memory=False,
-            worker_init_fn=probe or init,
-        )
-        loader.multiprocessing_context = context if workers else None
+        set_workers(loader, workers)
+        vars(loader).update(timeout=0, pin_memory=False, worker_init_fn=probe or init)
+        if workers and sys.platform == "linux":
+            loader.multiprocessing_context = loader.multiprocessing_context or "fork"
         if probe and loader.collate_fn not in (default_collate, default_convert):
             loader.collate_fn = Collate(probe, loader.collate_fn)
         if probe and not workers:

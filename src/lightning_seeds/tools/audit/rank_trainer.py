@@ -16,6 +16,7 @@ from lightning_seeds.loading.loader import SeededLoader
 from lightning_seeds.plugin.callback import SeedCallback
 from lightning_seeds.plugin.mixin import SeededDataMixin
 from lightning_seeds.tools.audit.records import Job
+from lightning_seeds.tools.runs.harness import SilentLogger
 from lightning_seeds.tools.targets import (
     OneLoader,
     OwnedLoaders,
@@ -62,12 +63,6 @@ def trainer_for(
     **options: Any,
 ) -> Trainer:
     """A quiet Trainer on the CPU, which writes only into `folder`."""
-
-    class Logger(pl.loggers.logger.DummyLogger):  # type: ignore[misc,name-defined]
-        """Accepts any call, whichever logger the user's code was written for."""
-
-        save_dir = log_dir = root_dir = str(folder)
-
     is_standalone = _is_standalone(datamodule)
     if job.has_plugin and not is_standalone:
         callbacks = [_seed_callback(job), *callbacks]
@@ -83,7 +78,7 @@ def trainer_for(
         callbacks=callbacks,
         use_distributed_sampler=job.use_distributed_sampler and not is_standalone,
         default_root_dir=folder,
-        logger=Logger(),
+        logger=SilentLogger(folder),
         num_sanity_val_steps=0,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -7,7 +7,6 @@ from typing import Any
 
 from lightning_seeds.errors import printable
 
-ADD_PLUGIN = "Add SeedCallback() to the Trainer's callbacks."
 _WIDTH = 100
 
 

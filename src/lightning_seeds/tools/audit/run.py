@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,15 +12,17 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 from tqdm.auto import tqdm
 
-from lightning_seeds.errors import SeedError, check_count
+from lightning_seeds.errors import check_count
 from lightning_seeds.generators.search import Search
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.tools.audit import draws, shards, splits, stock, training
-from lightning_seeds.tools.audit.launch import Failure, launch
+from lightning_seeds.tools.audit.launch import launch
 from lightning_seeds.tools.audit.records import Job, Run
 from lightning_seeds.tools.audit.report import Report, Reporter
 from lightning_seeds.tools.config import Config, read_config
+from lightning_seeds.tools.runs.comparison import NO_MEMORY
+from lightning_seeds.tools.runs.processes import Failure, check_call
 from lightning_seeds.tools.targets import split_target
 
 # The runs that read the data, by the names that the user sees. The one-process run is the reference.
@@ -32,7 +33,6 @@ _FAILURE_FIXES = {
     "hang": "Look for a wait or an endless loop there. If it is only slow, raise --timeout.",
 }
 _ASKS_FOR_MODEL = ("'Idle' object", ".lightning_module", ".trainer.model")
-_NO_MEMORY = "Let a sample depend on its index alone: cache nothing that was drawn, and keep no buffer."
 
 
 def _was_probed(run: Run, loader: str) -> bool:
@@ -67,7 +67,7 @@ def _judge_loader(tell: Reporter, job: Job, runs: Mapping[str, Run], loader: str
     elif inline and (where := draws.first_difference(run, inline, loader)):
         if is_promised:
             evidence = f"With no workers its batches differ, from {where} on. They would after a resume too."
-            tell.fault("unrepeatable", evidence, _NO_MEMORY, "workers")
+            tell.fault("unrepeatable", evidence, NO_MEMORY, "workers")
         else:
             tell.report.notes.append(f"{loader}: its batches depend on the worker count.")
 
@@ -203,10 +203,7 @@ def audit(
     check_count("workers", workers, 0)
     check_count("epochs", epochs, 1)
     check_count("batches", batches, 1)
-    if not timeout > 0:
-        raise SeedError(f"timeout is {timeout!r}. Pass a number of seconds above 0.")
-    if sys.platform == "win32":
-        raise SeedError("The audit needs fork, which Windows lacks. Run it on Linux, macOS or WSL.")
+    check_call(timeout)
     for name in (target, model):
         if isinstance(name, str):
             split_target(name)

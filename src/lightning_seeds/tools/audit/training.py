@@ -11,8 +11,9 @@ from lightning.pytorch import Trainer
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.tools.audit.rank_trainer import collecting_warnings, datamodule_for, trainer_for
 from lightning_seeds.tools.audit.records import Job, RankLog
-from lightning_seeds.tools.audit.report import ADD_PLUGIN, Report, Reporter
+from lightning_seeds.tools.audit.report import Report, Reporter
 from lightning_seeds.tools.config import TargetError
+from lightning_seeds.tools.runs.comparison import ADD_PLUGIN, Change, evidence_of, fix_for
 from lightning_seeds.tools.targets import MODULES, OwnedLoaders, make, namespace_of
 from lightning_seeds.tools.trace.callback import TraceCallback
 from lightning_seeds.tools.trace.diff import Difference, diff
@@ -20,6 +21,10 @@ from lightning_seeds.tools.trace.format import IN_UPDATE, Trace
 
 FIRST, SECOND, RESUMED = "first training", "second training", "resumed training"
 _BATCHES = 4  # the most that are trained on in each epoch
+_FINDINGS = {
+    "rerun": ("unrepeatable", "Two runs with one seed differ"),
+    "resume": ("resume", "A resumed run leaves the uninterrupted one"),
+}
 _FIX_DRIFT = (
     "Draw noise for weights from current_seeds('shared'), and all-reduce changes that come from a batch."
 )
@@ -69,11 +74,11 @@ def train(job: Job, folder: Path, say: Callable[[str], None]) -> RankLog:
     return log
 
 
-def _report_difference(tell: Reporter, kind: str, what: str, result: Difference, fix: str | None) -> None:
-    detail = result.summary.partition(". ")[2] or result.summary
+def _report_difference(tell: Reporter, change: Change, result: Difference, job: Job) -> None:
+    kind, what = _FINDINGS[change]
     path = result.generators[0].partition(" ")[0] if result.generators else None
-    sources = f" It drew from {', '.join(result.generators)}." if result.generators else ""
-    tell.fault(kind, f"{what} at step {result.step}. {detail}{sources}", fix or ADD_PLUGIN, "runs", path=path)
+    fix = fix_for(change, result, has_plugin=job.has_plugin)
+    tell.fault(kind, f"{what} at step {result.step}. {evidence_of(result)}", fix, "runs", path=path)
 
 
 def _judge_ranks(tell: Reporter, trace: Trace, job: Job) -> None:
@@ -89,7 +94,7 @@ def _judge_ranks(tell: Reporter, trace: Trace, job: Job) -> None:
                     if b.draws.get(where) == state and not is_meant:
                         repeated.setdefault(path, (number, where))
     for path, (number, where) in repeated.items():
-        fix = "Remove the code that seeds it in a step." if job.with_plugin else ADD_PLUGIN
+        fix = "Remove the code that seeds it in a step." if job.has_plugin else ADD_PLUGIN
         evidence = f"At step {number}, two ranks draw the same numbers from {where}."
         tell.fault("repeated", f"{evidence} So their dropout or noise is the same.", fix, "ranks", path=path)
     if apart := [n for n, ranks in trace.steps.items() if len({step.weights for _, step in ranks}) > 1]:
@@ -106,11 +111,10 @@ def judge(report: Report, job: Job) -> None:
     if not first.steps:
         report.unchecked.append("The model, as it took no training step.")
     elif not rerun.equal:
-        _report_difference(tell, "unrepeatable", "Two runs with one seed differ", rerun, rerun.fix)
+        _report_difference(tell, "rerun", rerun, job)
         report.unchecked.append("Whether a resume is exact, as two whole runs already differ.")
     elif (resumed := diff(job.work / FIRST, job.work / RESUMED)).cause:
-        fix = "Save the state that the step depends on in the checkpoint." if job.has_plugin else ADD_PLUGIN
-        _report_difference(tell, "resume", "A resumed run leaves the uninterrupted one", resumed, fix)
+        _report_difference(tell, "resume", resumed, job)
     elif max(Trace.read(job.work / RESUMED).steps, default=None) != max(first.steps):
         report.unchecked.append("Whether a resume is exact, as the resumed run did not reach the last step.")
     if not job.has_plugin:

@@ -203,8 +203,16 @@ def _have_other_losses(a: Side, b: Side) -> bool:
 
 
 def _weights(a: Side, b: Side, before: tuple[str | None, str | None]) -> Mismatch | None:
-    if None not in before and before[0] != before[1]:
+    found = _outcome(a, b)
+    # A step's digest is taken before the module's `on_train_batch_end`, which may move a teacher. It cannot
+    # be held against the first digest of a resumed run, unless this step shows a difference too.
+    both_start = a.start.step == b.start.step == a.step.step
+    if None not in before and before[0] != before[1] and (found or both_start):
         return Mismatch("weights", OTHER_START)
+    return found
+
+
+def _outcome(a: Side, b: Side) -> Mismatch | None:
     if _have_other_losses(a, b):
         return Mismatch("weights", "equal inputs give another loss")
     for (start, ours), (_, theirs) in zip(a.ranks, b.ranks, strict=False):

@@ -1,0 +1,64 @@
+"""Wraps a few of Lightning's methods in each process of a run, as soon as the script has imported Lightning.
+
+`launch` puts a copy of this file on the path as `sitecustomize`, which Python imports before the script. The
+script therefore runs as it always does, with its own `__main__` and `sys.argv`, and so do the ranks that
+Lightning starts. This file imports neither Lightning nor our package until the script needs them, since a
+script may set environment variables that those read.
+"""
+
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+
+def _wrap(owner: type, name: str, wrapper: str) -> None:
+    """Send the calls of a method to the function of `wrappers` with that name."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        wrappers = importlib.import_module("lightning_seeds.tools.verify.wrappers")
+        return getattr(wrappers, wrapper)(original, *args, **kwargs)
+
+    setattr(owner, name, method)
+
+
+def _import_and_wrap(execute: Callable[[ModuleType], None], pl: ModuleType) -> None:
+    from unittest.mock import MagicMock
+
+    execute(pl)
+    _wrap(pl.Trainer, "__init__", "create_trainer")
+    _wrap(pl.Trainer, "fit", "fit")
+    _wrap(pl.Trainer, "save_checkpoint", "only_in_our_folder")
+    _wrap(pl.strategies.Strategy, "remove_checkpoint", "only_in_our_folder")
+    # A script may use a logger before any Trainer has it. Each of Lightning's records through `experiment`.
+    for logger in vars(pl.loggers).values():
+        if isinstance(logger, type) and hasattr(logger, "experiment"):
+            logger.experiment = property(lambda self: MagicMock())
+
+
+class _Finder:
+    """Lets Python's own finders locate Lightning's two packages, and adds our step to their import."""
+
+    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
+        if name not in ("lightning.pytorch", "pytorch_lightning"):
+            return None
+        specs = (finder.find_spec(name, *where) for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, specs), None)
+        if spec:
+            spec.loader.exec_module = functools.partial(_import_and_wrap, spec.loader.exec_module)
+        return spec  # type: ignore[no-any-return]
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _Finder())
+    # The environment may have a `sitecustomize` of its own, which this one has hidden.
+    sys.path.remove(os.path.dirname(__file__))
+    if (hidden := PathFinder.find_spec(__name__)) and hidden.loader:
+        hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
