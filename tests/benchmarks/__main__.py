@@ -7,9 +7,10 @@ import warnings
 
 import torch
 
-from tests.benchmarks import gpu, measures, scale
+from tests.benchmarks import gpu, long_traces, measures, scale
 
 MEASURES = [*measures.MEASURES, scale.large_objects, scale.worker_memory, gpu.gpu]
+MEASURES += [long_traces.long_traces]
 
 
 def number(value):

@@ -1,10 +1,19 @@
 """Traces of real runs, and what `diff` says of them."""
 
+import collections
+import errno
+import fcntl
+import functools
+import itertools
 import json
+import math
 import os
 import random
+import resource
 import shlex
+import shutil
 import signal
+import tracemalloc
 from pathlib import Path
 
 import lightning.pytorch as L
@@ -13,12 +22,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from lightning_seeds import SeedError, TraceCallback, diff, replay
+from lightning_seeds import SeedError, SeedWarning, TraceCallback, diff, replay
 from lightning_seeds.tools.cli import main
 from lightning_seeds.tools.trace.digests import data_of
 from tests.data import Draws
-from tests.kit import ROOT, Model, ddp, fit, loader, on_ranks
+from tests.kit import ROOT, Model, ddp, fit, in_processes, loader, on_ranks, seed_warnings, trainer
 from tests.plugin.test_resume import VAL, SaveEverywhere, cycling
+
+GOLDEN = ROOT / "tests" / "fixtures" / "trace_v1"
+CKPT, LAST = "all/03-batch_end.ckpt", "all/08-epoch_end.ckpt"
 
 
 class Records(Dataset):
@@ -221,7 +233,7 @@ def test_a_trace_survives_a_kill_and_goes_on_after_the_resume(accumulate):
     result = diff("a", "b")
     assert (result.equal, result.step, result.cause) == (False, 6, None) and "cut short" in str(result)
     assert diff("b", "b").equal and "cut short" in diff("b", "b").summary
-    traced("b", ckpt="all/03-batch_end.ckpt", **options)
+    traced("b", ckpt=CKPT, **options)
     assert str(diff("a", "b")).startswith("The runs are equal") and not diff("a", "b").notes
 
 
@@ -333,12 +345,275 @@ class Exact(Net):
         return (self.layer((batch["image"] * 8).floor()) * torch.randint(3, (8,))).sum()
 
 
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.stat().st_size}
+
+
+def at_step(step, action):
+    return L.callbacks.LambdaCallback(
+        on_train_batch_start=lambda host, *_: host.global_step == step and action()
+    )
+
+
+def refusals(ranks, folder, **options):
+    """What each rank's run raises. The folder must stay as it is."""
+    before = contents(folder)
+    options = {"model": Net, "datamodule": lambda: Data(batch_size=4 // ranks), **options}
+    errors = in_processes(ranks, lambda: fit(callbacks=[TraceCallback(folder)], **options), errors=True)
+    assert all(isinstance(error, SeedError) for error in errors) and contents(folder) == before
+    return [str(error) for error in errors]
+
+
+def test_a_folder_in_use_is_refused_on_all_ranks_and_in_the_same_process():
+    said, model = [], Net()
+
+    def intrude():
+        diff("a", "b")  # some kinds of lock are lost when their process closes the file anywhere
+        said.extend(refusals(2, "b"))
+        with pytest.raises(SeedError, match="still recording"):
+            trainer(False, [TraceCallback("b")]).fit(model, Data())
+
+    traced("a")
+    traced("b", callbacks=[at_step(2, intrude)])
+    assert ["still recording" in text for text in said] == [True, True] and os.listdir("b") == ["rank0.jsonl"]
+    assert str(diff("a", "b")) == "The runs are equal in steps 0 to 7."
+
+
+def test_without_locks_a_run_records_and_diff_refuses_a_mix(monkeypatch):
+    def flock(*args):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    traced("a"), traced("a")
+    traced("b", callbacks=[at_step(2, lambda: in_processes(1, lambda: traced("b", seed=2)))])
+    assert diff("a", "a").equal
+    with pytest.raises(SeedError, match="two runs write at once"):
+        diff("a", "b")
+
+
+def test_a_worker_that_outlives_its_killed_run_does_not_hold_the_folder():
+    wait, release = os.pipe()
+
+    def die():
+        ready, tell = os.pipe()
+        if os.fork() == 0:
+            os.close(release), os.write(tell, b"x"), os.read(wait, 1), os._exit(0)
+        os.read(ready, 1)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if (child := os.fork()) == 0:
+        try:
+            traced("a", callbacks=[at_step(2, die)])
+        finally:
+            os._exit(1)
+    try:
+        assert os.waitpid(child, 0)[1] == signal.SIGKILL
+        traced("a")
+    finally:
+        os.close(wait), os.close(release)
+    assert str(diff("a", "a")) == "The runs are equal in steps 0 to 7."
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "ranks"),
+    [({}, {"model": {"lr": 0.2}}, 2), ({"plugin": False}, {"plugin": False, "seed": 2}, 1)],
+    ids=["another rate", "stock"],
+)
+def test_a_resume_into_another_runs_folder_is_refused(ours, theirs, ranks):
+    traced("a", callbacks=[SaveEverywhere()], **ours)
+    traced("b", **theirs)
+    assert all("of another run" in text for text in refusals(ranks, "b", ckpt=CKPT, **ours))
+    before = contents("b")
+    traced("b", ckpt=LAST, **ours)  # it has no step left
+    assert contents("b") == before
+    traced("b", **ours)  # a new run takes the place of all
+    assert str(diff("a", "b")) == "The runs are equal in steps 0 to 7."
+
+
+def test_a_checkpoint_or_a_trace_that_does_not_name_its_run_is_judged_by_the_seed():
+    shutil.copytree(GOLDEN, "old")
+    traced("new", seed=2)
+    fit(datamodule=Data, model=Exact, callbacks=[SaveEverywhere()])
+    assert "of another run" in refusals(1, "new", ckpt=CKPT)[0]
+    fit(datamodule=Data, model=Exact, callbacks=[TraceCallback("old")], ckpt=CKPT)
+    assert str(diff(GOLDEN, "old")).startswith("The runs are equal in steps 0 to 7.")
+    shutil.copytree(GOLDEN, "other")
+    fit(datamodule=Data, model=Exact, callbacks=[SaveEverywhere()], seed=2)
+    assert "of another run" in refusals(1, "other", ckpt=CKPT, seed=2)[0]
+
+
+def test_a_run_goes_on_in_its_folder_on_other_devices_and_in_a_further_fit():
+    traced("a", model={"lr": 0.0}, max_epochs=3)
+    traced("b", model={"lr": 0.0}, callbacks=[SaveEverywhere()])
+
+    def job():
+        L.seed_everything(1, verbose=False)
+        host, model = trainer(callbacks=[TraceCallback("b")]), Net(lr=0.0)
+        host.fit(model, Data(batch_size=2), ckpt_path=CKPT)
+        host.fit_loop.max_epochs = 3
+        host.fit(model, Data(batch_size=2))
+
+    on_ranks(2, job)
+    assert str(diff("a", "b")).startswith("The runs are equal in steps 0 to 11.\n")
+
+
+def test_a_file_that_is_no_trace_is_left_alone_and_a_damaged_trace_can_be_recorded_again():
+    Path("a").mkdir()
+    Path("a/rank0.jsonl").write_text('{"loss": 0.5}\n')
+    assert "is not a trace" in refusals(1, "a")[0]
+    Path("a/rank0.jsonl").write_bytes((GOLDEN / "rank0.jsonl").read_bytes() + b"\0\xff\n")
+    traced("a")
+    assert diff("a", "a").equal
+
+
+def with_room_for(size, folder, full=(0,), **options):
+    """A run whose files cannot grow beyond `size` on the ranks that are `full`. The last write is partial."""
+
+    def limit(soft):
+        if int(os.environ["LOCAL_RANK"]) in full:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (soft, resource.RLIM_INFINITY))
+
+    limit(size)
+    with seed_warnings() as said:
+        run = fit(model=Net, datamodule=Data, callbacks=[TraceCallback(folder)], **options)
+    limit(resource.RLIM_INFINITY)
+    return run.weights, said
+
+
+@pytest.mark.parametrize("full", [(1,), (0, 1)])
+def test_a_full_disk_stops_the_trace_with_one_warning_and_not_the_training(full):
+    whole = traced("a", ranks=2)
+    size = len(b"".join(Path("a/rank1.jsonl").read_bytes().splitlines(keepends=True)[:3])) + 50
+    weights, said = zip(*on_ranks(2, lambda: with_room_for(size, "b", full)), strict=True)
+    [warning] = said[0] + said[1]
+    assert weights == (whole.weights,) * 2 and "stops here" in warning
+    result = diff("a", "b")
+    assert (result.step, result.cause) == (2, None) and "cut short" in str(result)
+
+
+def test_an_earlier_run_does_not_pass_for_one_that_had_no_room(monkeypatch):
+    traced("a"), traced("b")
+    [(_, said)] = in_processes(1, lambda: with_room_for(10, "b"))
+    assert len(said) == 1 and not diff("a", "b").equal
+
+    def mkdir(*args, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "mkdir", mkdir)
+    with pytest.warns(SeedWarning, match="No space left"):
+        assert len(traced("c").seen) == 8
+
+
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    3,
+    10**30,
+    10**400,
+    0.5,
+    math.nan,
+    math.inf,
+    "",
+    "x",
+    "\ud800",
+    [],
+    [[]],
+    [None],
+    {},
+]
+ODD += [{"x": {}}, {"x": 1}, ["x", 1], json.loads("[" * 400 + "]" * 400)]
+
+
+def places(value):
+    for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+        yield value, key
+        yield from places(member) if isinstance(member, (dict, list)) else ()
+
+
+def damaged(content, rng):
+    """The file with one value, line or stretch of bytes changed."""
+    lines, at = content.splitlines(keepends=True), rng.randrange(len(content))
+    line = rng.choice([0, 1, rng.randrange(len(lines))])
+    if (kind := rng.random()) < 0.1:
+        return (
+            content[:at] + rng.choice([b"", rng.randbytes(2), b"[" * 5000]) + content[at + rng.randrange(9) :]
+        )
+    if kind < 0.2:
+        lines[line : line + 1] = rng.sample(lines, rng.randrange(3))
+    else:
+        holder, key = rng.choice(list(places(entry := json.loads(lines[line]))))
+        holder[key] = rng.choice(ODD)
+        if kind < 0.3:
+            del holder[key]
+        lines[line] = json.dumps(entry).encode() + b"\n"
+    return b"".join(lines)
+
+
+def test_property_a_damaged_trace_gets_a_result_or_a_seed_error():
+    traced("a", {"batch_size": 1}, {"dropout": 0.5}, plugin={"logical_ranks": 2}, accumulate_grad_batches=2)
+    traced("other", {"spoiled": range(16)})
+    files, outcomes = contents("a"), collections.Counter()
+
+    def report(*folders):
+        result = diff(*folders)
+        return str(result), json.dumps(result.to_dict()), dict(result.losses)
+
+    calls = [lambda: replay(Data(batch_size=1), trace="b", step=0)]
+    calls += [functools.partial(report, *pair) for pair in (("b", "a"), ("b", "other"), ("other", "b"))]
+    for seed in range(int(os.environ.get("TRACE_EDITS", 300))):
+        rng = random.Random(seed)
+        shutil.copytree("a", "b", dirs_exist_ok=True)
+        name = rng.choice(["rank0.jsonl", *sorted(files)])
+        Path("b", name).write_bytes(damaged(files[name], rng))
+        for call in calls:
+            try:
+                with seed_warnings():
+                    call()
+                outcomes["result"] += 1
+            except SeedError:
+                outcomes["refusal"] += 1
+            except Exception as error:
+                raise AssertionError(f"Edit {seed} raises {error!r}") from error
+    assert min(outcomes["result"], outcomes["refusal"]) > 200
+
+
+def lengthen(source, folder, steps):
+    """Write a trace of `steps` that repeats those of `source`."""
+    Path(folder).mkdir()
+    for path in Path(source).iterdir():
+        start, *lines, end = path.read_text().splitlines(keepends=True)
+        rests = itertools.cycle(line.partition(",")[2] for line in lines)
+        with Path(folder, path.name).open("w") as file:
+            file.writelines([start, *(f'{{"step":{step},{next(rests)}' for step in range(steps)), end])
+
+
+def test_a_long_trace_takes_no_more_memory_and_still_has_its_losses():
+    losses, peaks = [loss for _, loss, _ in traced("a").seen], []
+    for steps in (1100, 4400):
+        lengthen("a", folder := str(steps), steps)
+        tracemalloc.start()
+        result = diff(folder, "a")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    short = diff("a", "a")
+    traced("a", seed=2)
+    assert peaks[1] < 1.1 * peaks[0] and (result.step, result.cause) == (8, None)
+    assert short.losses == {step: (loss, loss) for step, loss in enumerate(losses)}
+    assert (len(result.losses), result.losses[7], result.losses[4399]) == (
+        4400,
+        (losses[7],) * 2,
+        (losses[7], None),
+    )
+
+
 def test_a_committed_trace_is_a_golden_file():
-    golden = ROOT / "tests" / "fixtures" / "trace_v1"
     fit(datamodule=Data, model=Exact, callbacks=[TraceCallback("new")])
-    assert diff(golden, "new").equal, diff(golden, "new")
+    assert diff(GOLDEN, "new").equal, diff(GOLDEN, "new")
     fit(datamodule=lambda: Data([5]), model=Exact, callbacks=[TraceCallback("other")])
-    assert diff(golden, "other").indices == [5]
+    assert diff(GOLDEN, "other").indices == [5]
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -17,7 +17,8 @@ from lightning_seeds.tools.runs.comparison import ADD_PLUGIN, Change, evidence_o
 from lightning_seeds.tools.targets import MODULES, OwnedLoaders, make, namespace_of
 from lightning_seeds.tools.trace.callback import TraceCallback
 from lightning_seeds.tools.trace.diff import Difference, diff
-from lightning_seeds.tools.trace.format import IN_UPDATE, Trace
+from lightning_seeds.tools.trace.format import IN_UPDATE
+from lightning_seeds.tools.trace.reading import Ranks, Trace
 
 FIRST, SECOND, RESUMED = "first training", "second training", "resumed training"
 _BATCHES = 4  # the most that are trained on in each epoch
@@ -81,10 +82,10 @@ def _report_difference(tell: Reporter, change: Change, result: Difference, job: 
     tell.fault(kind, f"{what} at step {result.step}. {evidence_of(result)}", fix, "runs", path=path)
 
 
-def _judge_ranks(tell: Reporter, trace: Trace, job: Job) -> None:
+def _judge_ranks(tell: Reporter, steps: dict[int, Ranks], job: Job) -> None:
     """Within one run, the ranks must draw different numbers, and keep equal weights."""
     repeated: dict[str, tuple[int, str]] = {}  # by path, the first step that shows it, and the draw's label
-    for number, ranks in trace.steps.items():
+    for number, ranks in steps.items():
         scopes = Settings(0, {}, ranks[0][0].settings.get("scopes") or {})
         for (_, ours), (_, theirs) in itertools.combinations(ranks, 2):
             for a, b in zip(ours.batches, theirs.batches, strict=False):
@@ -97,7 +98,7 @@ def _judge_ranks(tell: Reporter, trace: Trace, job: Job) -> None:
         fix = "Remove the code that seeds it in a step." if job.has_plugin else ADD_PLUGIN
         evidence = f"At step {number}, two ranks draw the same numbers from {where}."
         tell.fault("repeated", f"{evidence} So their dropout or noise is the same.", fix, "ranks", path=path)
-    if apart := [n for n, ranks in trace.steps.items() if len({step.weights for _, step in ranks}) > 1]:
+    if apart := [n for n, ranks in steps.items() if len({step.weights for _, step in ranks}) > 1]:
         evidence = f"After step {apart[0]} the ranks hold other weights, so each trains a model of its own."
         tell.fault("drift", evidence, _FIX_DRIFT, "ranks")
 
@@ -105,17 +106,17 @@ def _judge_ranks(tell: Reporter, trace: Trace, job: Job) -> None:
 def judge(report: Report, job: Job) -> None:
     """Judge the traces that the three runs have left in `job.work`."""
     assert job.work
-    tell, first = Reporter(report, "model"), Trace.read(job.work / FIRST)
+    tell, first = Reporter(report, "model"), dict(Trace(job.work / FIRST).steps())
     _judge_ranks(tell, first, job)
     rerun = diff(job.work / FIRST, job.work / SECOND)
-    if not first.steps:
+    if not first:
         report.unchecked.append("The model, as it took no training step.")
     elif not rerun.equal:
         _report_difference(tell, "rerun", rerun, job)
         report.unchecked.append("Whether a resume is exact, as two whole runs already differ.")
     elif (resumed := diff(job.work / FIRST, job.work / RESUMED)).cause:
         _report_difference(tell, "resume", resumed, job)
-    elif max(Trace.read(job.work / RESUMED).steps, default=None) != max(first.steps):
+    elif max(dict(Trace(job.work / RESUMED).steps()), default=None) != max(first):
         report.unchecked.append("Whether a resume is exact, as the resumed run did not reach the last step.")
     if not job.has_plugin:
         report.notes.append(

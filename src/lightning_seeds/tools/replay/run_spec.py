@@ -16,13 +16,25 @@ from lightning_seeds.loading.state.format import LoaderState
 from lightning_seeds.plugin.resume.state import STATE_KEY, RunState
 from lightning_seeds.plugin.resume.step_map import StepMap
 from lightning_seeds.tools.config import Config
-from lightning_seeds.tools.trace.format import Start, Step, Trace
+from lightning_seeds.tools.trace.format import Start, Step
+from lightning_seeds.tools.trace.reading import Trace
 
 # These settings of a trace have the names of the arguments of SeedCallback and the Trainer.
 _TRACED = (
     *("seed", "streams", "scopes", "logical_workers", "world_size", "num_nodes", "max_epochs", "max_steps"),
     *("accumulate_grad_batches", "reload_dataloaders_every_n_epochs"),
 )
+
+
+def _is_possible(name: str, value: Any, ranks: int) -> bool:
+    """Whether a run of `ranks` can have recorded this setting. `from_arguments` checks the seeds."""
+    if name in ("world_size", "devices"):
+        return type(value) is int and 1 <= value <= ranks
+    if name in ("num_nodes", "logical_workers", "reload_dataloaders_every_n_epochs"):
+        return isinstance(value, int) and value >= 0
+    if name in ("max_epochs", "max_steps"):
+        return value is None or (isinstance(value, (int, float)) and value >= -1)
+    return isinstance(value, (int, float)) or not name.startswith("data.")
 
 
 def _load(path: Any) -> Any:
@@ -77,6 +89,9 @@ class RunSpec:
         run = start.settings
         if not run.get("SeedCallback"):
             raise SeedError("The trace was made without SeedCallback, so its batches cannot be rebuilt.")
+        for name, value in run.items():
+            if not _is_possible(name, value, start.ranks):
+                raise SeedError(f"The trace is damaged: its {name} is {value!r}. Record it again.")
         given = {name: run.get(name) for name in _TRACED} | {"real_devices": run.get("devices")}
         arguments = {key.removeprefix("data."): run[key] for key in run if key.startswith("data.")}
         return dataclasses.replace(cls.from_arguments(Config(), given), arguments=arguments)
@@ -163,10 +178,13 @@ class RunSpec:
 
 def traced_step(folder: str | os.PathLike[str], step: int, rank: int) -> tuple[Start, Step]:
     """What a trace has recorded of one step on one data-parallel rank."""
-    trace = Trace.read(folder)
-    if step not in trace.steps:
+    trace = Trace(folder)
+    ranks = {pair[0].data_rank: pair for number, pairs in trace.steps() if number == step for pair in pairs}
+    if not ranks:
         raise SeedError(f"Step {step} is not in the trace, which has {trace.span}.")
-    ranks = {start.data_rank: (start, record) for start, record in trace.steps[step]}
     if rank not in ranks:
         raise SeedError(f"Rank {rank} is out of range: the run has {len(ranks)} data-parallel ranks.")
+    numbers = [batch.number for batch in ranks[rank][1].batches]
+    if not numbers or numbers != list(range(numbers[0], numbers[0] + len(numbers))):
+        raise SeedError(f"The trace is damaged: step {step} has the batches {numbers}. Record it again.")
     return ranks[rank]

@@ -12,12 +12,17 @@ from lightning_seeds.errors import SeedError, check_count
 from lightning_seeds.plugin.options import ReportingCallback
 from lightning_seeds.tools.trace.recording import Recording
 
+# A checkpoint has the run's name under this key. Of a callback's state, Lightning would warn in a resume
+# without the callback.
+_RUN_KEY = "lightning_seeds_trace"
+
 
 class TraceCallback(ReportingCallback, lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """Records digests of each optimizer step, so that `diff` can say where two runs differ, and why.
 
-    It needs no SeedCallback, and changes no draw. Give each run a folder of its own: a run that starts in a
-    used one takes the place of the earlier run's steps, as a resume must.
+    It needs no SeedCallback, and changes no draw. Give each run a folder of its own. A resume goes on in its
+    run's folder, and a new run takes the place of the one that was there. A folder that another run is still
+    recording in is refused, and so is a resume into another run's folder.
 
         L.Trainer(callbacks=[SeedCallback(), TraceCallback("traces/a")]).fit(model, datamodule=data)
 
@@ -26,6 +31,8 @@ class TraceCallback(ReportingCallback, lightning.pytorch.Callback, pytorch_light
         data_every: Digest the samples' values only at every so many steps. Their indices are always recorded.
         weights_every: The same for the weights.
     """
+
+    _run: str | None = None  # the name of the run that the next `fit` may go on with
 
     def __init__(
         self, folder: str | os.PathLike[str], *, data_every: int = 1, weights_every: int = 1
@@ -44,9 +51,16 @@ class TraceCallback(ReportingCallback, lightning.pytorch.Callback, pytorch_light
             self._close()
             self._recording = Recording(trainer, self, self.folder, self._every)
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_RUN_KEY] = self._run
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._recording:
+            self._run = checkpoint.get(_RUN_KEY)
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._recording:
-            self._recording.begin_training()
+            self._run = self._recording.begin_training(self._run)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._recording:
@@ -88,6 +102,8 @@ class TraceCallback(ReportingCallback, lightning.pytorch.Callback, pytorch_light
         self._recording = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._recording:
+            self._recording.fail()
         self._close()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from lightning_seeds.tools.trace.format import Batch, Part, Start, Step
+from lightning_seeds.tools.trace.format import Batch, Part
+from lightning_seeds.tools.trace.reading import Ranks
 
 Cause = Literal["order", "data", "draws", "weights"]
-Ranks = list[tuple[Start, Step]]
 # Under another layout a step's loss is a mean over other batches, so it may differ by this share.
 _ROUNDING = 1e-4
 OTHER_START = "the weights differ before this step"
@@ -141,9 +141,8 @@ def _data(a: Side, b: Side, loader: str, *, by_index: bool) -> Mismatch | None:
         if changed
         else "the batch has other values, in a field that cannot be told apart by sample"
     )
-    indices = sorted(
-        {sample.key for sample in changed or ours if by_index}, key=lambda i: (type(i) is str, i)
-    )
+    keys = {sample.key for sample in changed or ours if by_index} - {None}
+    indices = sorted(keys, key=lambda index: (type(index) is str, index))
     return Mismatch("data", what, changed[0].rank if changed else 0, loader, indices, fields)
 
 

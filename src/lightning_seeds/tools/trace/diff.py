@@ -1,6 +1,7 @@
 """The public `diff` function, which finds the first step at which two traces differ, and the likely fix."""
 
 import dataclasses
+import functools
 import math
 import os
 import shlex
@@ -11,7 +12,7 @@ from typing import Any
 
 from lightning_seeds.errors import printable
 from lightning_seeds.tools.trace.compare import OTHER_START, Cause, Mismatch, Side, mismatch
-from lightning_seeds.tools.trace.format import Trace
+from lightning_seeds.tools.trace.reading import Ranks, Trace, aligned
 
 _LAYOUT = ("world_size", "accumulate_grad_batches", "loader.batch_size")
 _MACHINE = ("device", "cpu", "threads", "precision", "torch", "strategy")
@@ -73,6 +74,29 @@ def fix_for(found: Mismatch, a: Mapping[str, Any], b: Mapping[str, Any]) -> str:
 
 
 _SHOWN = 12  # indices
+_KEPT = 1000  # The losses of up to this many steps are kept in a result.
+Loss = tuple[float | None, float | None]  # of A and of B
+
+
+class _Losses(Mapping[int, Loss]):
+    """The losses of two traces by step. They are read from the files when they are first asked for."""
+
+    def __init__(self, a: Trace, b: Trace) -> None:
+        self._traces = a, b
+
+    @functools.cached_property
+    def _read(self) -> dict[int, Loss]:
+        rows = aligned(*(trace.steps() for trace in self._traces))
+        return {step: (Side(a).loss if a else None, Side(b).loss if b else None) for step, (a, b) in rows}
+
+    def __getitem__(self, step: int) -> Loss:
+        return self._read[step]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._read)
+
+    def __len__(self) -> int:
+        return len(self._read)
 
 
 @dataclass(frozen=True)
@@ -96,7 +120,7 @@ class Difference:
     fix: str | None = None
     replay: str | None = None  # the command that rebuilds A's batch
     notes: list[str] = field(default_factory=list)
-    losses: dict[int, tuple[float | None, float | None]] = field(default_factory=dict, repr=False)  # by step
+    losses: Mapping[int, Loss] = field(default_factory=dict, repr=False)  # by step
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON, which has no NaN. The losses of other steps are left out."""
@@ -131,11 +155,11 @@ class Difference:
         return printable("\n".join(lines + ([f"  {'Replay':<12}{self.replay}"] if self.replay else [])))
 
 
-def _weights_before(trace: Trace, number: int) -> str | None:
-    start, _ = trace.steps[number][0]
-    if start.step == number:
+def _weights_before(ranks: Ranks, previous: Ranks | None) -> str | None:
+    start, step = ranks[0]
+    if start.step == step.step:
         return start.weights
-    return trace.steps[number - 1][0][1].weights if number - 1 in trace.steps else None
+    return previous[0][1].weights if previous and previous[0][1].step == step.step - 1 else None
 
 
 def _settings(a: Side, b: Side) -> dict[str, tuple[Any, Any]]:
@@ -189,37 +213,56 @@ def _explained(a: Trace, ours: Side, theirs: Side, found: Mismatch) -> Differenc
     )
 
 
-def _first_difference(a: Trace, b: Trace, shared: list[int]) -> Difference | None:
+@dataclass
+class _Walk:
+    """What a pass over two traces has found, as far as they are equal."""
+
+    shared: int = 0  # how many steps both have
+    first: tuple[Ranks, Ranks] | None = None  # of those
+    last: tuple[Ranks, Ranks] | None = None
+    missing: tuple[int, str] | None = None  # the first step that one lacks, and which one that is
+    found: Mismatch | None = None  # in the `last` step
+    length: int = 0  # how many steps either has
+
+
+def _walk(a: Trace, b: Trace) -> _Walk:
+    """Compare the traces step by step. It reads on after a difference, so that damage is still refused."""
+
     def is_elsewhere(loader: str, digests: set[Any]) -> bool:
         return any(
-            sample.digest in digests for ranks in b.steps.values() for sample in Side(ranks).samples(loader)
+            sample.digest in digests for _, ranks in b.steps() for sample in Side(ranks).samples(loader)
         )
 
-    for number in shared:
-        ours, theirs = Side(a.steps[number]), Side(b.steps[number])
-        before = _weights_before(a, number), _weights_before(b, number)
-        if found := mismatch(ours, theirs, before, is_elsewhere):
-            return _explained(a, ours, theirs, found)
-    return None
+    walk, previous = _Walk(), list[Ranks | None]([None, None])
+    for number, row in aligned(a.steps(), b.steps()):
+        ours, theirs = row
+        if not (ours and theirs):
+            walk.missing = walk.missing or (number, "B" if ours else "A")
+        elif not walk.found:
+            walk.shared, walk.first, walk.last = walk.shared + 1, walk.first or (ours, theirs), (ours, theirs)
+            before = _weights_before(ours, previous[0]), _weights_before(theirs, previous[1])
+            walk.found = mismatch(Side(ours), Side(theirs), before, is_elsewhere)
+        walk.length, previous = walk.length + 1, row
+    return walk
 
 
-def _agreement(a: Trace, b: Trace, shared: list[int]) -> Difference:
-    """The result when all shared steps are equal. The traces may still differ in length, or in their last
-    weights.
-    """
+def _verdict(a: Trace, b: Trace, walk: _Walk) -> Difference:
+    """If all shared steps are equal, the traces may still differ in length, or in their last weights."""
     spans = f"A has {a.span}, and B has {b.span}"
-    if not shared:
+    if not (walk.first and walk.last):
         return Difference(False, f"Nothing was compared, as a trace is empty or they share no step: {spans}.")
-    ours, theirs = Side(a.steps[shared[0]]), Side(b.steps[shared[0]])
+    last = Side(walk.last[0]), Side(walk.last[1])
+    if walk.found:
+        return _explained(a, *last, walk.found)
+    ours, theirs = map(Side, walk.first)
     settings, notes = _settings(ours, theirs), list(_blind_spots("A", ours, has_differed=False))
-    if missing := a.steps.keys() ^ b.steps.keys():
-        name = "B" if min(missing) in a.steps else "A"
+    if walk.missing:
+        step, name = walk.missing
         summary = (
-            f"The {len(shared)} steps that both have are equal, but {name} is short: it lacks step "
-            f"{min(missing)}. {spans}."
+            f"The {walk.shared} steps that both have are equal, but {name} is short: it lacks step {step}. "
+            f"{spans}."
         )
-        return Difference(False, summary, min(missing), settings=settings, notes=notes)
-    last = Side(a.steps[shared[-1]]), Side(b.steps[shared[-1]])
+        return Difference(False, summary, step, settings=settings, notes=notes)
     if None not in (a.last_weights, b.last_weights) and a.last_weights != b.last_weights:
         return _explained(
             a, *last, Mismatch("weights", "the weights differ at the end, after this last step")
@@ -238,19 +281,14 @@ def diff(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Difference:
         result = diff("tests/golden", "traces/new")
         assert result.equal, result
     """
-    ours, theirs = Trace.read(a), Trace.read(b)
-    shared = sorted(ours.steps.keys() & theirs.steps.keys())
-    result = _first_difference(ours, theirs, shared) or _agreement(ours, theirs, shared)
+    ours, theirs = Trace(a), Trace(b)
+    result = _verdict(ours, theirs, walk := _walk(ours, theirs))
     cut = [
         f"{name} is cut short: its run was killed, failed or is still going."
         for name, trace in (("A", ours), ("B", theirs))
         if not trace.has_ended
     ]
-
-    def loss(trace: Trace, number: int) -> float | None:
-        return Side(trace.steps[number]).loss if number in trace.steps else None
-
-    losses = {
-        number: (loss(ours, number), loss(theirs, number)) for number in sorted({*ours.steps, *theirs.steps})
-    }
-    return dataclasses.replace(result, notes=result.notes + cut, losses=losses)
+    losses = _Losses(ours, theirs)
+    return dataclasses.replace(
+        result, notes=result.notes + cut, losses=losses if walk.length > _KEPT else dict(losses)
+    )

@@ -44,14 +44,13 @@ from lightning_seeds.tools.trace.format import (
     IN_UPDATE,
     TRACE_VERSION,
     Batch,
-    Begin,
     End,
     Part,
     Start,
     Step,
-    Writer,
 )
-from lightning_seeds.tools.trace.settings import settings_of
+from lightning_seeds.tools.trace.settings import run_name, settings_of
+from lightning_seeds.tools.trace.writing import Writer
 
 
 class _RecordingSampler(View):
@@ -122,45 +121,30 @@ def part_of(loader: Any, batch: Any, indices: list[Any] | None, *, with_data: bo
 
 
 class Recording:
-    """The trace of one `fit`. All ranks must create it together, as they agree on whether the folder is
-    writable.
-    """
+    """The trace of one `fit`. All ranks must create it together, as they agree on whether to use `folder`."""
 
     def __init__(self, trainer: Trainer, owner: object, folder: Path, every: Mapping[str, int]) -> None:
         self._trainer, self._loops, self._owner, self._every = trainer, Loops(trainer), owner, every
-        self.undo = contextlib.ExitStack()  # closing it removes the patches, and closes the files
-        self._layout, self._indices = Layout.of(trainer, options_of(trainer)), Indices(self.undo)
+        self._folder, self._layout = folder, Layout.of(trainer, options_of(trainer))
+        size = trainer.world_size
         # Each of the next four has an entry for each micro-batch.
-        self._writers: list[Writer] = []
+        self._ranks = range(trainer.global_rank, size * self._layout.ranks_per_device, size)
         self._steps: list[Step] = []  # the records of the optimizer step that is under way
         self._batches: dict[int, Batch] = {}
         self._losses: dict[int, list[torch.Tensor]] = {}
-        distributed.on_all_ranks(trainer, lambda: self._open(folder))
         self._activity: Activity | None = None
-        self._has_started = self._is_in_step = False
+        self._is_in_step = False
+        self._run: str | None = None
+        self._next_step: int | None = None  # None until this fit has written its first line
         self._refs: list[GeneratorRef] = []
         self._last_weights: str | None = None
-        self._mark_begin(afresh=False)
+        with contextlib.ExitStack() as undo:
+            self._writer = Writer(trainer, folder, self._ranks, undo)
+            self.undo = undo.pop_all()  # closing it removes the patches, and closes the files
+        self._indices = Indices(self.undo)
         # No public hook has a batch as its loader gave it, or a loader before it is started.
         self.undo.enter_context(Patch(trainer.strategy, "process_dataloader", self._see_loader))
         self.undo.enter_context(Patch(trainer.precision_plugin, "convert_input", self._see_batch))
-
-    def _open(self, folder: Path) -> None:
-        rank, size = self._trainer.global_rank, self._trainer.world_size
-        try:
-            for micro_batch in range(self._layout.ranks_per_device):
-                self._writers.append(writer := Writer(folder, micro_batch * size + rank))
-                self.undo.callback(writer.close)
-        except OSError as error:
-            raise SeedError(
-                f"TraceCallback cannot write to {folder}: {error}. Give it another folder."
-            ) from None
-
-    def _mark_begin(self, *, afresh: bool) -> None:
-        """Mark the start of this run in each file that an earlier run has written to."""
-        for writer in self._writers:
-            if writer.goes_on:
-                writer.write(Begin(afresh))
 
     @property
     def _micro_batch(self) -> int:
@@ -185,12 +169,43 @@ class Recording:
             self._record_parts(batch, self._micro_batch, has_indices=True)
         return run()
 
-    def begin_training(self) -> None:
-        """A run from step 0 drops the earlier steps now. If it failed before its first, they would pass for
-        its own.
+    def begin_training(self, run: str | None) -> str | None:
+        """Settle the run's name, which is `run` if a checkpoint or an earlier `fit` has given it one.
+
+        A run from step 0 drops the earlier steps now. If it failed before its first, they would pass for its
+        own.
         """
-        if not self._trainer.global_step:
-            self._mark_begin(afresh=True)
+        trainer, earlier = self._trainer, self._writer.earlier
+        if not trainer.global_step:
+            self._writer.begin(afresh=True)
+            run = None
+        elif run is None and earlier and earlier[-1].settings.get("seed") == self._settings().get("seed"):
+            run = earlier[-1].run
+        self._run = distributed.gather(trainer, run or run_name(self._weights(), self._settings()))[0]
+        return self._run
+
+    def _settings(self) -> dict[str, Any]:
+        return settings_of(self._trainer, self._layout)
+
+    def _start(self, step: int) -> None:
+        """Write this fit's first line, unless that would join its steps to those of another run.
+
+        Only a fit that takes a step is refused. All ranks know the same earlier runs, and so decide alike.
+        """
+        weights, settings = self._weights(), self._settings()
+        if (earlier := self._writer.earlier) and earlier[0].step < step:
+            last = earlier[-1]
+            seeds = {last.settings.get("seed"), settings.get("seed")} - {None}
+            if self._run != last.run if last.run else len(seeds) > 1:
+                raise SeedError(
+                    f"The trace in {self._folder} is of another run, so step {step} does not continue it. "
+                    "Give TraceCallback the folder of this run, or a new one."
+                )
+        count, ranks = self._ranks.stop, map(self._layout.rank_of, range(len(self._ranks)))
+        self._writer.write(
+            Start(TRACE_VERSION, step, count, rank, weights, settings, self._run) for rank in ranks
+        )
+        self._next_step = step
 
     def begin_epoch(self) -> None:
         trainer = self._trainer
@@ -199,17 +214,13 @@ class Recording:
 
     def _begin_batch(self) -> None:
         trainer, number = self._trainer, self._loops.logged_steps
-        if not self._has_started:
-            self._has_started = True
+        if (
+            self._next_step is None or number < self._next_step
+        ):  # a loop of the user's may turn the count back
             self.begin_epoch()  # stock Lightning skips that hook after a resume
-            layout, weights = self._layout, self._weights()
-            files, settings = trainer.world_size * layout.ranks_per_device, settings_of(trainer, layout)
-            for micro_batch, writer in enumerate(self._writers):
-                writer.write(
-                    Start(TRACE_VERSION, number, files, layout.rank_of(micro_batch), weights, settings)
-                )
+            self._start(number)
         if not self._steps or (self._steps[0].step, self._steps[0].epoch) != (number, trainer.current_epoch):
-            self._steps = [Step(number, trainer.current_epoch, []) for _ in self._writers]
+            self._steps = [Step(number, trainer.current_epoch, []) for _ in self._ranks]
         if not (micro_batch := self._micro_batch):
             self._batches = {}
         # Lightning counts a batch after the transfer of its first micro-batch. If the step reads its own
@@ -278,9 +289,8 @@ class Recording:
         self._batches, self._activity = {}, None
         if not self._loops.is_accumulating:
             weights = self._weights() if self._takes_digest_of("weights") else None
-            for writer, step in zip(self._writers, self._steps, strict=True):
-                writer.write(Step(step.step, step.epoch, step.batches, weights))
-            self._steps = []
+            self._writer.write(Step(step.step, step.epoch, step.batches, weights) for step in self._steps)
+            self._next_step, self._steps = self._steps[0].step + 1, []
 
     def leave_step(self) -> None:
         """A hook may end an epoch before on_train_batch_end."""
@@ -289,6 +299,16 @@ class Recording:
     def end_training(self) -> None:
         self._last_weights = self._weights()
 
+    @property
+    def _is_new_run(self) -> bool:
+        return not (self._trainer.ckpt_path or self._trainer.global_step)
+
     def end(self) -> None:
-        for writer in self._writers:
-            writer.write(End(weights=self._last_weights))
+        """A resume that had no step left leaves the folder as it is, since that may be another run's."""
+        if self._next_step is not None or self._is_new_run:
+            self._writer.write(End(weights=self._last_weights) for _ in self._ranks)
+
+    def fail(self) -> None:
+        """If a new run fails before it trains, the earlier trace in its folder must not look complete."""
+        if self._is_new_run:
+            self._writer.begin(afresh=False)

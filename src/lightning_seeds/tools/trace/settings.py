@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.loader import unwrap
 from lightning_seeds.plugin.hook_owners import has_code
 from lightning_seeds.plugin.lightning_private.combined import leaf_names, mode_of
@@ -64,6 +65,12 @@ def _seeds(trainer: Trainer) -> dict[str, Any]:
     settings = session.settings
     ours = {"seed": settings.seed, "streams": dict(settings.streams), "scopes": dict(settings.scopes)}
     return {**found, **ours, "SeedCallback": session.options is not None}
+
+
+def run_name(weights: str, settings: dict[str, Any]) -> str:
+    """A digest of what a run begins with. It leaves out the layout, so equal runs get one name."""
+    chosen = [pair for pair in settings.items() if pair[0].startswith(("seed", "streams", "model.", "optim"))]
+    return digest((weights, repr(chosen))).hex()[:16]
 
 
 def settings_of(trainer: Trainer, layout: Layout) -> dict[str, Any]:
