@@ -19,6 +19,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_seeds import SeedCallback, TraceCallback, seed_loader
+from tests.benchmarks import launches
 from tests.benchmarks import pipelines as P
 from tests.kit import QUIET, on_ranks, trainer
 
@@ -316,6 +317,21 @@ def trace():
     yield Figure("A traced step of ResNet-18, batch 32", traced, plain, "ms", "no trace", 1.03)
 
 
+def exact_launches():
+    now, before = (
+        count(launches.BILLION, 64) for count in (launches.count, launches.count_with_fixed_pieces)
+    )
+    for field, title, goal in (
+        ("exchanges", "Exchanges of a micro-batch", 0.2),
+        ("additions", "Its additions", 0.2),
+        ("launches", "All its launches", 0.2),
+        ("launches_of_step", "All launches of a step", 0.2),
+    ):
+        work = f"{title} with exact_weights, 10⁹ weights on 64 ranks"
+        yield Figure(work, getattr(now, field), getattr(before, field), "calls", "0.2.0's pieces", goal)
+    yield Figure("Memory that the sum holds on a device", now.memory / 1e6, 4000, "MB", "the gradients", 0.1)
+
+
 def exact_weights():
     def job():
         dataset = TensorDataset(torch.rand(64 * 8, 3, 32, 32), torch.randint(10, (64 * 8,)))
@@ -362,6 +378,7 @@ MEASURES = [
     search,
     many_ranks,
     trace,
+    exact_launches,
     exact_weights,
     iterable_datasets,
 ]

@@ -71,7 +71,7 @@ def test_the_sum_goes_through_nccl():
         total.begin([weight])
         for turn in (1, 2):
             weight.grad = torch.full_like(weight, turn)
-            total.add(is_last=turn == 2)
+            total.add()
         total.finish()
         return weight.grad.unique().tolist()
 

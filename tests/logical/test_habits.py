@@ -77,6 +77,30 @@ class LateBuffers(Normed):
         return super().loss(inputs) * (self.centre + self.most).mean()
 
 
+class Replayed(torch.autograd.Function):
+    """A product that hands out its weight's gradient as `torch.cuda.make_graphed_callables` does.
+
+    That is an alias of fixed memory, which the next forward may use too, since the graphs share a pool.
+    """
+
+    @staticmethod
+    def forward(context, inputs, weight, memory):
+        context.inputs, context.memory = inputs, memory.fill_(torch.nan)
+        return inputs @ weight.T
+
+    @staticmethod
+    def backward(context, gradient):
+        return None, context.memory.copy_(gradient.T @ context.inputs).detach(), None
+
+
+class Graphed(Normed):
+    memory = torch.zeros(4, 4)
+
+    def loss(self, inputs):
+        outputs = Replayed.apply(inputs.tanh(), self.layer.weight, self.memory) + self.layer.bias
+        return self.norm(outputs.tanh()).sin().mean()
+
+
 def state(model, plugin, ckpt=None, **options):
     L.seed_everything(1, verbose=False)
     module = model()
@@ -87,7 +111,7 @@ def state(model, plugin, ckpt=None, **options):
 
 
 @pytest.mark.parametrize(
-    "model", [AveragesBuffers, Adversarial, PenalisesInBackward, ScalesAtFirstBatch, LateBuffers]
+    "model", [AveragesBuffers, Adversarial, PenalisesInBackward, ScalesAtFirstBatch, LateBuffers, Graphed]
 )
 def test_a_habit_gives_the_state_of_real_ranks(model):
     def job():
@@ -98,6 +122,24 @@ def test_a_habit_gives_the_state_of_real_ranks(model):
     one, two = job(), on_ranks(2, job)[0]
     assert one[1].equal(two[1])
     for ours in (*one, *two):
+        torch.testing.assert_close(ours, real, atol=1e-4, rtol=1e-4)
+
+
+class GraphedWithOwnGradients(Graphed):
+    """With gradients that are allocated once and kept, stock Lightning accumulates a graph's correctly."""
+
+    def on_train_start(self):
+        self.layer.weight.grad = torch.zeros(4, 4)
+
+    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+        optimizer.zero_grad(set_to_none=False)
+
+
+def test_a_graph_does_not_overwrite_the_gradients_of_an_accumulation():
+    run = functools.partial(state, GraphedWithOwnGradients, accumulate_grad_batches=2)
+    real = on_ranks(2, lambda: run(True))[0]
+    for is_exact in (False, True):
+        ours = run({"logical_ranks": 2, "exact_weights": is_exact})
         torch.testing.assert_close(ours, real, atol=1e-4, rtol=1e-4)
 
 

@@ -117,6 +117,30 @@ def test_exact_weights_refuses_another_reduction_on_all_ranks(strategy, cause):
     assert cause in refusals(2, strategy=strategy(), **EXACT)
 
 
+def registering(hook, register):
+    return type("Hooked", (Model,), {hook: lambda self, *args: register(self.trainer.model)})
+
+
+def compress(ddp):
+    ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
+
+
+def compress_built_in(ddp):
+    ddp._register_builtin_comm_hook(torch.distributed.BuiltinCommHookType.FP16_COMPRESS)
+
+
+def test_a_communication_hook_on_the_wrapper_is_refused_or_gets_a_warning():
+    def job():
+        for hook, register in (("on_fit_start", compress_built_in), ("on_train_batch_end", compress)):
+            with pytest.raises(SeedError, match=r"communication hook, .*(?i:fp16_compress)"):
+                fit(model=registering(hook, register), **EXACT)
+        model = registering("on_fit_start", compress)
+        return [warned(1, model=model, plugin={"logical_ranks": size})[1] for size in (2, 4)]
+
+    real, [text] = on_ranks(2, job)[0]
+    assert real == [] and "fp16_compress_hook gets the sum of a device's 2 logical ranks" in text
+
+
 def test_on_as_many_devices_an_obstacle_is_a_warning():
     _, said = warned(2, model=ReadsItself, plugin={"logical_ranks": 2})
     assert len(said) == 1 and "cannot go on with fewer devices" in said[0]

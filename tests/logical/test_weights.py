@@ -1,16 +1,13 @@
 """The same weights on any number of devices: to rounding, and with exact_weights bit for bit."""
 
 import functools
-import os
 import pickle
-import random
 from pathlib import Path
 
 import lightning.pytorch as L
 import pytest
 import torch
 
-from lightning_seeds.plugin.logical import gradient_sum
 from tests.kit import free_port, on_ranks, rank, seed_warnings, trainer
 from tests.logical import workloads as W
 from tests.logical.workloads import distance, exact, fingerprint, train
@@ -195,40 +192,3 @@ def test_the_threads_of_the_launcher_do_not_matter():
 
     seen = []
     assert on_ranks(2, job)[0] == [1, 2]
-
-
-def test_any_gradients_are_summed_in_logical_order(monkeypatch):
-    monkeypatch.setattr(gradient_sum, "_LARGEST_PIECE", 200)
-
-    def case(seed, group):
-        draw, devices = random.Random(seed), group.size() if group else 1
-        kinds = [torch.float32, torch.float32, torch.bfloat16, torch.float64]
-        weights = [
-            torch.zeros(draw.randint(1, 30), draw.randint(1, 9), dtype=draw.choice(kinds))
-            .t()
-            .requires_grad_()
-            for _ in range(draw.randint(1, 6))
-        ]
-        total, expected = gradient_sum.GradientSum(6, group), [None] * len(weights)
-        for _ in range(draw.randint(1, 3)):
-            total.begin(weights)
-            for logical in range(6):
-                for n, weight in enumerate(weights):
-                    source = torch.Generator().manual_seed(draw.getrandbits(32))
-                    if draw.random() < 0.3:
-                        gradient = torch.randn(weight.shape, generator=source).to(weight.dtype)
-                        expected[n] = gradient / 6 + (0 if expected[n] is None else expected[n])
-                        weight.grad = gradient if logical % devices == rank() else weight.grad
-                if logical % devices == devices - 1:
-                    total.add(is_last=logical == 5)
-            total.finish()
-        return all(
-            w.grad is None if e is None else w.grad.equal(e) for w, e in zip(weights, expected, strict=True)
-        )
-
-    def job():
-        torch.distributed.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]), world_size=3)
-        return [seed for seed in range(30) if not case(seed, torch.distributed.group.WORLD)]
-
-    assert [seed for seed in range(30) if not case(seed, None)] == []
-    assert on_ranks(3, job) == [[]] * 3

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import worker as _worker
@@ -22,6 +23,7 @@ _SUPERSEDED = {("torchdata", "__iter__"), ("torchdata", "_get_iterator"), ("litd
 # Every private name of torch's that the package uses, by its owner. A test compares this with the source.
 NAMES = {
     "torch": "_foreach_copy_ Tensor._version cuda._is_in_bad_fork nn.modules.batchnorm._NormBase",
+    "torch.nn.parallel": "DistributedDataParallel._get_ddp_logging_data",
     "torch.utils.data": (
         "DataLoader._get_iterator DataLoader._index_sampler _utils.collate.default_collate_fn_map "
         "_utils.worker._worker_info _utils.worker.WorkerInfo "
@@ -220,6 +222,23 @@ def copy_all(targets: list[Any], sources: list[Any]) -> None:
 def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
     """The names of the parameters and buffers that the user has told DDP to leave alone."""
     return set(getattr(module, IGNORED_BY_DDP, ()))
+
+
+def comm_hook_of(ddp: DistributedDataParallel) -> str | None:
+    """The name of the communication hook that is registered on the wrapper, also if it is a built-in one."""
+    name: str | None = ddp._get_ddp_logging_data().get("comm_hook")
+    return name
+
+
+def free_buckets(ddp: DistributedDataParallel) -> None:
+    """Free the wrapper's copy of the gradients, after which it reduces none. All ranks must call this.
+
+    The reducer owns that memory, and the logger keeps the reducer alive. Lightning and users still call the
+    wrapper, which needs both. So it gets those of a model with a single weight.
+    """
+    model = torch.nn.ParameterList([torch.zeros(1, device=ddp.device)])
+    small = DistributedDataParallel(model, process_group=ddp.process_group)
+    ddp.reducer, ddp.logger = small.reducer, small.logger
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:

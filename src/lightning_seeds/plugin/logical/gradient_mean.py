@@ -37,8 +37,19 @@ class GradientMean:
             weight, gradient = self._aside.pop()
             weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)
 
+    def backward(self, run: Callable[[], None]) -> None:
+        """Run a micro-batch's backward, which adds its gradients to the sum."""
+        self._open()
+        without_gradient = {id(weight): weight for weight in self._weights() if weight.grad is None}
+        run()
+        # Autograd makes a weight's first gradient its `grad` without a copy. If it comes from a CUDA graph,
+        # the next micro-batch writes to the same memory.
+        for weight in without_gradient.values():
+            if weight.grad is not None:
+                weight.grad = weight.grad.clone()
+
     @torch.no_grad()
-    def before_backward(self) -> None:
+    def _open(self) -> None:
         self._put_back()
         # Gradients from earlier batches of an accumulation are already averaged. They are scaled up here,
         # since `finish` divides them again.

@@ -6,6 +6,9 @@ Floating-point addition depends on its order, and DDP's order depends on the num
 Each device owns a slice of the sum. After a micro-batch's backward, all devices send that slice of their
 gradients to its owner, which adds them one after the other. At the step's end each device gets all slices.
 Every operation acts on single elements, so it does not matter where the slices are cut.
+
+Each device's part takes an addition of its own. `sum`, `cumsum` or `index_add_` would add all parts in one
+launch, but torch promises neither their order nor the precision of their partial sums.
 """
 
 import itertools
@@ -19,8 +22,9 @@ from torch.distributed import ProcessGroup
 from lightning_seeds.errors import SeedError
 from lightning_seeds.loading.torch_private import copy_all
 
-_LARGEST_PIECE = 2**22  # These two bound the number of elements that are exchanged at once.
-_SMALLEST_PIECE = 2**16
+_SMALLEST_PIECE = 2**16  # These three are numbers of elements. See `_row_width`.
+_USUAL_PIECE = 2**22
+_EFFICIENT_ROW = 2**19
 
 
 class _Span(NamedTuple):
@@ -44,6 +48,18 @@ class _Piece(NamedTuple):
     sent: Tensor
     received: Tensor
     sum: Tensor  # This is the running sum of the row that this device owns.
+
+
+def _row_width(elements: int, devices: int) -> int:
+    """How many of a bucket's elements each device gets in one exchange. It has no effect on the bits.
+
+    A small model is cut in two, so that the two buffers together are no larger than its gradients. On many
+    devices the rows of a usual piece are so short that launching an addition takes longer than running it.
+    There the pieces grow, up to a sixteenth of the gradients.
+    """
+    usual = min(_USUAL_PIECE, max(elements // 2 + 1, min(elements, _SMALLEST_PIECE)))
+    grown = min(_EFFICIENT_ROW * devices, elements // 16)
+    return -(-max(usual, grown) // devices)
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -78,8 +94,7 @@ class _Bucket:
         # For each weight, this says whether the device knows of a gradient for it.
         self._is_used: list[bool] = []
         ends = list(itertools.accumulate(tensor.numel() for tensor in (self._marks, *weights)))
-        # With two pieces or more, the buffers together are no larger than the gradients.
-        width = -(-min(_LARGEST_PIECE, max(ends[-1] // 2 + 1, min(ends[-1], _SMALLEST_PIECE))) // devices)
+        width = _row_width(ends[-1], devices)
         self._sum = self._marks.new_zeros(-(-ends[-1] // devices))
         sent = self._marks.new_zeros(width * devices)
         received = torch.empty_like(sent) if group else sent
@@ -124,7 +139,7 @@ class _Bucket:
             copy_all([place for place, _ in pairs], [source for _, source in pairs])
             yield piece
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         for weight in self._weights:
             weight.grad = None
 
@@ -136,7 +151,7 @@ class _Bucket:
         else:  # Earlier batches of an accumulation have left gradients, which are equal on all devices.
             for piece in self._packed():
                 piece.sum.copy_(piece.sent[self._rank])
-            self.clear()
+            self._clear()
 
     def add(self, ranks: int) -> None:
         """Add one micro-batch's gradients from each device to the sum, in the order of the devices."""
@@ -148,11 +163,12 @@ class _Bucket:
                 )
             for row in piece.received:
                 piece.sum.add_(row)
+        self._clear()
 
     def _target(self, member: int) -> Tensor | None:
         """The tensor that a weight's sum is written to, or None if no rank has used the weight.
 
-        The last micro-batch's gradient is written over, since allocating new memory is slow.
+        It is not the last micro-batch's gradient, whose memory a CUDA graph would write to again.
         """
         weight = self._weights[member - 1]
         if weight.grad is None and self._is_used[member - 1]:
@@ -215,12 +231,10 @@ class GradientSum:
             bucket.begin()
 
     @torch.no_grad()
-    def add(self, *, is_last: bool) -> None:
-        """Call this after each micro-batch's backward."""
+    def add(self) -> None:
+        """Call this after each micro-batch's backward. It takes the gradients off the weights."""
         for bucket in self._buckets:
             bucket.add(self._ranks)
-            if not is_last:
-                bucket.clear()
 
     @torch.no_grad()
     def finish(self) -> None:

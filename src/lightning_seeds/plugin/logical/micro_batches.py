@@ -20,6 +20,8 @@ from typing import Any
 
 import torch
 
+from lightning_seeds.errors import SeedError
+from lightning_seeds.loading import torch_private
 from lightning_seeds.plugin import hook_owners
 from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private import steps, strategies
@@ -80,11 +82,31 @@ class MicroBatches:
         self._has_zero_grad_hooks = has_several and bool(hook_owners.acting(trainer, ZERO_GRAD))
         self._is_first_of_epoch = True
         if self._layout.is_exact:
-            group = self._ddp.process_group if self._ddp else None
-            self._sum = self._sum or GradientSum(self._layout.size, group)
+            self._sum = self._sum or self._replace_ddps_reduction()
             self._sum.register(self._weights())
         elif strategies.keeps_whole_replicas(trainer):
             self._mean = GradientMean(self._count, self._weights)
+
+    def _replace_ddps_reduction(self) -> GradientSum:
+        if self._ddp:
+            self._check_comm_hook()  # The record of a hook goes with the buckets.
+            torch_private.free_buckets(self._ddp)
+        return GradientSum(self._layout.size, self._ddp.process_group if self._ddp else None)
+
+    def _check_comm_hook(self) -> None:
+        """Users can register such a hook on DDP's wrapper at any time, so each step looks for one."""
+        if not (self._ddp and (name := torch_private.comm_hook_of(self._ddp))):
+            return
+        if self._layout.is_exact:
+            raise SeedError(
+                f"exact_weights=True cannot hold here: DDP has a communication hook, {name}, which changes "
+                "how the gradients are summed. Remove that. Or leave exact_weights out."
+            )
+        self._warn(
+            f"DDP's communication hook {name} gets the sum of a device's {self._count} logical ranks, and "
+            "not the gradients of each. If it compresses or changes them, the weights depend on the number "
+            f"of devices. Remove the hook, or run {self._layout.size} real ranks."
+        )
 
     def device_step(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         """`advance` is Lightning's whole step, from taking a batch to `on_train_batch_end`."""
@@ -115,6 +137,7 @@ class MicroBatches:
         if step.is_finished:
             self._repeats_closure, step.is_finished, step.watch = True, False, None
         step.moved[0], step.results, results = first, [], []
+        self._check_comm_hook()
         self._broadcast_buffers()
         for number in range(self._count):
             self.micro_batch, before = number, dict(vars(module))
@@ -197,10 +220,9 @@ class MicroBatches:
             if not self._sum.is_open:
                 self._sum.begin(self._weights())
             run()
-            self._sum.add(is_last=self._is_last)
+            self._sum.add()
         elif self._mean:
-            self._mean.before_backward()
-            run()
+            self._mean.backward(run)
         else:
             run.func(loss / self._count, *args, **run.keywords)
         if self._is_last:
