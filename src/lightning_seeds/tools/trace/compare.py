@@ -5,12 +5,13 @@ them.
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from lightning_seeds.tools.trace.format import Batch, Part
+from lightning_seeds.tools.trace.format import Batch, Part, Step
 from lightning_seeds.tools.trace.reading import Ranks
 
 Cause = Literal["order", "data", "draws", "weights"]
@@ -51,6 +52,8 @@ class Side:
         steps = {start.data_rank: step for start, step in reversed(ranks)}
         self.batches = [(rank, batch) for rank, step in sorted(steps.items()) for batch in step.batches]
         self.loaders = sorted({name for _, batch in self.batches for name in batch.parts})
+        self.layout = [(rank, _size(batch)) for rank, batch in self.batches]
+        self._samples: dict[str, list[Sample]] = {}
 
     def parts(self, loader: str) -> list[tuple[int, Part]]:
         return [(rank, batch.parts[loader]) for rank, batch in self.batches if loader in batch.parts]
@@ -62,47 +65,48 @@ class Side:
         return all(part.data is not None for _, part in self.parts(loader))
 
     def samples(self, loader: str) -> list[Sample]:
-        return [sample for rank, part in self.parts(loader) for sample in _samples(rank, part)]
+        if loader not in self._samples:
+            self._samples[loader] = [each for rank, part in self.parts(loader) for each in _samples(rank, part)]
+        return self._samples[loader]
 
     def sums(self, loader: str, kind: Literal["fields", "whole"]) -> dict[str, int]:
         """For each field, the sum of its checksums over the step. For "fields", it does not depend on the
         layout.
         """
-        totals: collections.Counter[str] = collections.Counter()
+        totals: dict[str, int] = {}
         for _, part in self.parts(loader):
-            totals.update(getattr(part.data, kind))
-        return {path: total % 2**32 for path, total in totals.items()}
-
-    @property
-    def layout(self) -> list[tuple[int, int | None]]:
-        """The rank and the size of each batch."""
-        return [(rank, _size(batch)) for rank, batch in self.batches]
+            for path, value in getattr(part.data, kind).items():
+                totals[path] = (totals.get(path, 0) + value) % 2**32
+        return totals
 
     @property
     def loss(self) -> float | None:
         """The mean loss over the step's samples."""
-        known = [
-            (_size(batch) or 1, sum(map(float, batch.losses))) for _, batch in self.batches if batch.losses
-        ]
+        sized = zip(self.layout, self.batches, strict=True)
+        known = [(size or 1, sum(map(float, batch.losses))) for (_, size), (_, batch) in sized if batch.losses]
         return sum(size * loss for size, loss in known) / sum(size for size, _ in known) if known else None
 
 
 def _samples(rank: int, part: Part) -> Iterator[Sample]:
     digests: list[Any] = part.data.samples.split() if part.data else [None] * len(part.indices or ())
     indices = part.indices or [None] * len(digests)
-    return (Sample(index, digest, rank) for index, digest in zip(indices, digests, strict=False))
+    return map(Sample, indices, digests, itertools.repeat(rank))
 
 
 def _size(batch: Batch) -> int | None:
-    return next((len(list(_samples(0, part))) or None for part in batch.parts.values()), None)
+    """The number of samples that the batch's first loader gave, if that is known."""
+    part = next(iter(batch.parts.values()), Part())
+    return len(part.indices or (part.data.samples.split() if part.data else ())) or None
 
 
 def _surplus(ours: list[Sample], theirs: list[Sample], key: Callable[[Sample], Any]) -> list[Sample]:
     """The samples of `ours` for which `theirs` has no match. Each of theirs can match only once."""
-    counts, result = collections.Counter(map(key, theirs)), []
-    for sample in ours:
-        counts[key(sample)] -= 1
-        result += [sample] * (counts[key(sample)] < 0)
+    counts, result = dict(collections.Counter(map(key, theirs))), []
+    for sample, name in zip(ours, map(key, ours), strict=True):
+        if counts.get(name):
+            counts[name] -= 1
+        else:
+            result.append(sample)
     return result
 
 
@@ -220,13 +224,20 @@ def _outcome(a: Side, b: Side) -> Mismatch | None:
     return None
 
 
+def _records(ranks: Ranks) -> list[tuple[int, Step]]:
+    return [(start.data_rank, step) for start, step in ranks]
+
+
 def mismatch(
-    a: Side, b: Side, before: tuple[str | None, str | None], is_elsewhere: Callable[[str, set[Any]], bool]
+    ours: Ranks, theirs: Ranks, before: tuple[str | None, str | None], is_elsewhere: Callable[[str, set[Any]], bool]
 ) -> Mismatch | None:
     """The earliest cause. `before` has each side's weights before the step, where they are known.
 
     `is_elsewhere(loader, digests)` says whether B has any such sample at another step.
     """
+    if before[0] == before[1] and _records(ours) == _records(theirs):
+        return None  # This is the usual case, and far cheaper to see.
+    a, b = Side(ours), Side(theirs)
     inputs = [found for found in _inputs(a, b, is_elsewhere) if found]
     earliest = min(inputs, key=lambda found: found.cause != "order", default=None)
     return earliest or _draws(a, b) or _weights(a, b, before)

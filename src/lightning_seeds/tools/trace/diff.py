@@ -241,7 +241,7 @@ def _walk(a: Trace, b: Trace) -> _Walk:
         elif not walk.found:
             walk.shared, walk.first, walk.last = walk.shared + 1, walk.first or (ours, theirs), (ours, theirs)
             before = _weights_before(ours, previous[0]), _weights_before(theirs, previous[1])
-            walk.found = mismatch(Side(ours), Side(theirs), before, is_elsewhere)
+            walk.found = mismatch(ours, theirs, before, is_elsewhere)
         walk.length, previous = walk.length + 1, row
     return walk
 

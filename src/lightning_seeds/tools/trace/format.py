@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 from lightning_seeds.loading.state import stored
@@ -11,7 +12,7 @@ from lightning_seeds.loading.state.stored import optional
 TRACE_VERSION = 1
 # These follow a generator's path in `Batch.draws`, for draws before and after the forward pass.
 IN_TRANSFER, IN_UPDATE = " in a transfer hook", " in the update"
-_LARGEST = 2**62  # No step, epoch or batch has a number this high.
+_PLAIN = {NoneType, bool, int, float, str}
 
 
 @dataclass(frozen=True)
@@ -107,37 +108,66 @@ def record_of(line: bytes) -> Record | None:
     try:
         entry = json.loads(text)
     except (ValueError, RecursionError):
-        _require(text.startswith("{"))
-        return None
-    _require(isinstance(entry, dict))
-    if isinstance(version := entry.get("trace"), int) and version > TRACE_VERSION:
-        raise NewerVersion(version)
-    kind: Any = Start if version else End if "end" in entry else Begin if "afresh" in entry else Step
-    record: Record = stored.read(kind, entry)
-    _check(record)
-    return record
+        if text.startswith("{"):
+            return None
+        raise ValueError from None
+    try:
+        if "trace" in entry:
+            return _start(entry)
+        if "end" in entry:
+            return stored.read(End, entry)
+        return stored.read(Begin, entry) if "afresh" in entry else _step(entry)
+    except (LookupError, TypeError, AttributeError):
+        raise ValueError from None
 
 
-def _require(condition: object) -> None:
-    if not condition:
+def _start(entry: Any) -> Start:
+    if _count(entry["trace"]) > TRACE_VERSION:
+        raise NewerVersion(entry["trace"])
+    start = stored.read(Start, entry)
+    for value in start.settings.values():
+        _holding(value if isinstance(value, dict) else {"": value}, dict, _PLAIN)
+    if start.data_rank >= start.ranks or not isinstance(start.settings.get("datamodule") or "", str):
         raise ValueError
+    return start
 
 
-def _check(record: Record) -> None:
-    """Raise a ValueError for values that have the right type, but that no run records."""
-    if isinstance(record, Start):
-        _require(record.data_rank < record.ranks)
-        _require(isinstance(record.settings.get("datamodule") or "", str))
-        for value in record.settings.values():
-            members = value.values() if isinstance(value, dict) else [value]
-            _require(not any(isinstance(member, (list, dict)) for member in members))
-    elif isinstance(record, Step):
-        _require(record.step < _LARGEST and record.epoch < _LARGEST)
-        for batch in record.batches:
-            _require(batch.number < _LARGEST)
-            for loss in batch.losses:
-                float(loss)
-            for part in batch.parts.values():
-                if part.indices:
-                    _require(set(map(type, part.indices)) <= {int, str})
-                    _require(not part.data or part.data.samples.count(" ") + 1 == len(part.indices))
+# Steps are read by hand, since `stored.read` takes ten times as long and a trace may have millions.
+def _step(entry: Any) -> Step:
+    if not isinstance(weights := entry.get("weights"), (str, NoneType)):
+        raise ValueError
+    batches = list(map(_batch, _holding(entry["batches"], list, {dict})))
+    return Step(_count(entry["step"]), _count(entry["epoch"]), batches, weights)
+
+
+def _batch(entry: Any) -> Batch:
+    for loss in _holding(entry["losses"], list, {str}):
+        float(loss)
+    parts = {name: _part(part) for name, part in entry["parts"].items()}
+    return Batch(_count(entry["number"]), parts, _holding(entry["draws"], dict, {str}), entry["losses"])
+
+
+def _part(entry: Any) -> Part:
+    if (indices := entry.get("indices")) is not None:
+        _holding(indices, list, {int, str})
+    if (data := entry.get("data")) is None:
+        return Part(indices)
+    count = len(data["samples"].split())
+    if indices and len(indices) != count:
+        raise ValueError
+    sums = _holding(data["fields"], dict, {int}), _holding(data["whole"], dict, {int})
+    names = _holding(data["labels"], list, {str}), _holding(data["unread"], list, {str})
+    return Part(indices, Data(data["samples"], *sums, *names))
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 2**62:
+        raise ValueError
+    return value
+
+
+def _holding(value: Any, container: type, kinds: set[type]) -> Any:
+    """Return `value` if it is that kind of `container`, and each of its members is of one of the `kinds`."""
+    if type(value) is container and kinds.issuperset(map(type, value.values() if container is dict else value)):
+        return value
+    raise ValueError

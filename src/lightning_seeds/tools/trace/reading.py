@@ -34,7 +34,8 @@ def aligned(*sources: Iterator[tuple[int, T]]) -> Iterator[tuple[int, list[T | N
     """Join sources that yield steps in ascending order. A source that lacks a step gives None for it."""
     heads = [next(source, None) for source in sources]
     while numbers := [head[0] for head in heads if head]:
-        number, row = min(numbers), list[T | None]([None] * len(heads))
+        number = min(numbers)
+        row: list[T | None] = [None] * len(heads)
         for place, head in enumerate(heads):
             if head and head[0] == number:
                 row[place], heads[place] = head[1], next(sources[place], None)
