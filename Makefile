@@ -6,7 +6,7 @@ BIN := .venv/bin
 WITH_LIBRARIES := tests/integrations tests/streams/test_libraries.py tests/examples tests/demo
 PYTEST := pytest pytest-timeout pytest-xdist
 
-.PHONY: test test-quick test-gpu lint docs demo bench test-compat test-oldest test-annbatch test-ffcv test-mosaic
+.PHONY: test test-quick test-gpu lint docs demo bench test-compat test-oldest test-annbatch test-ffcv test-mosaic test-frameworks
 
 .venv/.%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -63,6 +63,9 @@ endef
 .venvs/mosaic/.ready: pyproject.toml
 	$(call environment,$(PYTHON),'mosaicml-streaming==0.13.0')
 
+.venvs/frameworks/.ready: pyproject.toml tests/frameworks/requirements.txt
+	$(call environment,$(PYTHON),--requirement tests/frameworks/requirements.txt)
+
 test-oldest: .venvs/oldest/.ready
 	.venvs/oldest/bin/pytest -n 2 tests/keys tests/generators tests/loading tests/plugin tests/released
 
@@ -74,3 +77,6 @@ test-ffcv: .venvs/ffcv/.ready
 
 test-mosaic: .venvs/mosaic/.ready
 	.venvs/mosaic/bin/pytest tests/compat/test_mosaic.py
+
+test-frameworks: .venvs/frameworks/.ready
+	.venvs/frameworks/bin/pytest tests/frameworks
