@@ -47,6 +47,12 @@ def test_diffusion_is_the_same_on_two_devices():
     assert fingerprints(run("diffusion", "--devices", "2")) == one
 
 
+@pytest.mark.slow
+def test_shared_gpus_resumes_on_four_real_ranks_with_no_warning():
+    whole = fingerprints(run("shared_gpus", ranks=4))
+    assert fingerprints(run("shared_gpus", "--resume", "shared_gpus/step=5.ckpt", ranks=4)) == whole
+
+
 def test_k_fold_holds_each_row_out_once_a_round():
     folds = [ast.literal_eval(rows) for rows in re.findall(r"\[.*\]", run("k_fold"))]
     first, second = folds[:3], folds[3:]

@@ -22,7 +22,10 @@ _SUPERSEDED = {("torchdata", "__iter__"), ("torchdata", "_get_iterator"), ("litd
 
 # Every private name of torch's that the package uses, by its owner. A test compares this with the source.
 NAMES = {
-    "torch": "_foreach_copy_ Tensor._version cuda._is_in_bad_fork nn.modules.batchnorm._NormBase",
+    "torch": (
+        "_dynamo.config.optimize_ddp _foreach_copy_ Tensor._version cuda._is_in_bad_fork "
+        "nn.modules.batchnorm._NormBase"
+    ),
     "torch.nn.parallel": "DistributedDataParallel._get_ddp_logging_data",
     "torch.utils.data": (
         "DataLoader._get_iterator DataLoader._index_sampler _utils.collate.default_collate_fn_map "
@@ -204,7 +207,18 @@ def collectives_so_far(apart: object = None) -> int:
     groups: Iterable[Any] = (
         torch.distributed.distributed_c10d._world.pg_map if torch.distributed.is_available() else ()
     )
-    return sum(group._get_sequence_number_for_group() for group in groups if group is not apart)
+    count = 0
+    for group in groups:
+        with contextlib.suppress(RuntimeError):  # Some backends, such as MPI's, keep no count.
+            count += 0 if group is apart else group._get_sequence_number_for_group()
+    return count
+
+
+def compiling_whole_graphs() -> contextlib.AbstractContextManager[object]:
+    """Within this block, `torch.compile` does not cut a graph at DDP's buckets."""
+    config: Any = torch._dynamo.config
+    cuts = config.optimize_ddp in (True, "ddp_optimizer")
+    return config.patch(optimize_ddp=False) if cuts else contextlib.nullcontext()
 
 
 def writes_to(tensor: torch.Tensor) -> int:

@@ -35,6 +35,7 @@ from lightning_seeds.plugin.lightning_private.combined import (
     recombine,
 )
 from lightning_seeds.plugin.logical.iterables import Iterables
+from lightning_seeds.plugin.logical.layout import REAL_RANKS
 
 
 class DriverFactory:
@@ -65,7 +66,7 @@ class DriverFactory:
         if loader_id.ranks_per_device > 1 and is_alone and (why := driver.reader.undivided):
             driver.reader.warn(
                 f"It {why}, so each device reads it as one rank, and its draws depend on the number of "
-                "devices. For the same results on any number, use a DataLoader with no sampler."
+                f"devices. For the same results on any number, use a DataLoader with no sampler. {REAL_RANKS}"
             )
             loader_id = replace(loader_id, world_size=loader_id.devices, ranks_per_device=1, is_logical=False)
             driver = LoaderDriver(unwrap(loader), self._settings[position], loader_id, self._warn)
@@ -171,7 +172,7 @@ class Loaders:
             reader.warn(
                 f"Its library shares it out among the devices, and each takes "
                 f"{self._layout.ranks_per_device} batches for a step. So a logical rank's samples and draws "
-                "depend on the number of devices."
+                f"depend on the number of devices. {REAL_RANKS}"
             )
         elif self._layout.is_logical and must_divide and (why := reader.undivided) and not reader.is_elastic:
             fix = "Use a DataLoader with no sampler or with torch's own, over a dataset that all ranks share."

@@ -20,6 +20,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning_seeds.generators.context import running_job
 from lightning_seeds.generators.search import global_generators
 from lightning_seeds.generators.settings import RUN, without_run
+from lightning_seeds.loading.torch_private import compiling_whole_graphs
 from lightning_seeds.plugin import distributed
 from lightning_seeds.plugin.checks.runner import Checks
 from lightning_seeds.plugin.core import SessionCore
@@ -93,6 +94,9 @@ class Session(SessionCore):
             self.signals = Signals(trainer, f"{self._store_gather.name}/signals")
             self.cleanup.callback(self.signals.close)
         self.cleanup.enter_context(running_job())
+        if layout.is_logical:
+            # Each compiled graph draws its own seeds for dropout, so the graphs must be those of one device.
+            self.cleanup.enter_context(compiling_whole_graphs())
         if layout.is_exact and trainer.strategy.root_device.type == "cpu":
             # A CPU kernel's result depends on its number of threads, and launchers set that by the number of
             # ranks. Exact weights therefore need the same number on any layout.

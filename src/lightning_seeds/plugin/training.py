@@ -16,7 +16,9 @@ ranks, `logical.micro_batches` repeats the step for each of them.
 import contextlib
 from collections.abc import Callable
 
+from lightning_seeds.plugin.lightning_private import steps
 from lightning_seeds.plugin.logical.layout import check_training
+from lightning_seeds.plugin.logical.watch import ExchangeWatch
 from lightning_seeds.plugin.options import options_of
 from lightning_seeds.plugin.session import Session
 
@@ -27,6 +29,7 @@ class Training:
     def __init__(self, session: Session) -> None:
         self._session, self._trainer = session, session.trainer
         self._loops, self._loaders, self._checks = session.loops, session.loaders, session.checks
+        self._exchanges = ExchangeWatch(session)
         self._running_fits = 0
         self._has_opened_an_epoch = self._epoch_is_new = False
 
@@ -86,6 +89,7 @@ class Training:
         self._epoch_is_new = True
         if session.model:
             session.model.rescan()
+        self._exchanges.open_epoch()
         if session.micro_batches:
             session.micro_batches.open_epoch()
 
@@ -97,7 +101,7 @@ class Training:
             if (model := session.model) is None:
                 return run()
             with model.at("train", epoch, "step", step=number, rank=session.layout.rank):
-                run()
+                self._exchanges.step(run)
             model.after_step()
 
         session.resumer.train_step(seeded)
@@ -112,6 +116,8 @@ class Training:
         def end() -> None:
             self._loaders.end_epoch("train")
             self._checks.after_epoch(self._loaders.readers("train"))
+            if self._session.layout.is_logical:
+                steps.count_in_floats(self._trainer)
             self._session.run_hooks(run, "train", self._trainer.current_epoch, "end")
 
         self._session.resumer.end_epoch(end)

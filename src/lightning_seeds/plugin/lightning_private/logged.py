@@ -38,7 +38,9 @@ class Running:
     logger: bool
     sync_dist: bool
     value: float
-    count: int  # For a mean, this is the number of samples so far.
+    # For a mean, this is the number of samples so far. At the epoch's end, `sync_dist` replaces it by its
+    # mean over the ranks, which is a float after `steps.count_in_floats`.
+    count: int | float
     # If a torchmetrics object was logged, this is its path, and `value` and `count` are not used.
     metric: str | None = optional()
 
@@ -53,7 +55,7 @@ def _can_save(result: _ResultMetric) -> bool:
     return bool(result.is_tensor and result.value.numel() == 1 and result.meta.sync.group is None)
 
 
-def _add(result: _ResultMetric, value: torch.Tensor, count: torch.Tensor | int) -> None:
+def _add(result: _ResultMetric, value: torch.Tensor, count: torch.Tensor | float) -> None:
     """Add a partial sum, minimum or maximum over `count` samples to `result`."""
     meta, value = result.meta, value.to(result.value.device)
     is_extreme = meta.is_max_reduction or meta.is_min_reduction
@@ -106,7 +108,7 @@ class Logged:
                 bool(meta.logger),
                 bool(meta.sync.should and not meta.sync.rank_zero_only),
                 float(result.value.detach()) if result.is_tensor else 0.0,
-                int(result.cumulated_batch_size) if result.is_tensor and meta.is_mean_reduction else 0,
+                result.cumulated_batch_size.item() if result.is_tensor and meta.is_mean_reduction else 0,
                 paths.get(id(result.value)),
             )
             for key, result in self._open()
@@ -162,7 +164,8 @@ class Logged:
             dtype = _dtype(*(parts[key].value for parts in running if key in parts))
             result.value = torch.tensor(_START[first.reduce], dtype=dtype, device=device)
             if first.reduce == "mean":
-                result.cumulated_batch_size = torch.tensor(0, device=device)
+                kind = dtype if isinstance(first.count, float) else torch.int64
+                result.cumulated_batch_size = torch.tensor(0, dtype=kind, device=device)
             for part in (parts[key] for parts in ours if key in parts):
                 _add(result, torch.tensor(part.value, dtype=dtype), part.count)
         if in_epoch and self._connector._first_loop_iter is None and trainer.training:

@@ -63,8 +63,10 @@ NAMES = {
     "metric": "_defaults _reductions _update_count",
     # These are checked only where the Trainer has an object of that class.
     "BatchSizeFinder": "_early_exit",
-    "DDPStrategy": "_ddp_comm_hook _ddp_kwargs _model_averaging_period",
+    "DDPStrategy": "_ddp_comm_hook _ddp_kwargs _model_averaging_period _timeout",
+    "FSDPStrategy": "_timeout",
     "LearningRateFinder": "_attr_name _early_exit _update_attr",
+    "ModelParallelStrategy": "_timeout",
     "ModelPruning": "_make_pruning_permanent _original_layers _parameters_to_prune",
     "StochasticWeightAveraging": "_initialized _latest_update_epoch _scheduler_state",
     "WeightAveraging": "_swap_models",

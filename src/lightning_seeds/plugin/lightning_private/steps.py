@@ -48,6 +48,11 @@ def start_micro_batch(trainer: Trainer, batch: Any) -> Any:
     return batch
 
 
+def transfer_methods(trainer: Trainer) -> list[tuple[object, str]]:
+    """The methods that call the transfer hooks of the module or the DataModule, each after its owner."""
+    return [(trainer.lightning_module, "_on_before_batch_transfer"), (trainer.strategy, "batch_to_device")]
+
+
 def training_results(trainer: Trainer) -> Any:
     """The collection of Lightning's that `self.log` writes to during training."""
     return trainer.fit_loop.epoch_loop._results

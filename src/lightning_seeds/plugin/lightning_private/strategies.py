@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -44,6 +46,32 @@ def own_reduction(trainer: Trainer) -> str | None:
     if any(p.requires_grad and name in ignored for name, p in trainer.lightning_module.named_parameters()):
         return "parameters to ignore"
     return None
+
+
+def fsdp_modules(trainer: Trainer) -> list[torch.nn.Module]:
+    """The modules whose weights FSDP gathers when they are called."""
+    if keeps_whole_replicas(trainer) or trainer.strategy.model is None:
+        return []
+    from torch.distributed import fsdp  # The import is slow, and few runs need it.
+
+    kinds = (fsdp.FullyShardedDataParallel, getattr(fsdp, "FSDPModule", ()))  # That is public from torch 2.6.
+    return [part for part in trainer.strategy.model.modules() if isinstance(part, kinds)]
+
+
+def offloads_gradients(trainer: Trainer) -> bool:
+    """Whether `FSDPStrategy`, or a wrapper that the user has made for it, has `cpu_offload`.
+
+    Each backward then overwrites the gradients on the CPU. `fully_shard` adds to them, and does not count.
+    """
+    if not isinstance(trainer.strategy, imported(trainer, "strategies").FSDPStrategy):
+        return False
+    owners: list[Any] = [trainer.strategy, *fsdp_modules(trainer)]
+    return any(owner.cpu_offload.offload_params for owner in owners)
+
+
+def timeout(trainer: Trainer) -> timedelta | None:
+    """How long the strategy lets a rank wait for the others. A new process group does not inherit that."""
+    return getattr(trainer.strategy, "_timeout", None)
 
 
 def syncs_batch_norm(trainer: Trainer) -> bool:

@@ -21,6 +21,7 @@ from lightning_seeds.loading.torch_private import is_saved_buffer
 from lightning_seeds.plugin.checks.replicas import checksum, is_plain
 from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private import steps
+from lightning_seeds.plugin.logical.layout import REAL_RANKS
 
 OUT_OF_ORDER = (
     "predict returns a batch for each logical rank, whose samples lie {0} apart, and its outputs are not "
@@ -109,7 +110,7 @@ def in_order(outputs: list[Any], sizes: list[int], ranks_per_device: int) -> lis
 _MOVES_BUFFER = (
     "Validation changes the buffer {}, and a device now validates for several ranks. If it does so from the "
     "batches, as a quantisation observer does, the run depends on the number of devices. Switch that off in "
-    "on_validation_start."
+    f"on_validation_start. {REAL_RANKS}"
 )
 
 

@@ -10,21 +10,20 @@ from typing import Any
 
 import torch
 
-from lightning_seeds.loading import torch_private
 from lightning_seeds.plugin.patching import Patch
 
 
 class Exchanges:
-    """`count` grows with the operations of all process groups but `apart`, while counting is on."""
+    """While counting is on, `count` grows with `so_far()`, which is the number of operations until now."""
 
-    def __init__(self, apart: object = None) -> None:
-        self._apart, self.count = apart, 0
+    def __init__(self, so_far: Callable[[], int]) -> None:
+        self._so_far, self.count = so_far, 0
         self._is_on, self._reading = False, 0
 
     @torch.compiler.disable  # type: ignore[untyped-decorator,unused-ignore]
     def _switch(self, is_on: bool) -> bool:
         """Count the operations so far, and switch counting on or off. Returns the old setting."""
-        now, was_on = torch_private.collectives_so_far(self._apart), self._is_on
+        now, was_on = self._so_far(), self._is_on
         self.count += now - self._reading if was_on else 0
         self._is_on, self._reading = is_on, now
         return was_on
@@ -50,4 +49,21 @@ class Exchanges:
                 self._switch(was_on)
 
         with Patch(owner, name, around):
+            yield
+
+    @contextlib.contextmanager
+    def except_in(self, module: torch.nn.Module) -> Iterator[None]:
+        """Within this block, nothing is counted during a call of `module`, its earlier hooks included."""
+        was_on: list[bool] = []
+
+        def before(*_: object) -> None:
+            was_on.append(self._switch(False))
+
+        def after(*_: object) -> None:
+            self._switch(was_on.pop())
+
+        with (
+            module.register_forward_pre_hook(torch.compiler.disable(before), prepend=True),
+            module.register_forward_hook(torch.compiler.disable(after)),
+        ):
             yield

@@ -18,6 +18,7 @@ from lightning_seeds.loading.driver import LoaderDriver
 from lightning_seeds.loading.iterable.rebalancing import Alone, Devices
 from lightning_seeds.loading.reader import Reader
 from lightning_seeds.loading.state.format import LogicalWorkers
+from lightning_seeds.loading.torch_private import collectives_so_far
 from lightning_seeds.plugin import distributed
 from lightning_seeds.plugin.lightning_private import strategies
 from lightning_seeds.plugin.lightning_private.trainer import is_in_hook
@@ -39,7 +40,7 @@ class DeviceGroup:
 
     def __init__(self, trainer: Trainer, layout: Layout) -> None:
         self.count, self._trainer, self._size = layout.devices, trainer, layout.size
-        self._group: Any = dist.new_group(backend="gloo")
+        self._group: Any = dist.new_group(backend="gloo", timeout=strategies.timeout(trainer))
         everyone = distributed.gather(trainer, layout.rank)
         # Tensor-parallel peers share a data-parallel rank, and each reads the dataset. A process sends to the
         # peer in the same position on each other rank.
@@ -92,7 +93,7 @@ class DeviceGroup:
     @contextlib.contextmanager
     def watching_step(self, step: str, *, is_first: bool) -> Iterator[None]:
         """Record whether an evaluation step or its hooks make a collective operation. `step` is its name."""
-        trainer, exchanges = self._trainer, Exchanges(apart=self._group)
+        trainer, exchanges = self._trainer, Exchanges(lambda: collectives_so_far(apart=self._group))
         with (
             exchanges.counting(),
             exchanges.in_method(trainer.strategy, strategies.FORWARD, is_on=False),  # DDP sends its buffers.

@@ -14,6 +14,14 @@ from lightning_seeds.plugin import distributed
 from lightning_seeds.plugin.lightning_private import strategies
 from lightning_seeds.plugin.options import Options
 
+# Each message about code that cannot run as micro-batches ends with one or both of these.
+CONTRACT = "Under logical_ranks, a step may depend only on its own batch, the weights and its draws."
+REAL_RANKS = (
+    "To keep this code, leave logical_ranks out and run as many real ranks. They can share fewer GPUs, by "
+    'DDPStrategy(process_group_backend="gloo", parallel_devices=...): see "Real ranks that share a GPU" in '
+    "docs/recipes.md."
+)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -86,16 +94,19 @@ class Layout:
         if self.ranks_per_device > 1:
             raise SeedError(
                 f"With logical_ranks={self.size}, each device must run {self.ranks_per_device} ranks, but "
-                f"{obstacle} Or run on {self.size} devices, or without logical_ranks."
+                f"{obstacle} {REAL_RANKS}"
             )
         if self.is_logical and self.size > 1:
-            warn(f"This run cannot go on with fewer devices than its {self.size} logical ranks: {obstacle}")
+            warn(
+                f"This run cannot go on with fewer devices than its {self.size} logical ranks: {obstacle} "
+                f"{REAL_RANKS}"
+            )
 
 
 _MANUAL = "the module steps its optimizers by itself (manual optimisation). Use automatic_optimization=True."
 
 
-def _obstacles_to_micro_batches(trainer: Trainer) -> Iterator[str]:
+def obstacles_to_micro_batches(trainer: Trainer) -> Iterator[str]:
     """The reasons why one device could not run this training step for several ranks."""
     module: Any = trainer.lightning_module
     if not module.automatic_optimization:
@@ -104,10 +115,12 @@ def _obstacles_to_micro_batches(trainer: Trainer) -> Iterator[str]:
         yield "training_step takes dataloader_iter, and so reads its own batches. Let it take a batch."
     if trainer.strategy.handles_gradient_accumulation:
         yield f"{type(trainer.strategy).__name__} counts the backward passes by itself. Use DDP or FSDP."
+    if strategies.offloads_gradients(trainer):
+        yield "FSDP with cpu_offload keeps only the gradients of the last backward pass. Remove cpu_offload."
     if strategies.syncs_batch_norm(trainer) or any(
         isinstance(part, torch.nn.SyncBatchNorm) for part in module.modules()
     ):
-        yield "SyncBatchNorm needs the batches of all ranks at once. Use plain BatchNorm, or GroupNorm."
+        yield f"SyncBatchNorm needs the batches of all ranks at once. {CONTRACT} Use BatchNorm or GroupNorm."
 
 
 def _obstacles_to_exact_sums(trainer: Trainer) -> Iterator[str]:
@@ -128,7 +141,7 @@ def check_training(trainer: Trainer, layout: Layout, warn: Callable[[str], None]
     """Refuse a `fit` that cannot keep the promise of `logical_ranks` or `exact_weights`."""
     for obstacle in _obstacles_to_exact_sums(trainer) if layout.is_exact else ():
         raise SeedError(f"exact_weights=True cannot hold here: {obstacle} Or leave exact_weights out.")
-    for obstacle in _obstacles_to_micro_batches(trainer) if layout.is_logical else ():
+    for obstacle in obstacles_to_micro_batches(trainer) if layout.is_logical else ():
         layout.require_device_per_rank(obstacle, warn)
     if (
         layout.is_exact

@@ -105,7 +105,7 @@ class MicroBatches:
         self._warn(
             f"DDP's communication hook {name} gets the sum of a device's {self._count} logical ranks, and "
             "not the gradients of each. If it compresses or changes them, the weights depend on the number "
-            f"of devices. Remove the hook, or run {self._layout.size} real ranks."
+            f"of devices. Remove the hook. {REAL_RANKS}"
         )
 
     def device_step(self, advance: Callable[[Any], None], fetcher: Any) -> None:
@@ -182,10 +182,7 @@ class MicroBatches:
             if self._repeats_closure:
                 steps.log_for(trainer, step.moved[number])
             return step.moved[number]
-        with (
-            hook_owners.wrapped(START, [(owner, hook_owners.mute) for owner in self._started_once]),
-            step.watch.exchanges.counting() if step.watch and self._is_last else contextlib.nullcontext(),
-        ):
+        with hook_owners.wrapped(START, [(owner, hook_owners.mute) for owner in self._started_once]):
             batch = steps.start_micro_batch(trainer, step.loaded[number])
         self._model().draw_alike(even_by_rank=True)  # `Update` does so at this point of the first one.
         # The batch is kept on the device if a second call of the closure, or an end hook, may need it.

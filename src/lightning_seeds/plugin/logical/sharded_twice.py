@@ -20,6 +20,7 @@ from lightning_seeds.loading.iterable.reader import IterableReader
 from lightning_seeds.loading.reader import Reader
 from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.plugin import distributed
+from lightning_seeds.plugin.logical.layout import REAL_RANKS
 
 _BATCHES = 2
 _MOST_MEMBERS = 8
@@ -82,7 +83,7 @@ def _compare(trainer: Trainer, probe: IterableReader, warn: Callable[[str], None
                 f"logical_ranks={loader_id.world_size}, get_worker_info() counts the workers of all ranks, "
                 "so it would be sharded twice and lose rows. Let it shard by get_worker_info() alone, from "
                 f"the same list of files on each device. Delete the sharding by rank: "
-                f"{_sharding_by_rank(probe)}"
+                f"{_sharding_by_rank(probe)}\n{REAL_RANKS}"
             )
         )
     if len(steady) < len(set().union(*once)):

@@ -14,20 +14,25 @@ from lightning.pytorch import Trainer
 from torchmetrics import Metric
 
 from lightning_seeds.errors import with_cause
+from lightning_seeds.loading.torch_private import collectives_so_far
+from lightning_seeds.plugin import hook_owners
 from lightning_seeds.plugin.checks.replicas import checksum, is_plain
+from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private import steps, strategies
 from lightning_seeds.plugin.logical.exchanges import Exchanges
+from lightning_seeds.plugin.logical.layout import CONTRACT, REAL_RANKS, obstacles_to_micro_batches
 from lightning_seeds.plugin.patching import Patch
 from lightning_seeds.plugin.resume import attributes
 
 _EXCHANGES = (
-    "training_step exchanges tensors with the other ranks, by self.all_gather, all_reduce or the like. That "
-    "reaches the devices and not the logical ranks, so whatever is computed from them, such as a contrastive "
-    "loss, depends on the number of devices. For the same run, compute the loss from one rank's batch."
+    "training_step exchanges tensors with the other ranks, or a hook for its batch does, by self.all_gather, "
+    "all_reduce or the like. That reaches the devices and not the logical ranks, so whatever is computed "
+    f"from them, such as a contrastive loss, depends on the number of devices. {CONTRACT} If the result is "
+    f"only logged, all is well. Otherwise compute it from one rank's batch. {REAL_RANKS}"
 )
 _CHANGES = (
     "A training step changes {}, and a device now runs {} micro-batches for each step. So the run depends on "
-    "the number of devices. {}"
+    f"the number of devices. {CONTRACT} {{}} {REAL_RANKS}"
 )
 _FROM_GLOBAL_STEP = (
     "Derive a count or a schedule from self.global_step, or let Lightning step the scheduler. If the value "
@@ -109,7 +114,6 @@ class StepWatch:
         self._first_numbers, self._first_schedule = _numbers(trainer), _schedule(trainer)
         self._weights: dict[str, tuple[torch.Tensor, bytes]] = {}
         self._copies: dict[str, tuple[torch.Size, bytes]] = {}
-        self.exchanges = Exchanges()
 
     @contextlib.contextmanager
     def last_micro_batch(self) -> Iterator[None]:
@@ -118,8 +122,7 @@ class StepWatch:
         named = module.named_parameters() if strategies.keeps_whole_replicas(trainer) else ()
         self._weights = {name: (w, checksum(w.data)) for name, w in named if is_plain(w) and w.numel()}
         self._copies = _copies_of_weights(trainer)
-        with self._watching_exchanges():
-            yield
+        yield
         for path, last in _numbers(trainer).items():
             first, before_last = self._first_numbers.get(path, last), numbers.get(path, last)
             if _counts_steps(first, before_last, last, self._ranks_per_device):
@@ -127,26 +130,6 @@ class StepWatch:
         for name, last in _schedule(trainer).items():
             if self._first_schedule[name] != schedule[name] != last:
                 self._warn_of_change(name, _FROM_GLOBAL_STEP)
-
-    @contextlib.contextmanager
-    def _watching_exchanges(self) -> Iterator[None]:
-        trainer, exchanges = self._trainer, self.exchanges
-
-        def all_gather(run: Callable[[], Any], *args: Any) -> Any:
-            exchanges.count += 1  # One device has no process group that would count it.
-            return run()
-
-        with (
-            Patch(trainer.strategy, "all_gather", all_gather),
-            # A sharded model gathers its own weights in each step.
-            exchanges.in_method(
-                trainer.lightning_module, "training_step", is_on=strategies.keeps_whole_replicas(trainer)
-            ),
-            exchanges.in_method(steps.training_results(trainer), "log", is_on=False),
-        ):
-            yield
-        if exchanges.count:
-            self._warn(_EXCHANGES)
 
     def _warn_of_change(self, what: str, fix: str) -> None:
         self._warn(
@@ -168,3 +151,53 @@ class StepWatch:
                 self._warn_of_change(f"the weight {name}", _ONCE)
         kept = set(map(id, then_only))
         self._weights = {name: entry for name, entry in self._weights.items() if id(entry[0]) in kept}
+
+
+class ExchangeWatch:
+    """Warns if the code that runs for each micro-batch exchanges anything with other ranks.
+
+    It watches each step, and also where each device runs one logical rank. Most code gathers only behind `if
+    world_size > 1`, which a run on one device never shows.
+    """
+
+    def __init__(self, session: SessionCore) -> None:
+        self._trainer, self._layout, self._warn = session.trainer, session.layout, session.warn
+        self._methods: list[tuple[object, str]] = []  # These are watched, and each follows its owner.
+
+    def open_epoch(self) -> None:
+        """Look at the model and the callbacks again, since an epoch's start hooks may have changed them."""
+        trainer, layout = self._trainer, self._layout
+        # An obstacle has had its warning. It may also bring DDP's exchanges into the step, as a GAN does.
+        if not layout.is_logical or layout.size == 1 or any(obstacles_to_micro_batches(trainer)):
+            return
+        self._methods = [(trainer.lightning_module, "training_step"), *steps.transfer_methods(trainer)]
+        for hook in ("on_train_batch_start", "on_before_backward"):
+            self._methods += [(owner, hook) for owner in hook_owners.acting(trainer, hook).values()]
+        self._sharded = strategies.fsdp_modules(trainer)
+        # Under tensor parallelism any operation may make an exchange, so the groups' counts tell nothing.
+        is_fsdp_alone = bool(self._sharded) and layout.devices == trainer.world_size
+        self._reads_groups = is_fsdp_alone or strategies.keeps_whole_replicas(trainer)
+
+    def step(self, run: Callable[[], None]) -> None:
+        """`run` is Lightning's whole step, with all of its micro-batches."""
+        if not self._methods:
+            return run()
+        trainer, gathers = self._trainer, 0
+
+        def all_gather(run: Callable[[], Any], *args: Any) -> Any:
+            nonlocal gathers
+            gathers += 1  # One device has no process group that would count it.
+            return run()
+
+        exchanges = Exchanges(lambda: gathers + (collectives_so_far() if self._reads_groups else 0))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(Patch(trainer.strategy, "all_gather", all_gather))
+            for owner, name in self._methods:
+                stack.enter_context(exchanges.in_method(owner, name))
+            for owner, name in ((steps.training_results(trainer), "log"), (trainer, "save_checkpoint")):
+                stack.enter_context(exchanges.in_method(owner, name, is_on=False))
+            for module in self._sharded:
+                stack.enter_context(exchanges.except_in(module))
+            run()
+        if exchanges.count:
+            self._warn(_EXCHANGES)
