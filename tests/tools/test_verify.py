@@ -137,6 +137,21 @@ def test_a_dataset_that_needs_workers_is_compared_with_another_count():
     assert checks._workers(run, first)[1] == 1
 
 
+def test_a_loader_that_keeps_its_workers_is_named():
+    fit = Fit(True, Layout(0, 1, 1), "cpu", [0], 0, workers=[4], has_iterable=True)
+    words = checks._workers(lambda name, workers: None, checks.Run(Plan(Path(), Path(), 2), fit))[2]
+    assert "4 against 0" in words and "logical_workers" in words
+
+
+def test_only_a_refusal_of_the_layout_skips_the_devices():
+    first = checks.Run(Plan(Path(), Path(), 2), Fit(True, Layout(0, 1, 2, True, True), "cpu", [0], 0))
+
+    def run(name, **changes):
+        raise checks.Failed(name, checks.Failure("crash", ""), "SeedError: The ranks have different seeds.")
+
+    assert checks._check("devices", run, first, []).result == "failed"
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

@@ -23,6 +23,7 @@ class Model(L.LightningModule):
         self.manual_backward(self.net(batch).square().mean())
         self.optimizers().step()
         self.trainer.save_checkpoint("step.ckpt")
+        assert self.trainer.checkpoint_callback is None
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
@@ -31,5 +32,6 @@ class Model(L.LightningModule):
 if __name__ == "__main__":
     L.seed_everything(1)
     seeds = SeedCallback(logical_ranks=2)
-    trainer = L.Trainer(max_epochs=-1, accelerator="cpu", devices=2, strategy="ddp_spawn", callbacks=[seeds])
+    ranks = {"accelerator": "cpu", "devices": 2, "strategy": "ddp_spawn"}
+    trainer = L.Trainer(max_epochs=-1, enable_checkpointing=False, callbacks=[seeds], **ranks)
     trainer.fit(Model(), DataLoader(Endless(), 4))

@@ -34,6 +34,7 @@ class Model(L.LightningModule):
         loss = (self.net(batch) - self.teacher(batch + torch.randn_like(batch))).square().mean()
         self.log("loss", loss)
         self.logger.experiment.add_scalar("own", loss)
+        Path(self.logger.experiment.log_dir).mkdir(exist_ok=True, parents=True)
         return loss
 
     def validation_step(self, batch):

@@ -16,9 +16,8 @@ class Noisy(Dataset):
 
 
 class Model(pl.LightningModule):
-    def __init__(self, config):
+    def __init__(self):
         super().__init__()
-        self.save_hyperparameters()  # Its checkpoint then does not open with `weights_only`.
         self.net, self.lr = torch.nn.Linear(4, 4), 0.1
 
     def training_step(self, batch):
@@ -31,9 +30,10 @@ class Model(pl.LightningModule):
 @hydra.main(version_base=None)
 def main(config):
     pl.seed_everything(config.seed, workers=True)
-    model, loader = Model(config), DataLoader(Noisy(), 4, shuffle=True)
+    model, loader = Model(), DataLoader(Noisy(), 4, shuffle=True)
     trainer = pl.Trainer(max_epochs=2, accelerator="cpu")
     Tuner(trainer).lr_find(model, loader, num_training=3, update_attr=False)
+    model.hparams.config = config  # Its checkpoint now does not open with `weights_only`.
     trainer.fit(model, loader)
 
 

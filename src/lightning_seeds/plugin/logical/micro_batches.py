@@ -30,6 +30,7 @@ from lightning_seeds.plugin.logical.batch_hooks import END, START, ZERO_GRAD, St
 from lightning_seeds.plugin.logical.buffers import Buffers
 from lightning_seeds.plugin.logical.gradient_mean import GradientMean
 from lightning_seeds.plugin.logical.gradient_sum import GradientSum
+from lightning_seeds.plugin.logical.layout import REAL_RANKS
 from lightning_seeds.plugin.logical.watch import StepWatch
 from lightning_seeds.plugin.patching import Call
 from lightning_seeds.plugin.seeding.model import ModelStep

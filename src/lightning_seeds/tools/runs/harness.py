@@ -25,7 +25,7 @@ class SilentLogger(DummyLogger, pytorch_lightning.loggers.Logger):  # type: igno
     @property
     def experiment(self) -> Any:
         """Lightning's own dummy accepts no nested call, such as `experiment.config.update(...)`."""
-        return MagicMock()
+        return MagicMock(dir=self.save_dir, log_dir=self.save_dir)
 
     def __reduce__(self) -> Any:
         """The base class answers to any name, `__setstate__` too, so a plain pickle would lose the folder."""

@@ -51,17 +51,25 @@ class Channel:
 
     def _write(self, kind: str, value: object) -> None:
         """Write through a draft, so that the reader never sees half a file."""
-        self.file("draft").write_bytes(pickle.dumps(value))
-        self.file("draft").replace(self.file(kind))
+        draft = self.file(f"{os.getpid()}.draft")
+        draft.write_bytes(pickle.dumps(value))
+        draft.replace(self.file(kind))
 
     def say(self, doing: str) -> None:
         self._write("doing", doing)
 
     def finish(self, outcome: object) -> NoReturn:
-        """Report the outcome, and wait to be ended. To leave would break the other ranks' connections."""
         self._write("outcome", outcome)
-        while True:
-            signal.pause()
+        self.wait_for_the_end()
+
+    def wait_for_the_end(self) -> NoReturn:
+        """Wait to be ended, since to leave would break the other ranks' connections.
+
+        A process that a launcher has taken out of our process group leaves when the run's folder is gone.
+        """
+        while self.folder.exists():
+            time.sleep(0.5)
+        os._exit(0)
 
 
 def check_call(timeout: float) -> None:
@@ -134,8 +142,8 @@ def supervise(
     timeout: float,
     show: Callable[[str], None],
     *,
+    growing: str,
     fresh: bool = False,
-    growing: str = "*.doing",
 ) -> list[Any]:
     """Call `work` in a process for each channel, and return their outcomes, which must not be strings.
 

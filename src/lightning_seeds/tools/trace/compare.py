@@ -66,7 +66,9 @@ class Side:
 
     def samples(self, loader: str) -> list[Sample]:
         if loader not in self._samples:
-            self._samples[loader] = [each for rank, part in self.parts(loader) for each in _samples(rank, part)]
+            self._samples[loader] = [
+                each for rank, part in self.parts(loader) for each in _samples(rank, part)
+            ]
         return self._samples[loader]
 
     def sums(self, loader: str, kind: Literal["fields", "whole"]) -> dict[str, int]:
@@ -83,7 +85,9 @@ class Side:
     def loss(self) -> float | None:
         """The mean loss over the step's samples."""
         sized = zip(self.layout, self.batches, strict=True)
-        known = [(size or 1, sum(map(float, batch.losses))) for (_, size), (_, batch) in sized if batch.losses]
+        known = [
+            (size or 1, sum(map(float, batch.losses))) for (_, size), (_, batch) in sized if batch.losses
+        ]
         return sum(size * loss for size, loss in known) / sum(size for size, _ in known) if known else None
 
 
@@ -229,7 +233,10 @@ def _records(ranks: Ranks) -> list[tuple[int, Step]]:
 
 
 def mismatch(
-    ours: Ranks, theirs: Ranks, before: tuple[str | None, str | None], is_elsewhere: Callable[[str, set[Any]], bool]
+    ours: Ranks,
+    theirs: Ranks,
+    before: tuple[str | None, str | None],
+    is_elsewhere: Callable[[str, set[Any]], bool],
 ) -> Mismatch | None:
     """The earliest cause. `before` has each side's weights before the step, where they are known.
 

@@ -19,6 +19,10 @@ from lightning_seeds.tools.trace.diff import diff
 from lightning_seeds.tools.verify.launch import Fit, Plan, launch
 from lightning_seeds.tools.verify.report import Check, Report
 
+_NEEDS_LOGICAL_WORKERS = (
+    "An iterable dataset's batches depend on num_workers. SeedCallback(logical_workers=N) ends that."
+)
+
 
 class Run(NamedTuple):
     plan: Plan
@@ -69,21 +73,22 @@ def _rerun(run: Runner, first: Run) -> Pair:
 def _workers(run: Runner, first: Run) -> Pair:
     if not first.fit.workers:
         raise Skipped(
-            "An iterable dataset's batches depend on num_workers. SeedCallback(logical_workers=N) ends that."
+            _NEEDS_LOGICAL_WORKERS
             if first.fit.has_iterable
             else "The Trainer gets no torch DataLoader for training, so there is no num_workers to change."
         )
     own = max(first.fit.workers)
     count = 0 if own else 2
+    notes = f" One loader kept its count. {_NEEDS_LOGICAL_WORKERS}" if first.fit.has_iterable else ""
     try:
         other = run(f"run with {count} workers", workers=count)
     except Failed as failure:
         if count or failure.has_hung:
             raise
         # A dataset may need its `worker_init_fn`, which never runs without workers.
-        other = run("run with other workers", workers=(count := 2 if own == 1 else 1))
-        return first, other, f"num_workers={own} against {count}. The script does not run with 0."
-    return first, other, f"num_workers={own} against {count}."
+        count, notes = 2 if own == 1 else 1, f" The script does not run with 0.{notes}"
+        other = run("run with other workers", workers=count)
+    return first, other, f"num_workers={own} against {count}.{notes}"
 
 
 def _resume(run: Runner, first: Run) -> Pair:
@@ -126,7 +131,7 @@ def _devices(run: Runner, first: Run) -> Pair:
             first = run("run to compare devices with", trainer=ours, exact_weights=True)
         other = run("run on other devices", trainer=theirs, exact_weights=True)
     except Failed as failure:
-        if refusals := re.findall(r"SeedError: (.*)", failure.output):
+        if refusals := re.findall(r"SeedError: (.*(?:logical_ranks|exact_weights).*)", failure.output):
             raise Skipped(f"The plugin refuses another device count. {refusals[-1]}") from None
         raise
     if not other.fit.layout.is_exact:
@@ -149,7 +154,7 @@ _CHECKS: dict[Change, Callable[[Runner, Run], Pair]] = {
 }
 
 
-def _check(name: Change, run: Runner, first: Run, rerun: Check | None) -> Check:
+def _check(name: Change, run: Runner, first: Run, earlier: list[Check]) -> Check:
     try:
         a, b, words = _CHECKS[name](run, first)
     except Skipped as reason:
@@ -161,7 +166,7 @@ def _check(name: Change, run: Runner, first: Run, rerun: Check | None) -> Check:
         unread = [note for note in result.notes if "not compared" in note]
         return Check(name, "equal", [words, *unread])
     fix = fix_for(name, result, has_plugin=first.fit.has_plugin)
-    if rerun and rerun.step is not None and rerun.step <= (result.step or 0):
+    if any(c.name == "rerun" and c.step is not None and c.step <= (result.step or 0) for c in earlier):
         fix = "Mend the rerun first, as two runs differ with nothing changed."
     lines = [words, f"They first differ at step {result.step}. {evidence_of(result)}", f"Likely fix: {fix}"]
     return Check(name, "differs", lines, result.step, result.cause or "order")
@@ -206,7 +211,7 @@ def verify(
             return Report(str(failure), rows, run.warnings)
         rows = []
         for check in _CHECKS:
-            rows.append(_check(check, run, first, rows[0] if rows else None))
+            rows.append(_check(check, run, first, rows))
     fit = first.fit
     plugin = "with SeedCallback" if fit.has_plugin else "without SeedCallback. --with-plugin would add it"
     return Report(f"The first run took {fit.steps} steps on {fit.devices}, {plugin}.", rows, run.warnings)

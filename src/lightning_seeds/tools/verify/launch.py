@@ -69,7 +69,7 @@ class Fit:
     device_ids: list[int]
     cards: int  # The machine has this many CUDA devices. It is 0 unless the run uses them.
     workers: list[int] = field(default_factory=list)  # Of each training loader whose count may be changed.
-    has_iterable: bool = False  # A training loader reads an iterable dataset.
+    has_iterable: bool = False  # A training loader reads an iterable dataset, and so keeps its worker count.
     steps: int = 0
     within_epoch: list[int] = field(default_factory=list)  # After each of these steps, the epoch went on.
 
@@ -91,7 +91,10 @@ def _script(command: Sequence[str], plan: Plan, channel: Channel) -> int:
         "PYTHONHASHSEED": str(plan.hash_seed),
         "PYTHONUNBUFFERED": "1",
         "SLURM_JOB_NAME": "interactive",  # With this name, Lightning ignores SLURM and starts its own ranks.
-        "WANDB_MODE": "disabled",  # Many scripts call `wandb.init` themselves, past the Trainer's loggers.
+        # Many scripts call `wandb.init` themselves, and `CometLogger` starts a run as soon as it is built.
+        "WANDB_MODE": "disabled",
+        "COMET_START_ONLINE": "0",
+        "COMET_OFFLINE_DIRECTORY": str(plan.folder),
     }
     channel.say(_BEFORE_FIT)
     return subprocess.call([sys.executable, *command], env=os.environ | variables, stdin=subprocess.DEVNULL)
@@ -102,7 +105,9 @@ def launch(command: Sequence[str], plan: Plan, timeout: float, show: Callable[[s
     plan.folder.mkdir()
     (plan.folder / "plan").write_bytes(pickle.dumps(plan))
     (plan.folder / "warnings").touch()
-    [outcome] = supervise(functools.partial(_script, command, plan), [plan.channel], timeout, show)
+    # What the script prints counts as progress, since it may download or validate before it trains.
+    work = functools.partial(_script, command, plan)
+    [outcome] = supervise(work, [plan.channel], timeout, show, growing="*.output")
     if isinstance(outcome, Fit):
         return outcome
     doing = plan.channel.read("doing")

@@ -1,6 +1,6 @@
-"""The callback that carries out a plan within the script's `fit`, and keeps it off the user's files."""
+"""The callbacks that carry out a plan within the script's `fit`, and keep it off the user's files."""
 
-import signal
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import pytorch_lightning
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Callback, Checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_seeds.errors import SeedWarning
@@ -38,7 +38,7 @@ def protect_users_work(trainer: Trainer, plan: Plan) -> None:
     warning filters until then, and since a spawned rank is a new process.
     """
     trainer.loggers = [SilentLogger(plan.folder) for _ in trainer.loggers]
-    vars(trainer)["callbacks"] = [c for c in callbacks_of(trainer) if not _is_users_writer(trainer, c)]
+    callbacks_of(trainer)[:] = [c for c in callbacks_of(trainer) if not _is_users_writer(trainer, c)]
     for callback in callbacks_of(trainer):
         # It stays in the list, as scripts and libraries read `trainer.checkpoint_callback`.
         if is_a(trainer, callback, "ModelCheckpoint"):
@@ -47,9 +47,21 @@ def protect_users_work(trainer: Trainer, plan: Plan) -> None:
     def collect(message: Warning | str, category: type[Warning], *where: Any, **_: Any) -> None:
         if issubclass(category, SeedWarning):
             plan.add_warning(str(message))
+        else:
+            print(f"{category.__name__}: {message}", file=sys.stderr)
 
     warnings.simplefilter("always", SeedWarning)
     warnings.showwarning = collect
+
+
+class Protector(ReportingCallback, Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """It is the first callback, so it acts before the `setup` of those that the module has added."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        protect_users_work(trainer, self._plan)
 
 
 class OurTrace(TraceCallback):
@@ -67,7 +79,6 @@ class ShortFit(ReportingCallback, Checkpoint, pytorch_lightning.callbacks.Checkp
         self._plan = plan
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        protect_users_work(trainer, self._plan)
         options, device = options_of(trainer), trainer.strategy.root_device.type
         cards = torch.cuda.device_count() if device == "cuda" else 0
         self._fit = Fit(options is not None, Layout.of(trainer, options), device, trainer.device_ids, cards)
@@ -82,10 +93,9 @@ class ShortFit(ReportingCallback, Checkpoint, pytorch_lightning.callbacks.Checkp
         own, fit = unwrap(loader), self._fit
         if not isinstance(own, DataLoader):
             return
-        if isinstance(own.dataset, IterableDataset):
+        if isinstance(own.dataset, IterableDataset) and not (fit.layout.workers or workers_of(loader)):
             fit.has_iterable |= is_training
-            if not (fit.layout.workers or workers_of(loader)):
-                return  # Without logical workers, its batches rightly depend on the worker count.
+            return  # Without logical workers, its batches rightly depend on the worker count.
         if self._plan.workers is not None:
             set_workers(own, self._plan.workers)
         if is_training:
@@ -123,5 +133,4 @@ class ShortFit(ReportingCallback, Checkpoint, pytorch_lightning.callbacks.Checkp
         trainer.strategy.barrier()  # After this, each rank has written its trace.
         if trainer.is_global_zero:
             self._plan.channel.finish(self._fit)
-        while True:
-            signal.pause()
+        self._plan.channel.wait_for_the_end()

@@ -17,30 +17,29 @@ from types import ModuleType
 from typing import Any
 
 
-def _wrap(owner: type, name: str, wrapper: str) -> None:
-    """Send the calls of a method to the function of `wrappers` with that name."""
-    original = getattr(owner, name)
+def _wrapped(original: Callable[..., Any], wrapper: str) -> Callable[..., Any]:
+    """A method that sends its calls to the function of `wrappers` with that name."""
 
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
         wrappers = importlib.import_module("lightning_seeds.tools.verify.wrappers")
         return getattr(wrappers, wrapper)(original, *args, **kwargs)
 
-    setattr(owner, name, method)
+    return method
 
 
 def _import_and_wrap(execute: Callable[[ModuleType], None], pl: ModuleType) -> None:
-    from unittest.mock import MagicMock
-
     execute(pl)
-    _wrap(pl.Trainer, "__init__", "create_trainer")
-    _wrap(pl.Trainer, "fit", "fit")
-    _wrap(pl.Trainer, "save_checkpoint", "only_in_our_folder")
-    _wrap(pl.strategies.Strategy, "remove_checkpoint", "only_in_our_folder")
+    trainer, strategy = pl.Trainer, pl.strategies.Strategy
+    trainer.__init__ = _wrapped(trainer.__init__, "create_trainer")
+    trainer.fit = _wrapped(trainer.fit, "fit")
+    trainer.save_checkpoint = _wrapped(trainer.save_checkpoint, "only_in_our_folder")
+    strategy.remove_checkpoint = _wrapped(strategy.remove_checkpoint, "only_in_our_folder")
+    trainer.checkpoint_callbacks = property(_wrapped(trainer.checkpoint_callbacks.fget, "without_ours"))
     # A script may use a logger before any Trainer has it. Each of Lightning's records through `experiment`.
     for logger in vars(pl.loggers).values():
         if isinstance(logger, type) and hasattr(logger, "experiment"):
-            logger.experiment = property(lambda self: MagicMock())
+            logger.experiment = property(_wrapped(lambda logger: None, "experiment"))
 
 
 class _Finder:

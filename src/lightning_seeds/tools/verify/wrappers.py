@@ -16,8 +16,9 @@ from lightning_seeds.plugin.callback import SeedCallback
 from lightning_seeds.plugin.lightning_private.callbacks import is_tuning
 from lightning_seeds.plugin.lightning_private.trainer import callbacks_of
 from lightning_seeds.plugin.options import options_of
+from lightning_seeds.tools.runs.harness import SilentLogger
 from lightning_seeds.tools.verify.launch import Plan
-from lightning_seeds.tools.verify.short_fit import OurTrace, ShortFit, protect_users_work
+from lightning_seeds.tools.verify.short_fit import OurTrace, Protector, ShortFit, protect_users_work
 
 _CLUSTERS = (ClusterEnvironment, lightning_fabric.plugins.ClusterEnvironment)
 
@@ -42,6 +43,15 @@ def only_in_our_folder(
         original(owner, filepath, *args, **kw)
 
 
+def experiment(original: Callable[..., None], logger: Any) -> Any:
+    return SilentLogger(Plan.current().folder).experiment
+
+
+def without_ours(original: Callable[..., list[Any]], trainer: Trainer) -> list[Any]:
+    """A script that finds a `trainer.checkpoint_callback` expects a `ModelCheckpoint`."""
+    return [callback for callback in original(trainer) if not isinstance(callback, ShortFit)]
+
+
 def _add_callbacks(trainer: Trainer, plan: Plan) -> None:
     callbacks = callbacks_of(trainer)
     if plan.with_plugin and options_of(trainer) is None:
@@ -49,7 +59,7 @@ def _add_callbacks(trainer: Trainer, plan: Plan) -> None:
     for callback in callbacks:
         if plan.exact_weights and isinstance(callback, SeedCallback):
             callback.seed_options = dataclasses.replace(callback.seed_options, exact_weights=True)
-    callbacks += [OurTrace(plan.trace), ShortFit(plan)]
+    callbacks[:] = [Protector(plan), *callbacks, OurTrace(plan.trace), ShortFit(plan)]
 
 
 def fit(original: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
