@@ -79,4 +79,4 @@ test-mosaic: .venvs/mosaic/.ready
 	.venvs/mosaic/bin/pytest tests/compat/test_mosaic.py
 
 test-frameworks: .venvs/frameworks/.ready
-	.venvs/frameworks/bin/pytest tests/frameworks
+	.venvs/frameworks/bin/pytest -n 2 tests/frameworks

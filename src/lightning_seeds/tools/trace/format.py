@@ -168,8 +168,7 @@ def _count(value: Any) -> int:
 
 def _holding(value: Any, container: type, kinds: set[type]) -> Any:
     """Return `value` if it is that kind of `container`, and each of its members is of one of the `kinds`."""
-    if type(value) is container and kinds.issuperset(
-        map(type, value.values() if container is dict else value)
-    ):
-        return value
-    raise ValueError
+    members = value.values() if container is dict else value
+    if type(value) is not container or not kinds.issuperset(map(type, members)):
+        raise ValueError
+    return value

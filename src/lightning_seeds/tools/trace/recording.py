@@ -214,9 +214,8 @@ class Recording:
 
     def _begin_batch(self) -> None:
         trainer, number = self._trainer, self._loops.logged_steps
-        if (
-            self._next_step is None or number < self._next_step
-        ):  # a loop of the user's may turn the count back
+        # A loop of the user's may turn the count back.
+        if self._next_step is None or number < self._next_step:
             self.begin_epoch()  # stock Lightning skips that hook after a resume
             self._start(number)
         if not self._steps or (self._steps[0].step, self._steps[0].epoch) != (number, trainer.current_epoch):
