@@ -65,6 +65,6 @@ def count(shapes, devices):
 
 
 def count_with_fixed_pieces(shapes, devices):
-    """The counts of release 0.2.0, whose pieces did not grow with the number of devices."""
+    """The counts if the pieces did not grow with the number of devices."""
     with mock.patch.object(gradient_sum, "_EFFICIENT_ROW", 0):
         return count(shapes, devices)

@@ -328,7 +328,7 @@ def exact_launches():
         ("launches_of_step", "All launches of a step", 0.2),
     ):
         work = f"{title} with exact_weights, 10⁹ weights on 64 ranks"
-        yield Figure(work, getattr(now, field), getattr(before, field), "calls", "0.2.0's pieces", goal)
+        yield Figure(work, getattr(now, field), getattr(before, field), "calls", "fixed pieces", goal)
     yield Figure("Memory that the sum holds on a device", now.memory / 1e6, 4000, "MB", "the gradients", 0.1)
 
 

@@ -180,3 +180,33 @@ def test_a_logger_that_shows_one_record_takes_any_form_of_call():
 
     fit(logger=(logger := Collecting()), model=Keeping)
     assert logger.calls == [{"a": 1, "lightning_seeds/seed": 1}, {"b": 2}]
+
+
+class SavesItsDict(L.Callback):
+    def __init__(self):
+        self.started = self.ended = 0
+
+    def on_train_batch_start(self, trainer, *_):
+        self.started = trainer.global_step
+
+    def on_train_batch_end(self, trainer, *_):
+        self.ended += 1
+
+    def state_dict(self):
+        return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("plugin", [False, {}, {"logical_ranks": 2}])
+def test_a_callback_that_saves_its_dict_saves_nothing_of_ours(plugin):
+    def run(*others, ckpt=None):
+        callbacks = [own := SavesItsDict(), *others, *([] if plugin is False else [SeedCallback(**plugin)])]
+        with seed_warnings() as said:
+            fit(loader(16, 2), plugin=False, max_epochs=1, callbacks=callbacks, ckpt=ckpt)
+        return (own.started, own.ended), said
+
+    whole = run(L.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1))
+    assert torch.load("step=2.ckpt")["callbacks"]["SavesItsDict"] == {"started": 1, "ended": 2}
+    assert run(ckpt="step=2.ckpt") == whole and not whole[1]

@@ -194,6 +194,7 @@ def test_the_models_side(model, with_plugin, expected):
     report = judged_model(model, with_plugin=with_plugin)
     assert {(finding.kind, finding.path) for finding in report.findings} == expected, report
     assert report.clean == (not expected), report
+    assert not (with_plugin and any("Add SeedCallback" in finding.fix for finding in report.findings))
 
 
 def test_a_model_alone_is_audited_with_its_own_loaders():

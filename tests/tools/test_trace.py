@@ -481,12 +481,12 @@ def with_room_for(size, folder, full=(0,), **options):
 
 
 @pytest.mark.parametrize("full", [(1,), (0, 1)])
-def test_a_full_disk_stops_the_trace_with_one_warning_and_not_the_training(full):
+def test_a_full_disk_stops_the_trace_with_a_warning_and_not_the_training(full):
     whole = traced("a", ranks=2)
     size = len(b"".join(Path("a/rank1.jsonl").read_bytes().splitlines(keepends=True)[:3])) + 50
     weights, said = zip(*on_ranks(2, lambda: with_room_for(size, "b", full)), strict=True)
-    [warning] = said[0] + said[1]
-    assert weights == (whole.weights,) * 2 and "stops here" in warning
+    assert weights == (whole.weights,) * 2 and "stops here" in said[1][0]
+    assert list(map(len, said)) == [0 in full, 1]
     result = diff("a", "b")
     assert (result.step, result.cause) == (2, None) and "cut short" in str(result)
 

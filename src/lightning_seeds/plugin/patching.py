@@ -59,6 +59,13 @@ def unpatched(owner: object, name: str) -> Any:
     return method
 
 
+def without_patches(state: Any) -> Any:
+    """A `state_dict` without our wrappers, which it has if its owner returns its `__dict__`."""
+    if isinstance(state, dict) and any(isinstance(value, Patch) for value in state.values()):
+        return {key: value for key, value in state.items() if not isinstance(value, Patch)}
+    return state
+
+
 class SharedPatch:
     """Wraps a function of a Python module, which Trainers in other threads may be wrapping too.
 

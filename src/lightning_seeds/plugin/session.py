@@ -30,7 +30,7 @@ from lightning_seeds.plugin.lightning_private.trainer import datamodule_of, vers
 from lightning_seeds.plugin.loaders import Loaders
 from lightning_seeds.plugin.logical.layout import check_training
 from lightning_seeds.plugin.logical.micro_batches import MicroBatches
-from lightning_seeds.plugin.patching import Patch
+from lightning_seeds.plugin.patching import Patch, without_patches
 from lightning_seeds.plugin.reporting import SeedLog, announce
 from lightning_seeds.plugin.resume.hook_calls import HookCalls
 from lightning_seeds.plugin.resume.resumer import Resumer
@@ -295,6 +295,11 @@ class Session(SessionCore):
         """
         self.resumer.before_checkpoint()
         checkpoint = run()
+        for states in (
+            checkpoint,
+            checkpoint.get("callbacks", {}),
+        ):  # The first has the DataModule's.
+            states.update({name: without_patches(state) for name, state in states.items()})
         if STATE_KEY not in checkpoint.get("callbacks", {}):
             checkpoint[_TRAINED] = self._trained()
         else:

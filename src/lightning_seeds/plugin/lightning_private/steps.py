@@ -49,7 +49,7 @@ def start_micro_batch(trainer: Trainer, batch: Any) -> Any:
 
 
 def transfer_methods(trainer: Trainer) -> list[tuple[object, str]]:
-    """The methods that call the transfer hooks of the module or the DataModule, each after its owner."""
+    """The methods that call the transfer hooks, as pairs of an object and a method's name."""
     return [(trainer.lightning_module, "_on_before_batch_transfer"), (trainer.strategy, "batch_to_device")]
 
 

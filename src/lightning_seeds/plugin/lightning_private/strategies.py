@@ -65,8 +65,8 @@ def offloads_gradients(trainer: Trainer) -> bool:
     """
     if not isinstance(trainer.strategy, imported(trainer, "strategies").FSDPStrategy):
         return False
-    owners: list[Any] = [trainer.strategy, *fsdp_modules(trainer)]
-    return any(owner.cpu_offload.offload_params for owner in owners)
+    offloads = (getattr(owner, "cpu_offload", None) for owner in (trainer.strategy, *fsdp_modules(trainer)))
+    return any(offload and offload.offload_params for offload in offloads)
 
 
 def timeout(trainer: Trainer) -> timedelta | None:

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from lightning.pytorch import Trainer
@@ -17,9 +17,8 @@ from lightning_seeds.plugin.options import Options
 # Each message about code that cannot run as micro-batches ends with one or both of these.
 CONTRACT = "Under logical_ranks, a step may depend only on its own batch, the weights and its draws."
 REAL_RANKS = (
-    "To keep this code, leave logical_ranks out and run as many real ranks. They can share fewer GPUs, by "
-    'DDPStrategy(process_group_backend="gloo", parallel_devices=...): see "Real ranks that share a GPU" in '
-    "docs/recipes.md."
+    "To keep this code, leave logical_ranks out and run as many real ranks. If memory allows, several can "
+    'use one GPU over gloo: see "Real ranks that share a GPU" in docs/recipes.md.'
 )
 
 
@@ -94,7 +93,7 @@ class Layout:
         if self.ranks_per_device > 1:
             raise SeedError(
                 f"With logical_ranks={self.size}, each device must run {self.ranks_per_device} ranks, but "
-                f"{obstacle} {REAL_RANKS}"
+                f"{obstacle} Or run on {self.size} devices. {REAL_RANKS}"
             )
         if self.is_logical and self.size > 1:
             warn(
@@ -137,10 +136,14 @@ def _obstacles_to_exact_sums(trainer: Trainer) -> Iterator[str]:
             yield f"{name} has sparse gradients. Pass sparse=False to it."
 
 
+def refuse_exact_weights(obstacle: str) -> NoReturn:
+    raise SeedError(f"exact_weights=True cannot hold here: {obstacle} Or leave exact_weights out.")
+
+
 def check_training(trainer: Trainer, layout: Layout, warn: Callable[[str], None]) -> None:
     """Refuse a `fit` that cannot keep the promise of `logical_ranks` or `exact_weights`."""
     for obstacle in _obstacles_to_exact_sums(trainer) if layout.is_exact else ():
-        raise SeedError(f"exact_weights=True cannot hold here: {obstacle} Or leave exact_weights out.")
+        refuse_exact_weights(obstacle)
     for obstacle in obstacles_to_micro_batches(trainer) if layout.is_logical else ():
         layout.require_device_per_rank(obstacle, warn)
     if (

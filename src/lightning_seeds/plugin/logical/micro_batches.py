@@ -20,7 +20,6 @@ from typing import Any
 
 import torch
 
-from lightning_seeds.errors import SeedError
 from lightning_seeds.loading import torch_private
 from lightning_seeds.plugin import hook_owners
 from lightning_seeds.plugin.core import SessionCore
@@ -30,7 +29,7 @@ from lightning_seeds.plugin.logical.batch_hooks import END, START, ZERO_GRAD, St
 from lightning_seeds.plugin.logical.buffers import Buffers
 from lightning_seeds.plugin.logical.gradient_mean import GradientMean
 from lightning_seeds.plugin.logical.gradient_sum import GradientSum
-from lightning_seeds.plugin.logical.layout import REAL_RANKS
+from lightning_seeds.plugin.logical.layout import REAL_RANKS, refuse_exact_weights
 from lightning_seeds.plugin.logical.watch import StepWatch
 from lightning_seeds.plugin.patching import Call
 from lightning_seeds.plugin.seeding.model import ModelStep
@@ -99,10 +98,7 @@ class MicroBatches:
         if not (self._ddp and (name := torch_private.comm_hook_of(self._ddp))):
             return
         if self._layout.is_exact:
-            raise SeedError(
-                f"exact_weights=True cannot hold here: DDP has a communication hook, {name}, which changes "
-                "how the gradients are summed. Remove that. Or leave exact_weights out."
-            )
+            refuse_exact_weights(f"DDP has a communication hook, {name}, which changes the sum. Remove that.")
         self._warn(
             f"DDP's communication hook {name} gets the sum of a device's {self._count} logical ranks, and "
             "not the gradients of each. If it compresses or changes them, the weights depend on the number "

@@ -162,11 +162,13 @@ class ExchangeWatch:
 
     def __init__(self, session: SessionCore) -> None:
         self._trainer, self._layout, self._warn = session.trainer, session.layout, session.warn
-        self._methods: list[tuple[object, str]] = []  # These are watched, and each follows its owner.
+        self._methods: list[tuple[object, str]] = []  # These are pairs of an object and a method's name.
+        self._sharded: list[torch.nn.Module] = []
+        self._reads_groups = False
 
     def open_epoch(self) -> None:
         """Look at the model and the callbacks again, since an epoch's start hooks may have changed them."""
-        trainer, layout = self._trainer, self._layout
+        trainer, layout, self._methods = self._trainer, self._layout, []
         # An obstacle has had its warning. It may also bring DDP's exchanges into the step, as a GAN does.
         if not layout.is_logical or layout.size == 1 or any(obstacles_to_micro_batches(trainer)):
             return

@@ -20,6 +20,7 @@ from lightning_seeds.loading.state.fingerprints import LazyFingerprint
 from lightning_seeds.loading.torch_private import is_batch_norm, is_saved_buffer, writes_to
 from lightning_seeds.plugin.checks.replicas import checksum, is_plain
 from lightning_seeds.plugin.hook_owners import MODULE, has_code
+from lightning_seeds.plugin.patching import without_patches
 from lightning_seeds.plugin.resume import attributes
 
 # A part's name begins with its kind, and reads well in a warning. The name of an attribute is just its path.
@@ -101,6 +102,10 @@ def _of_module(module: torch.nn.Module) -> Iterator[tuple[str, _Part]]:
             yield EXTRA + (path or MODULE), _Part(owner.get_extra_state, owner.set_extra_state)
 
 
+def _state_of(owner: Any) -> Any:
+    return without_patches(owner.state_dict())
+
+
 def _parts(trainer: Trainer) -> Iterator[tuple[str, _Part]]:
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
     settings = _Part(
@@ -113,7 +118,7 @@ def _parts(trainer: Trainer) -> Iterator[tuple[str, _Part]]:
         yield f"{SCHEDULER}{number}", _Part(config.scheduler.state_dict, config.scheduler.load_state_dict)
     for name, owner in attributes.owners(trainer).items():
         if name != MODULE and has_code(trainer, owner, "state_dict"):
-            yield STATE + name, _Part(owner.state_dict, owner.load_state_dict)
+            yield STATE + name, _Part(functools.partial(_state_of, owner), owner.load_state_dict)
     # Calling `on_save_checkpoint` could write files or wait for other ranks, so its owner's attributes stand
     # in for what it would save.
     for path, slot in attributes.slots(trainer, with_hooks=("on_save_checkpoint",)).items():

@@ -32,7 +32,7 @@ class TraceCallback(ReportingCallback, lightning.pytorch.Callback, pytorch_light
         weights_every: The same for the weights.
     """
 
-    _run: str | None = None  # the name of the run that the next `fit` may go on with
+    _run: str | None = None  # This names the run that the next `fit` may go on with.
 
     def __init__(
         self, folder: str | os.PathLike[str], *, data_every: int = 1, weights_every: int = 1

@@ -73,9 +73,9 @@ def fix_for(found: Mismatch, a: Mapping[str, Any], b: Mapping[str, Any]) -> str:
     return _UNSEEDED[found.cause]
 
 
-_SHOWN = 12  # indices
-_KEPT = 1000  # The losses of up to this many steps are kept in a result.
-Loss = tuple[float | None, float | None]  # of A and of B
+_SHOWN = 12  # A report shows this many indices.
+_KEPT = 1000  # A result holds the losses of this many steps. Those of a longer run stay in the files.
+Loss = tuple[float | None, float | None]  # These are A's and B's.
 
 
 class _Losses(Mapping[int, Loss]):
@@ -217,12 +217,12 @@ def _explained(a: Trace, ours: Side, theirs: Side, found: Mismatch) -> Differenc
 class _Walk:
     """What a pass over two traces has found, as far as they are equal."""
 
-    shared: int = 0  # how many steps both have
-    first: tuple[Ranks, Ranks] | None = None  # of those
+    shared: int = 0  # Both have this many steps, from `first` to `last`.
+    first: tuple[Ranks, Ranks] | None = None
     last: tuple[Ranks, Ranks] | None = None
-    missing: tuple[int, str] | None = None  # the first step that one lacks, and which one that is
-    found: Mismatch | None = None  # in the `last` step
-    length: int = 0  # how many steps either has
+    missing: tuple[int, str] | None = None  # This is the first step that one lacks, with that one's name.
+    found: Mismatch | None = None  # It lies in the `last` step.
+    length: int = 0  # This many steps are in either.
 
 
 def _walk(a: Trace, b: Trace) -> _Walk:

@@ -54,7 +54,7 @@ class Start:
     data_rank: int
     weights: str  # before that step
     settings: dict[str, Any]
-    run: str | None = optional()  # names the run across resumes; release 0.2.0 wrote none
+    run: str | None = optional()  # This names the run across resumes. Release 0.2.0 wrote none.
 
 
 @dataclass(frozen=True)

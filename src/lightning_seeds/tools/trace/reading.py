@@ -26,8 +26,8 @@ from lightning_seeds.tools.trace.format import (
 )
 
 T = TypeVar("T")
-Ranks = list[tuple[Start, Step]]  # each rank's record of one step
-_CHUNK = 2**16  # bytes
+Ranks = list[tuple[Start, Step]]  # This has each rank's record of one step.
+_CHUNK_BYTES = 2**16
 
 
 def aligned(*sources: Iterator[tuple[int, T]]) -> Iterator[tuple[int, list[T | None]]]:
@@ -49,7 +49,7 @@ def _lines(path: Path) -> Iterator[bytes]:
         try:
             with path.open("rb") as file:
                 file.seek(offset)
-                lines = file.readlines(_CHUNK)
+                lines = file.readlines(_CHUNK_BYTES)
                 if lines and not offset:
                     lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
                 offset = file.tell()
@@ -65,7 +65,7 @@ class RankFile:
 
     def __init__(self, path: Path) -> None:
         self._path, self._first_line, self._length = path.absolute(), 0, 0
-        self.starts: dict[int, Start] = {}  # by line, those that no later run has replaced
+        self.starts: dict[int, Start] = {}  # These are by line. No later run has replaced them.
         self.has_ended = False
         self.last_weights: str | None = None
         has_records = has_damage = False
@@ -75,7 +75,7 @@ class RankFile:
                     if record := record_of(line):
                         has_records = True
                         self._note(record)
-                except ValueError:  # `steps` refuses it, unless a new run has replaced it
+                except ValueError:  # `steps` refuses it, unless a new run has replaced it.
                     has_damage = True
                 except NewerVersion as version:
                     raise SeedError(

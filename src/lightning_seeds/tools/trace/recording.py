@@ -49,7 +49,7 @@ from lightning_seeds.tools.trace.format import (
     Start,
     Step,
 )
-from lightning_seeds.tools.trace.settings import run_name, settings_of
+from lightning_seeds.tools.trace.settings import run_name, seed_in, settings_of
 from lightning_seeds.tools.trace.writing import Writer
 
 
@@ -179,7 +179,7 @@ class Recording:
         if not trainer.global_step:
             self._writer.begin(afresh=True)
             run = None
-        elif run is None and earlier and earlier[-1].settings.get("seed") == self._settings().get("seed"):
+        elif run is None and earlier and seed_in(earlier[-1].settings) == seed_in(self._settings()):
             run = earlier[-1].run
         self._run = distributed.gather(trainer, run or run_name(self._weights(), self._settings()))[0]
         return self._run
@@ -195,7 +195,7 @@ class Recording:
         weights, settings = self._weights(), self._settings()
         if (earlier := self._writer.earlier) and earlier[0].step < step:
             last = earlier[-1]
-            seeds = {last.settings.get("seed"), settings.get("seed")} - {None}
+            seeds = {seed_in(last.settings), seed_in(settings)} - {None}
             if self._run != last.run if last.run else len(seeds) > 1:
                 raise SeedError(
                     f"The trace in {self._folder} is of another run, so step {step} does not continue it. "

@@ -67,6 +67,10 @@ def _seeds(trainer: Trainer) -> dict[str, Any]:
     return {**found, **ours, "SeedCallback": session.options is not None}
 
 
+def seed_in(settings: dict[str, Any]) -> Any:
+    return settings.get("seed", settings.get("seed_everything"))
+
+
 def run_name(weights: str, settings: dict[str, Any]) -> str:
     """A digest of what a run begins with. It leaves out the layout, so equal runs get one name."""
     chosen = [pair for pair in settings.items() if pair[0].startswith(("seed", "streams", "model.", "optim"))]

@@ -5,7 +5,6 @@ import errno
 import io
 import os
 import sys
-import uuid
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,7 +12,6 @@ from pathlib import Path
 from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import SeedError, Warner
-from lightning_seeds.loading.torch_private import default_store
 from lightning_seeds.plugin import distributed
 from lightning_seeds.tools.trace.format import Begin, Record, Start, file_of, line_of
 from lightning_seeds.tools.trace.reading import RankFile
@@ -63,9 +61,8 @@ class Writer:
     def __init__(self, trainer: Trainer, folder: Path, ranks: range, undo: contextlib.ExitStack) -> None:
         self._folder, self._undo = folder, undo
         self._files: list[io.FileIO] = []
-        self._used: set[io.FileIO] = set()  # those that end with an earlier run's last line
+        self._used: set[io.FileIO] = set()  # These end with an earlier run's last line.
         self._has_stopped = False
-        self._names = distributed.gather(trainer, f"lightning_seeds/{uuid.uuid4()}")
         # Every run has a rank 0, so its lock stands for the folder. No other file is made until it is held.
         first, others = (ranks[:1], ranks[1:]) if 0 in ranks else (range(0), ranks)
         # `earlier` has the first line of each fit whose steps the folder holds, until this one writes.
@@ -101,7 +98,7 @@ class Writer:
         for file in self._used:
             # The earlier run may have died within a line.
             self._append(file, b"\n" + line_of(Begin(afresh)))
-            if afresh and self._has_stopped:  # the earlier run's steps would pass for this one's
+            if afresh and self._has_stopped:  # The earlier run's steps would pass for this one's.
                 with contextlib.suppress(OSError):
                     file.truncate(0)
         self._used, self.earlier = set(), []
@@ -122,16 +119,12 @@ class Writer:
     def _close(self, file: io.FileIO) -> None:
         try:
             file.close()
-        except OSError as error:  # a network file system may report a failed write only now
+        except OSError as error:  # A network file system may report a failed write only now.
             self._stop(error)
 
     def _stop(self, error: OSError) -> None:
-        """Write no more. The first rank to get here warns, and a counter in the store tells which that is."""
-        is_first, self._has_stopped = not self._has_stopped, True
-        if is_first and len(self._names) > 1:
-            with contextlib.suppress(RuntimeError, ValueError):  # the process group may be gone
-                is_first = default_store().add(self._names[0], 1) == 1
-        if is_first:
+        if not self._has_stopped:
+            self._has_stopped = True
             Warner()(
                 f"The trace in {self._folder} stops here, as it cannot be written: {error}. Training goes "
                 "on, and the steps so far can be compared."
