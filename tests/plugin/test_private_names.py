@@ -58,7 +58,7 @@ def test_no_other_part_of_the_plugin_or_the_tools_has_a_private_name_of_theirs()
     files = [p for top in ("plugin", "tools") for p in (SOURCE / top).rglob("*.py")]
     defined, _ = names_in(SOURCE.rglob("*.py"))
     _, used = names_in(path for path in files if path.parent.name != "lightning_private")
-    assert used - defined <= {"_lightning_seeds", "_target_"}
+    assert used - defined <= {"_exit", "_lightning_seeds", "_target_"}  # The first is `os._exit`.
 
 
 @pytest.mark.parametrize(
