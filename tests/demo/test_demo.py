@@ -101,5 +101,5 @@ def test_the_readme_example_and_its_commands(monkeypatch):
     Path("other.py").write_text(example.replace("num_workers=2", "num_workers=0"))
     first, second = run(sys.executable, "train.py"), python("other.py")
     assert "dataset.rng" in first and first.splitlines()[-1] == second.splitlines()[-1]
-    audit, replay = (line.split() for line in re.findall(r"^lightning-seeds (.*?) +#", readme, re.MULTILINE))
-    assert (main(audit), main(replay)) == (0, 0)
+    commands = re.findall(r"^lightning-seeds (.*?) +#", readme, re.MULTILINE)
+    assert [main(command.split()) for command in commands] == [0, 0, 0]
