@@ -50,7 +50,7 @@ define environment
 endef
 
 .venvs/oldest/.ready: pyproject.toml
-	$(call environment,$(PYTHON_OLDEST),'lightning==2.4.0' 'pytorch-lightning==2.4.0' 'torch==2.4.0' 'numpy==1.26.0')
+	$(call environment,$(PYTHON_OLDEST),'lightning==2.4.0' 'pytorch-lightning==2.4.0' 'torch==2.4.0' 'numpy==1.26.0' dill pandas)
 
 .venvs/annbatch/.ready: pyproject.toml
 	$(call environment,$(PYTHON_ANNBATCH),'annbatch==0.3.1')
