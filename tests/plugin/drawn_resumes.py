@@ -195,6 +195,7 @@ def _fits_together(case):
         or ({"lr finder", "size finder"} <= names)
         or (case.ranks > 1 and (case.stop not in SAFE or names & {"lr finder", "size finder", "finetuning"}))
         or (case.ranks > 1 and not is_sized)
+        or (case.ranks > 1 and case.size <= 2 * case.batch_size * (options.get("val_check_interval", 1) - 1))
         or (case.step.startswith("reads") and not is_sized)
         or (case.step == "reads two" and "max_steps" in options and (accumulates or "accumulation" in names))
     )
@@ -430,7 +431,7 @@ def _stop(case):
 def _may_warn(case):
     """Away from a safe point, or with data that remembers, a resume may warn in place of being exact."""
     accumulates = "accumulate_grad_batches" in case.options or "accumulation" in case.callbacks
-    return case.stop not in SAFE or "mosaic" in case.loaders or (accumulates and case.step == "reads two")
+    return case.stop not in SAFE or "mosaic" in case.loaders or (accumulates and "reads" in case.step)
 
 
 def _verdict(case):

@@ -32,7 +32,7 @@ class Pruned:
     # resumed run has to do the same.
     is_tied: bool
     # Torch computes the pruned tensor in each forward pass, so hooks see the values of the latest one. They
-    # are saved if a resume will call hooks before its first forward pass.
+    # are saved because a resume may prune, or call other hooks, before its first forward pass.
     last_used: torch.Tensor | None = optional()
 
 
@@ -46,13 +46,13 @@ def _tensors(
         yield f"{paths.get(id(owner))}.{name}", owner, name, getattr(ticket["data"], name) if ticket else None
 
 
-def _masks(pruner: ModelPruning, module: torch.nn.Module, *, hooks_follow: bool) -> dict[str, Pruned]:
+def _masks(pruner: ModelPruning, module: torch.nn.Module) -> dict[str, Pruned]:
     """What to save of each tensor that has been pruned so far, by path."""
     return {
         path: Pruned(
             torch.from_numpy(np.packbits(getattr(owner, f"{name}_mask").bool().cpu().numpy())),
             ticket is not None and ticket.data_ptr() == getattr(owner, f"{name}_orig").data_ptr(),
-            getattr(owner, name).detach().cpu().clone() if hooks_follow else None,
+            getattr(owner, name).detach().cpu().clone(),
         )
         for path, owner, name, ticket in _tensors(pruner, module)
         if pruner._make_pruning_permanent and hasattr(owner, f"{name}_mask")
@@ -147,12 +147,12 @@ def _has_stopped(stopper: EarlyStopping) -> bool:
     )
 
 
-def omitted(trainer: Trainer, *, hooks_follow: bool) -> Omitted:
-    """Read what is to be saved. `hooks_follow` says that a resume will call hooks before its first step."""
+def omitted(trainer: Trainer) -> Omitted:
+    """Read what is to be saved."""
     module, get = trainer.lightning_module, imported(trainer, "utilities.parsing").lightning_getattr
     pruned: dict[str, Pruned] = {}
     for pruner in _all(trainer, "ModelPruning"):
-        pruned |= _masks(pruner, module, hooks_follow=hooks_follow)
+        pruned |= _masks(pruner, module)
     rates = {
         name: float(rate) for name in _tuned_names(trainer) if isinstance(rate := get(module, name), float)
     }
@@ -171,6 +171,13 @@ def put_back(trainer: Trainer, saved: Omitted) -> None:
     # would lack it.
     for swa in _all(trainer, "StochasticWeightAveraging"):
         vars(swa).setdefault("_accumulate_grad_batches", trainer.accumulate_grad_batches)
+
+
+def end_pruning(trainer: Trainer, not_yet_called: list[str]) -> None:
+    """Remove the restored masks again, for each `ModelPruning` whose `on_train_end` had done so."""
+    for pruner in _all(trainer, "ModelPruning"):
+        if pruner._make_pruning_permanent and pruner.state_key not in not_yet_called:
+            pruner.make_pruning_permanent(trainer.lightning_module)
 
 
 def stops_again(trainer: Trainer, saved: Omitted) -> bool:

@@ -120,7 +120,7 @@ class Recorder:
         """
         if self.at_stop is None:
             self._record_flags()
-            view = self._view(hooks_follow=True)
+            view = self._view()
             self.at_stop = view._replace(position=replace(view.position, **changes))
         if has_hooks and self._stop is None and options_of(self._trainer):
             self._stop = Stop(self._trainer)
@@ -163,8 +163,8 @@ class Recorder:
         if self.at_stop is None:
             self.calls.after_save()
 
-    def _view(self, *, hooks_follow: bool = False) -> _View:
-        """The run as it is now. `hooks_follow` says that a resume will call hooks before its first step."""
+    def _view(self) -> _View:
+        """The run as it is now."""
         trainer, position, logged = self._trainer, self.tracker.position(), self.logged
         # A `Checkpoint` callback does not freeze layers just to save them, so the flags that it sees are the
         # ones that training goes on with.
@@ -172,7 +172,6 @@ class Recorder:
             self._record_flags()
         is_starting = self.tracker.phase == "start_hooks"
         unsaved_values = self.unsaved.read(logged.metrics_of_validation()) if self.unsaved else None
-        hooks_follow |= bool(position.not_yet_called) or position.is_last or self._loops.is_stopping
         records = Records(
             self.step_map,
             logged.latest(),
@@ -182,7 +181,7 @@ class Recorder:
             outputs=_small(self.calls.arguments[0]) if position.hook == BATCH_END else None,
             flags=self.flags.changed() if self.flags else None,
             started_with=(self._set_by_start_hooks() if is_starting else self._numbers) or None,
-            omitted=callbacks.omitted(trainer, hooks_follow=hooks_follow),
+            omitted=callbacks.omitted(trainer),
             limits=limits_of(self._loops),
             validates_every=self._loops.validates_every,
             summed_by=self._session.layout.summed_by,

@@ -224,6 +224,8 @@ class Resumer:
         if has_epoch:
             self.recorder.calls.resume_hook(EPOCH_END, state)
         self.recorder.calls.resume_hook(TRAIN_END, state)
+        if position.hook == TRAIN_END or position.ended == "run":
+            callbacks.end_pruning(self._trainer, position.not_yet_called or [])
         if position.hook == TRAIN_END:
             has_train_end = bool(position.not_yet_called)
         else:

@@ -179,7 +179,7 @@ class Tracker:
             cut=cut,
             hook=self._calls.hook if not_yet_called else None,
             not_yet_called=not_yet_called or None,
-            unsafe=self._unsafe(has_run, batches_to_rerun, fetched not in (None, batches)),
+            unsafe=self._unsafe(has_run, batches_to_rerun, self._carries_gradients(batches, fetched)),
         )
 
     def _cut(self, has_run: bool) -> Cut | None:
@@ -199,7 +199,19 @@ class Tracker:
         is_validated = self._validated == self._loops.batches_run or self._calls.hook == VALIDATION_END
         return "step_schedulers" if is_validated else "validation"
 
-    def _unsafe(self, has_run: bool, batches_to_rerun: int, reads_several: bool) -> str | None:
+    def _carries_gradients(self, batches: int, fetched: int | None) -> bool:
+        """Whether gradients from before the last optimizer step may go into a later one.
+
+        Lightning clears gradients by the number of the batch that was read last. For a step that takes
+        `dataloader_iter` that number lags, so they are cleared only in the second batch of an accumulation.
+        The epoch's last accumulation may have no second batch. If a step reads several batches, the numbers
+        are out of line with the optimizer's steps altogether.
+        """
+        if fetched is None or self._loops.window == 1:
+            return False
+        return fetched != batches or 0 < batches == self._trainer.num_training_batches - 1
+
+    def _unsafe(self, has_run: bool, batches_to_rerun: int, carries_gradients: bool) -> str | None:
         """The reason why a resume from this moment cannot be exact, or None if we know of none."""
         trainer, module = self._trainer, self._trainer.lightning_module
         if self.phase == "step" and not has_run and self._weights_have_moved():
@@ -211,9 +223,7 @@ class Tracker:
             if has_schedulers or acting(trainer, BATCH_END, savers=False):
                 return "it was saved after a training step, and before its schedulers and hooks had finished"
         if module.automatic_optimization:
-            # Lightning clears gradients by the number of the batch. If a step reads several batches from
-            # `dataloader_iter`, that is out of line with the optimizer's steps, and gradients are left over.
-            is_lost = reads_several and self._loops.window > 1
+            is_lost = carries_gradients
         else:
             is_lost = not self.has_stepped and any(
                 p.grad is not None and p.grad.any() for p in module.parameters()
