@@ -48,6 +48,29 @@ def test_pruning_that_follows_a_resume_before_any_forward_pass():
     assert list(resumes_from_each_step(case).values()) == [([], False)] * 12
 
 
+class Swapping(L.Callback):
+    """Validates with negated weights, and saves them before it swaps back."""
+
+    def on_validation_epoch_start(self, host, module):
+        module.head.weight.data.neg_()
+
+    def on_validation_epoch_end(self, host, module):
+        if host.current_epoch == 0 and not host.ckpt_path:
+            host.save_checkpoint("a.ckpt")
+        module.head.weight.data.neg_()
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_save_before_a_validation_swaps_its_weights_back_is_warned_of(epochs):
+    case = case_of(12, max_epochs=epochs)
+    with seed_warnings():
+        whole = fit(case, Swapping())
+    with seed_warnings() as said:
+        resumed = fit(case, Swapping(), ckpt="a.ckpt")
+    assert differences(whole, resumed) == ["weights"]
+    assert len(said) == 1 and "saved within a validation" in str(said[0])
+
+
 @pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_epochs": -1, "max_steps": 6}])
 @pytest.mark.parametrize("when", ["before the pruner's end", "after it", "after the fit"])
 def test_a_finished_run_resumes_with_its_pruning_made_permanent(when, limit):

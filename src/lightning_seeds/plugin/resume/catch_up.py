@@ -288,6 +288,8 @@ class CatchUp:
                 result = run()
             self._snapshot = None
             return result
-        hook = "on_validation_epoch_end" if self._cut == "validation" else VALIDATION_END
-        self._recorder.calls.before[hook] = self._comparison("validation")
+        # A save in `on_validation_epoch_end` may have come before or after any change that this hook makes,
+        # such as swapping an average back out. So the state is compared on both sides of it.
+        hooks = ["on_validation_epoch_end"] + ([] if self._cut == "validation" else [VALIDATION_END])
+        self._recorder.calls.before |= dict.fromkeys(hooks, self._comparison("validation"))
         return run()
