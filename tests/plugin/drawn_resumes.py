@@ -23,6 +23,7 @@ from lightning.pytorch import callbacks as stock
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
+from lightning_seeds.plugin.lightning_private.counters import saved_counts
 from tests.data import Draws, Mosaic, StatefulStream, Stream
 from tests.kit import Counting, leaves, on_ranks, rank, seed_warnings, trainer
 
@@ -428,10 +429,11 @@ def _stop(case):
     return whole, "stop.ckpt", saver.done
 
 
-def _may_warn(case):
+def _may_warn(case, has_one_batch_left=False):
     """Away from a safe point, or with data that remembers, a resume may warn in place of being exact."""
     accumulates = "accumulate_grad_batches" in case.options or "accumulation" in case.callbacks
-    return case.stop not in SAFE or "mosaic" in case.loaders or (accumulates and "reads" in case.step)
+    carries_gradients = case.step == "reads two" or (case.step == "reads one" and has_one_batch_left)
+    return case.stop not in SAFE or "mosaic" in case.loaders or (accumulates and carries_gradients)
 
 
 def _verdict(case):
@@ -439,7 +441,8 @@ def _verdict(case):
         whole, path, done = _stop(case)
         resumed = fit(case, ckpt=path)
     wrong = differences(whole, resumed) + ["rows"] * (len(resumed.rows) < len(whole.rows) - done)
-    if said and not _may_warn(case):
+    begun = saved_counts(torch.load(path, weights_only=False)).begun
+    if said and not _may_warn(case, begun == whole.trainer.num_training_batches - 1):
         return f"warned without cause: {said[0]} {case}"
     if wrong and not said:
         return f"other {' and '.join(wrong)} in silence: {case}"

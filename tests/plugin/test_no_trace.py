@@ -209,5 +209,5 @@ def test_a_callback_that_saves_its_dict_saves_nothing_of_ours(plugin):
 
     whole = run(L.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1))
     assert torch.load("step=2.ckpt")["callbacks"]["SavesItsDict"] == {"started": 1, "ended": 2}
-    if plugin is not False:  # stock Lightning 2.4 takes one step too many after this resume
-        assert run(ckpt="step=2.ckpt") == whole and not whole[1]
+    takes_one_step_too_many = plugin is False and L.__version__.startswith("2.4.")
+    assert run(ckpt="step=2.ckpt") == (((8, 9), []) if takes_one_step_too_many else whole) and not whole[1]

@@ -1,7 +1,5 @@
 """At drawn settings, a resume from a safe point is exact with no warning. Any other is exact or warns."""
 
-from pathlib import Path
-
 import lightning.pytorch as L
 import pytest
 
@@ -27,7 +25,7 @@ def resumes_from_each_step(case):
     found = {}
     for step in range(1, whole.trainer.global_step + 1):
         with seed_warnings() as said:
-            resumed = fit(case, ckpt=Path(f"job/step={step}.ckpt"))
+            resumed = fit(case, ckpt=f"job/step={step}.ckpt")
         found[step] = differences(whole, resumed), bool(said)
     return found
 

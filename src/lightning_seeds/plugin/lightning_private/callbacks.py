@@ -176,7 +176,7 @@ def put_back(trainer: Trainer, saved: Omitted) -> None:
 def end_pruning(trainer: Trainer, not_yet_called: list[str]) -> None:
     """Remove the restored masks again, for each `ModelPruning` whose `on_train_end` had done so."""
     for pruner in _all(trainer, "ModelPruning"):
-        if pruner._make_pruning_permanent and pruner.state_key not in not_yet_called:
+        if pruner._make_pruning_permanent and str(pruner.state_key) not in not_yet_called:
             pruner.make_pruning_permanent(trainer.lightning_module)
 
 
