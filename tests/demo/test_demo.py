@@ -96,7 +96,7 @@ def test_the_demo_from_a_wheel_that_pip_builds_from_a_git_url():
 def test_the_readme_example_and_its_commands(monkeypatch):
     fork_every_run(monkeypatch)
     readme = (ROOT / "README.md").read_text()
-    [example] = re.findall(r"```python title="train.py"\n(.*?)```", readme, re.DOTALL)
+    [example] = re.findall(r'```python title="train.py"\n(.*?)```', readme, re.DOTALL)
     Path("train.py").write_text(example)
     Path("other.py").write_text(example.replace("num_workers=2", "num_workers=0"))
     first, second = run(sys.executable, "train.py"), python("other.py")
