@@ -47,7 +47,7 @@ def patched(host):
         name
         for owner in (*modules, host, *loops, *parts, *sources)
         for name, value in list(getattr(owner, "__dict__", {}).items())
-        if type(value).__module__ == "lightning_seeds.plugin.patching" and not inspect.isclass(value)
+        if type(value).__module__ == "lightning_seeds.patching" and not inspect.isclass(value)
     ]
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_seeds.patching import Around, Patch, unpatched
 from lightning_seeds.plugin.lightning_private.callbacks import is_a, only_reports
 from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, imported
-from lightning_seeds.plugin.patching import Around, Patch, unpatched
 
 MODULE = "LightningModule"
 

@@ -17,12 +17,12 @@ from lightning_seeds.errors import any_member, printable
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.settings import RUN, Settings, refuse_unmatched, without_run
 from lightning_seeds.loading.reader import Reader
+from lightning_seeds.patching import Call, Patch
 from lightning_seeds.plugin import distributed
 from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private.trainer import datamodule_of
 from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.options import Options
-from lightning_seeds.plugin.patching import Call, Patch
 from lightning_seeds.plugin.seeding.data_hooks import datamodule_generators
 
 _MOST_ROWS = 16  # The summary has at most so many rows for one loader.

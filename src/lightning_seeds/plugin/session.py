@@ -21,6 +21,7 @@ from lightning_seeds.generators.context import running_job
 from lightning_seeds.generators.search import global_generators
 from lightning_seeds.generators.settings import RUN, without_run
 from lightning_seeds.loading.torch_private import compiling_whole_graphs
+from lightning_seeds.patching import Patch, without_patches
 from lightning_seeds.plugin import distributed
 from lightning_seeds.plugin.checks.runner import Checks
 from lightning_seeds.plugin.core import SessionCore
@@ -30,7 +31,6 @@ from lightning_seeds.plugin.lightning_private.trainer import datamodule_of, vers
 from lightning_seeds.plugin.loaders import Loaders
 from lightning_seeds.plugin.logical.layout import check_training
 from lightning_seeds.plugin.logical.micro_batches import MicroBatches
-from lightning_seeds.plugin.patching import Patch, without_patches
 from lightning_seeds.plugin.reporting import SeedLog, announce
 from lightning_seeds.plugin.resume.hook_calls import HookCalls
 from lightning_seeds.plugin.resume.resumer import Resumer

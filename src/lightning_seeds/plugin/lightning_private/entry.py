@@ -24,13 +24,13 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
+from lightning_seeds.patching import Around, Call, Patch, SharedPatch
 from lightning_seeds.plugin.evaluation import Evaluation
 from lightning_seeds.plugin.lightning_private import fetchers, names, steps
 from lightning_seeds.plugin.lightning_private.calls import CALLERS
 from lightning_seeds.plugin.lightning_private.restart import Restart
 from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, datamodule_of, imported
 from lightning_seeds.plugin.logical.micro_batches import MicroBatches
-from lightning_seeds.plugin.patching import Around, Call, Patch, SharedPatch
 from lightning_seeds.plugin.session import Session, session_of
 from lightning_seeds.plugin.training import Training
 

@@ -7,9 +7,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
+from lightning_seeds.patching import SharedPatch
 from lightning_seeds.plugin.lightning_private.combined import mode_of
 from lightning_seeds.plugin.lightning_private.trainer import imported
-from lightning_seeds.plugin.patching import SharedPatch
 
 _END = object()
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_seeds.plugin.patching import Patch
+from lightning_seeds.patching import Patch
 
 
 def _forget_stage(*loops: Any) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_seeds.patching import Patch, unpatched
 from lightning_seeds.plugin import hook_owners
 from lightning_seeds.plugin.lightning_private.trainer import imported
-from lightning_seeds.plugin.patching import Patch, unpatched
 
 _REQUEUE, _SIGTERM = "_slurm_sigusr_handler_fn", "_sigterm_notifier_fn"
 

@@ -10,9 +10,9 @@ from lightning.pytorch import Trainer
 from lightning_seeds.errors import SeedError
 from lightning_seeds.loading.loader import driver_of
 from lightning_seeds.loading.sequences import length_of, take
+from lightning_seeds.patching import Call
 from lightning_seeds.plugin.lightning_private import calls
 from lightning_seeds.plugin.lightning_private.trainer import imported
-from lightning_seeds.plugin.patching import Call
 
 
 class DeviceStepFetcher:

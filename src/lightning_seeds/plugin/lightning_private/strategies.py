@@ -10,8 +10,8 @@ from lightning.pytorch import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_seeds.loading.torch_private import ignored_by_ddp
+from lightning_seeds.patching import Call, Patch
 from lightning_seeds.plugin.lightning_private.trainer import imported
-from lightning_seeds.plugin.patching import Call, Patch
 
 # The strategy calls a step through this, so that DDP's or FSDP's own forward runs around it.
 FORWARD = "_forward_redirection"

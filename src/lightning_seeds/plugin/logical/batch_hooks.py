@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_seeds.patching import unpatched
 from lightning_seeds.plugin import hook_owners
 from lightning_seeds.plugin.lightning_private import steps
 from lightning_seeds.plugin.lightning_private.trainer import package_of
-from lightning_seeds.plugin.patching import unpatched
 
 START, ZERO_GRAD, END = "on_train_batch_start", "on_before_zero_grad", "on_train_batch_end"
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lightning_seeds.plugin.patching import Patch
+from lightning_seeds.patching import Patch
 
 
 class Exchanges:

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from lightning_seeds.loading import torch_private
+from lightning_seeds.patching import Call
 from lightning_seeds.plugin import hook_owners
 from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private import steps, strategies
@@ -31,7 +32,6 @@ from lightning_seeds.plugin.logical.gradient_mean import GradientMean
 from lightning_seeds.plugin.logical.gradient_sum import GradientSum
 from lightning_seeds.plugin.logical.layout import REAL_RANKS, refuse_exact_weights
 from lightning_seeds.plugin.logical.watch import StepWatch
-from lightning_seeds.plugin.patching import Call
 from lightning_seeds.plugin.seeding.model import ModelStep
 
 # The steps of this process that `StepWatch` looks at. An average of the weights does not move in the first.

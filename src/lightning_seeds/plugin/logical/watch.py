@@ -15,20 +15,21 @@ from torchmetrics import Metric
 
 from lightning_seeds.errors import with_cause
 from lightning_seeds.loading.torch_private import collectives_so_far
+from lightning_seeds.patching import Patch
 from lightning_seeds.plugin import hook_owners
 from lightning_seeds.plugin.checks.replicas import checksum, is_plain
 from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private import steps, strategies
 from lightning_seeds.plugin.logical.exchanges import Exchanges
 from lightning_seeds.plugin.logical.layout import CONTRACT, REAL_RANKS, obstacles_to_micro_batches
-from lightning_seeds.plugin.patching import Patch
 from lightning_seeds.plugin.resume import attributes
 
 _EXCHANGES = (
     "training_step exchanges tensors with the other ranks, or a hook for its batch does, by self.all_gather, "
     "all_reduce or the like. That reaches the devices and not the logical ranks, so whatever is computed "
     f"from them, such as a contrastive loss, depends on the number of devices. {CONTRACT} If the result is "
-    f"only logged, all is well. Otherwise compute it from one rank's batch. {REAL_RANKS}"
+    "only logged, use self.log(..., sync_dist=True) or exchange it in on_train_batch_end. Otherwise compute "
+    f"it from one rank's batch. {REAL_RANKS}"
 )
 _CHANGES = (
     "A training step changes {}, and a device now runs {} micro-batches for each step. So the run depends on "

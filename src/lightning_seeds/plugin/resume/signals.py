@@ -15,8 +15,8 @@ from lightning.pytorch import Trainer
 
 from lightning_seeds.loading.loader import process_layout
 from lightning_seeds.loading.torch_private import default_store
+from lightning_seeds.patching import Patch
 from lightning_seeds.plugin.lightning_private import signal_connector, strategies
-from lightning_seeds.plugin.patching import Patch
 from lightning_seeds.plugin.resume.snapshot import copied
 
 _POLL = 0.2  # This many seconds pass between two looks at the store.

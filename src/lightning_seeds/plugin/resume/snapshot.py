@@ -18,9 +18,9 @@ from lightning_utilities import apply_to_collection
 from lightning_seeds.loading.inspection.contents import spaced
 from lightning_seeds.loading.state.fingerprints import LazyFingerprint
 from lightning_seeds.loading.torch_private import is_batch_norm, is_saved_buffer, writes_to
+from lightning_seeds.patching import without_patches
 from lightning_seeds.plugin.checks.replicas import checksum, is_plain
 from lightning_seeds.plugin.hook_owners import MODULE, has_code
-from lightning_seeds.plugin.patching import without_patches
 from lightning_seeds.plugin.resume import attributes
 
 # A part's name begins with its kind, and reads well in a warning. The name of an attribute is just its path.

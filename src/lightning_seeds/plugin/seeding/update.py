@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from lightning_seeds.generators.ref import GeneratorRef
+from lightning_seeds.patching import Call
 from lightning_seeds.plugin.core import SessionCore
-from lightning_seeds.plugin.patching import Call
 
 # Its attribute `update` is the `Update` whose hooks wait for a forward pass in this thread.
 _WAITING = threading.local()

@@ -29,13 +29,13 @@ from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.loader import driver_of
 from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.loading.views import View
+from lightning_seeds.patching import Patch
 from lightning_seeds.plugin import distributed
 from lightning_seeds.plugin.lightning_private.combined import live_iterator, split_batch
 from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, datamodule_of
 from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.options import options_of
-from lightning_seeds.plugin.patching import Patch
 from lightning_seeds.plugin.seeding.model import model_generators
 from lightning_seeds.plugin.session import session_of
 from lightning_seeds.tools.trace import digests

@@ -13,12 +13,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_seeds.errors import SeedWarning
 from lightning_seeds.loading.loader import unwrap, workers_of
+from lightning_seeds.patching import Patch
 from lightning_seeds.plugin.lightning_private.callbacks import is_a
 from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.lightning_private.trainer import callbacks_of
 from lightning_seeds.plugin.logical.layout import Layout
 from lightning_seeds.plugin.options import ReportingCallback, options_of
-from lightning_seeds.plugin.patching import Patch
 from lightning_seeds.tools.runs.harness import SilentLogger, set_workers
 from lightning_seeds.tools.trace.callback import TraceCallback
 from lightning_seeds.tools.verify.launch import Fit, Plan
