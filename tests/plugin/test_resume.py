@@ -393,7 +393,8 @@ def test_a_stateful_stream_reads_one_batch_again_and_no_more():
     assert dataset.loaded == whole.indices()[15:]
 
 
-def test_a_stream_without_state_is_replayed_with_a_progress_bar(capsys):
+def test_a_stream_without_state_is_replayed_with_a_progress_bar(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     fit(stream(Stream), plugin=SHARED, callbacks=[SaveEverywhere()])
     fit(stream(Stream), plugin=SHARED, ckpt="all/03-batch_end.ckpt")
     assert "Replaying the train loader: 100%" in capsys.readouterr().err

@@ -239,6 +239,7 @@ def test_the_command_finds_a_split_by_set_order_in_fresh_interpreters(capfd):
 
 
 def test_the_command_reads_a_config(capfd, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     fork_every_run(monkeypatch)
     config = yaml.safe_load((ROOT / "configs" / "study.yaml").read_text())
     config["data"]["init_args"]["global_batch_size"] = 8

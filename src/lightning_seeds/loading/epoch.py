@@ -174,9 +174,8 @@ class Epoch:
         loader_id, left = self._reader.loader_id, self.count
         last: tuple[Any, PassCursor | None] = None, None
         batches = self._read_from_start(left - 1)
-        with tqdm(
-            total=left, desc=f"Replaying the {loader_id}", unit="batch", disable=loader_id.rank > 0
-        ) as bar:
+        disable = loader_id.rank > 0 or None  # With None, tqdm shows the bar only on a terminal.
+        with tqdm(total=left, desc=f"Replaying the {loader_id}", unit="batch", disable=disable) as bar:
             while left:
                 if (item := next(batches, None)) is not None:
                     for batch in item[0]:

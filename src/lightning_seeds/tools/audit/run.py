@@ -217,7 +217,7 @@ def audit(
     report = Report({name: getattr(job, name) for name in shown})
     with (
         tempfile.TemporaryDirectory(prefix="lightning-seeds-") as work,
-        tqdm(desc="Auditing", unit="run", leave=False, disable=not progress) as bar,
+        tqdm(desc="Auditing", unit="run", leave=False, disable=None if progress else True) as bar,
     ):
         jobs = data_jobs(job) | ({} if model is None else training.jobs(job, model, Path(work)))
         bar.reset(len(jobs))
