@@ -103,7 +103,7 @@ def test_litdata_shares_itself_out():
     plain = ddp(2, train, plugin={"exact_weights": True})
     assert ddp(2, train, plugin=PAIR) == plain
     (run,), said = warned(1, train, plugin=PAIR, callbacks=saving(4))
-    assert indices([run]) == list(range(P.SIZE)) and len(said) == 1 and "Its library shares" in said[0]
+    assert indices([run]) == list(range(P.SIZE)) and len(said) == 1 and "Its library shards" in said[0]
     assert warned(1, train, plugin=PAIR, ckpt="4.ckpt")[0][0].weights == run.weights
 
 

@@ -167,7 +167,8 @@ def adapter_version_warning(package: str) -> str | None:
         low, high = adapter.versions
         if not _is_within(str(version), low, high):
             return (
-                f"{name} {version} is outside the versions that its adapter knows ({low} up to {high}), "
-                "so some of its draws may ignore the seed. Check with `lightning-seeds audit --with-plugin`."
+                f"{name} {version} is outside the versions that its adapter knows ({low} up to {high}), so "
+                "some of its draws may ignore the seed. Check with `lightning-seeds audit --with-plugin`, or "
+                "install a version in that range."
             )
     return None

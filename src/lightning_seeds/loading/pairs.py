@@ -121,7 +121,7 @@ class Pairs:
         if all(r.num_workers and getattr(r.loader, "generator", None) is not None for r in (reader, leader)):
             scope = "worker" if reader.order is None else "sample"
             reader.draws.warn_if_globals_are_drawn(
-                f"It reads in step with the {leader.loader_id}, but draws from the global generators apart "
-                "from it. If their augmentations must match, give the two transforms generators with one "
-                f"seed. If not, declare scopes={{'global': {scope!r}}}."
+                f"It reads in step with the {leader.loader_id}, but the two get different numbers from the "
+                "global generators. If their augmentations must match, give the two transforms generators "
+                f"with one seed. If not, declare scopes={{'global': {scope!r}}}."
             )

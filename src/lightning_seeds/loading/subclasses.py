@@ -177,8 +177,8 @@ class SubclassReader(Reader):
             raise SeedError("The pass is over.")  # `_batches` drops this error.
         if threading.current_thread() is not outer.thread and not self.num_workers:
             self.warn(
-                f"{self._name} fetches in a thread, where the model's draws from the global generators get "
-                "in the way. Set num_workers to 1 or more."
+                f"{self._name} fetches in a thread, so it draws from the global generators at the same time "
+                "as the model, and the draws depend on timing. Set num_workers to 1 or more."
             )
         earlier, inner = outer.inner_passes, self.inner
         outer.inner_passes += 1
@@ -249,9 +249,10 @@ class SubclassReader(Reader):
                 is_one_for_one = outer.inner_passes == 1 and outer.pulled == number + 1
                 if not is_one_for_one and self.loader_id.ranks_per_device > 1 and not self.is_elastic:
                     self.warn(
-                        f"{self._name} does not give one batch for each that it takes. The logical "
-                        "ranks of a device share one pass over it, so anything that it draws, counts or "
-                        "leaves out depends on the number of devices. If it only prefetches, all is well."
+                        f"{self._name} does not give one batch for each that it takes. The logical ranks of "
+                        "a device share one pass over it, so anything that it draws, counts or leaves out "
+                        "depends on the number of devices. If it only prefetches, you need do nothing. If "
+                        "not, move that work into the dataset or the collate function."
                     )
                 self._needs_fast_forward = is_one_for_one and needs_fast_forward
                 cursor = None
@@ -360,7 +361,7 @@ class SubclassReader(Reader):
             self.warn(
                 f"{self._name} builds an iterator of its own. Its order is seeded and sharded, but its "
                 "samples are not seeded one by one, and a resume reads the epoch again. Let it iterate "
-                "super().__iter__()."
+                "super().__iter__(). To keep its workers alive, pass persistent_workers=True."
             )
         elif self.order is not None and self.order.is_sharded:
             raise SeedError(

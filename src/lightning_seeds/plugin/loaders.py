@@ -170,9 +170,9 @@ class Loaders:
         must_divide = reader.loader_id.stage == "train" or reader.loader_id.ranks_per_device > 1
         if self._layout.ranks_per_device > 1 and must_divide and reader.is_elastic:
             reader.warn(
-                f"Its library shares it out among the devices, and each takes "
-                f"{self._layout.ranks_per_device} batches for a step. So a logical rank's samples and draws "
-                f"depend on the number of devices. {REAL_RANKS}"
+                f"Its library shards it among the devices, and each takes {self._layout.ranks_per_device} "
+                "batches for a step. So a logical rank's samples and draws depend on the number of devices. "
+                f"Keep that number, or use a dataset that shards by get_worker_info() alone. {REAL_RANKS}"
             )
         elif self._layout.is_logical and must_divide and (why := reader.undivided) and not reader.is_elastic:
             fix = "Use a DataLoader with no sampler or with torch's own, over a dataset that all ranks share."
@@ -216,9 +216,9 @@ class Loaders:
         for driver in self.drivers("train"):
             if not driver.has_begun:
                 driver.reader.warn(
-                    "A hook or a strategy has put something in its place that does not start it in each "
-                    "epoch, so those batches are not seeded and a resume is not exact. Return the loader "
-                    "from train_dataloader, or wrap trainer.train_dataloader itself."
+                    "A hook or a strategy has put something in its place that does not iterate this loader "
+                    "anew in each epoch, so the batches are not seeded and a resume is not exact. Return the "
+                    "loader from train_dataloader, or wrap trainer.train_dataloader itself."
                 )
 
     def spare_passes(self, stage: str) -> None:

@@ -14,12 +14,12 @@ from lightning_seeds.loading.iterable.rank_iterator import RankIterator
 
 LONGER_THAN_SAID = (
     "Its shards give more than the {} steps that the dataset's length makes, and Lightning stops there, so "
-    "rows were left. Let __len__ count the rows of all ranks, or remove it."
+    "the remaining rows were left out. Let __len__ count the rows of all ranks, or remove it."
 )
 _PADDED = (
-    "Its batches do not come out even on the devices, and one with a step less would leave the others "
-    "waiting. So a batch counts twice. Give each device a batch at least, and exchange values at the "
-    "epoch's end and not in each step."
+    "Its batches do not come out even on the devices, so a batch counts twice: a device with one step fewer "
+    "would leave the others waiting. Give each device at least one batch, and sync metrics at the epoch's "
+    "end and not in each step."
 )
 
 
@@ -116,7 +116,8 @@ class Rebalancer:
         return with_cause(
             f"{count} rows were left at the end of the epoch: they make {len(sources)} batches, and a step "
             f"takes one for each of the {self.ranks} logical ranks. If the dataset shuffles, other rows are "
-            "left in each epoch.",
+            "left in each epoch, and you need do nothing. If not, make its number of batches a multiple of "
+            f"{self.ranks}.",
             "rows were left",
         )
 

@@ -35,8 +35,8 @@ _CAUSE = "the data does not continue"
 OTHER_VALUES = with_cause(
     "The last batch before the checkpoint came out differently when it was read again, so this run's data "
     "may not be the uninterrupted run's. Most often the dataset, collate function or loader remembers what "
-    "it has read, as a mosaic buffer or a patch queue does: let a sample depend on its index alone. Or the "
-    "data, a transform, or a setting that training changes is not what it was.",
+    "it has read, as a mosaic buffer or a patch queue does: let a sample depend on its index alone. "
+    "Otherwise the data, a transform, or a setting that training changes is not what it was: restore it.",
     _CAUSE,
 )
 OTHER_ORDER = with_cause(

@@ -35,8 +35,8 @@ def check_sharding(trainer: Trainer, reader: Reader) -> None:
         if len({size for size, _ in sizes}) > 1 or (loader_id.stage != "predict" and len(set(sizes)) > 1):
             raise SeedError(
                 f"The {loader_id} has another dataset or sampler length on each rank ({sizes[:8]}), so "
-                "sharding it would lose samples. If each rank already holds its own share, pass "
-                "Trainer(use_distributed_sampler=False)."
+                "sharding it would lose samples. Give all ranks the same data. If each rank already holds "
+                "its own share, pass Trainer(use_distributed_sampler=False)."
             )
         is_training = loader_id.stage == "train" and not overfits(trainer)
         if is_training and loader_id.devices > 1 and order.shuffled is False:

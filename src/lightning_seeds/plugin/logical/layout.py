@@ -58,8 +58,8 @@ class Layout:
         if size % devices:
             counts = ", ".join(str(count) for count in range(1, size + 1) if size % count == 0)
             raise SeedError(
-                f"logical_ranks={size} cannot be shared out evenly among {devices} data-parallel devices. "
-                f"Use one of these counts of devices, over all nodes: {counts}."
+                f"logical_ranks={size} cannot be divided evenly among {devices} data-parallel devices. Use "
+                f"one of these counts of devices, over all nodes: {counts}."
             )
         is_logical = options.logical_ranks is not None
         return cls(

@@ -89,5 +89,6 @@ def _compare(trainer: Trainer, probe: IterableReader, warn: Callable[[str], None
     if len(steady) < len(set().union(*once)):
         warn(
             "It gives other values each time that it is read, so it could not be checked for sharding by "
-            "rank, and its batches do not follow the seed. Look for the clock, or a source that moves on."
+            "rank, and its batches do not follow the seed. Keep the clock out of its rows, and read from a "
+            "source that gives the same rows each time."
         )

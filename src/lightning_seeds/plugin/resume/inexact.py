@@ -5,22 +5,25 @@ from lightning_seeds.plugin.lightning_private.counters import Loops
 from lightning_seeds.plugin.lightning_private.strategies import ddp_of
 from lightning_seeds.plugin.logical.layout import Layout
 
+CARRIES_GRADIENTS = "with dataloader_iter and accumulation, Lightning keeps gradients past an optimizer step"
+
 
 def unsafe(reason: str) -> str:
     """The one warning for a checkpoint that was not saved at a safe point."""
+    when = "an epoch" if reason == CARRIES_GRADIENTS else "an optimizer step, a validation or an epoch"
     text = (
         f"A resume from this checkpoint may differ from the uninterrupted run: {reason}. For an exact one, "
-        "save with ModelCheckpoint, or from a subclass of Lightning's Checkpoint callback, at the end of a "
-        "batch in which the optimizer has stepped, of a validation or of an epoch."
+        f"save at a safe point: at the end of {when}, with ModelCheckpoint or a subclass of Lightning's "
+        "Checkpoint callback."
     )
     return with_cause(text, "not at a safe point")
 
 
 def unfinished(name: str, hook: str, error: Exception) -> str:
     text = (
-        f"The checkpoint was saved before {name}.{hook}, which now came after no step and raised {error!r}. "
-        "The run goes on, and misses the rest of that call once. Let the hook return when it has collected "
-        "no outputs, or resume from an epoch-end checkpoint."
+        f"The checkpoint was saved before {name}.{hook}, so the resumed run called that hook before any "
+        f"step, and it raised {error!r}. The run goes on without the rest of that call. Let the hook return "
+        "early when it has collected no outputs, or resume from an epoch-end checkpoint."
     )
     return with_cause(text, f"{name}.{hook} was not finished")
 
@@ -36,8 +39,8 @@ def overwritten(names: list[str]) -> str:
 def not_put_back(names: list[str]) -> str:
     return (
         f"Hooks that had run before the checkpoint ran again, and changed {names[0]} a second time. That "
-        "could not be undone. Let load_state_dict restore a state at once, or resume from an epoch-end "
-        "checkpoint."
+        "could not be undone. Let load_state_dict restore the state at once and not in a later hook, or "
+        "resume from an epoch-end checkpoint."
     )
 
 
@@ -52,8 +55,9 @@ def left_by_stop(names: list[str]) -> str:
 def lost(paths: list[str]) -> str:
     return (
         f"Training had changed {', '.join(paths[:3])}, which starts afresh: it is too large for the "
-        "checkpoint, does not exist yet, or cannot be joined for fewer ranks. Register a buffer with "
-        "persistent=True. Build a metric in __init__, and resume from a checkpoint after its reset."
+        "checkpoint, does not exist yet at the resume, or cannot be merged for fewer ranks. If it is a "
+        "buffer, register it with persistent=True. If it is a metric, build it in __init__, and resume from "
+        "a checkpoint that was saved after its reset."
     )
 
 

@@ -1,4 +1,4 @@
-"""Defines our entry in a checkpoint, and checks it when it is read. docs/resume.md lists its keys."""
+"""Defines our entry in a checkpoint, and checks it on reading. docs/internals/resume.md lists its keys."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

@@ -8,7 +8,7 @@ import torch
 from lightning_seeds.loading.torch_private import writes_to
 from lightning_seeds.plugin.hook_owners import acting
 from lightning_seeds.plugin.lightning_private.counters import Loops
-from lightning_seeds.plugin.resume import snapshot
+from lightning_seeds.plugin.resume import inexact, snapshot
 from lightning_seeds.plugin.resume.hook_calls import (
     BATCH_END,
     EPOCH_END,
@@ -223,9 +223,8 @@ class Tracker:
             if has_schedulers or acting(trainer, BATCH_END, savers=False):
                 return "it was saved after a training step, and before its schedulers and hooks had finished"
         if module.automatic_optimization:
-            is_lost = carries_gradients
-        else:
-            is_lost = not self.has_stepped and any(
-                p.grad is not None and p.grad.any() for p in module.parameters()
-            )
+            return inexact.CARRIES_GRADIENTS if carries_gradients else None
+        is_lost = not self.has_stepped and any(
+            p.grad is not None and p.grad.any() for p in module.parameters()
+        )
         return "training_step was accumulating gradients over batches" if is_lost else None

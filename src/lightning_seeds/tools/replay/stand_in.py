@@ -138,7 +138,8 @@ def _warnings(
         now = datamodule.hparams.get(name, was)
         if type(was) in (int, float, bool) and now != was and not any(w in name for w in _MACHINE_WORDS):
             yield (
-                f"The run's DataModule had {name}={was!r}, and this one has {now!r}, so the batch may differ."
+                f"The run's DataModule had {name}={was!r}, and this one has {now!r}, so the batch may "
+                "differ. Build it with the run's value."
             )
 
 

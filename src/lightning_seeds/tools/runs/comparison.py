@@ -22,7 +22,7 @@ _SAME_BATCHES = (
 _SAME_STEP = (
     "A step may depend on its own batch, the weights and its draws. Look for code that reads the rank or the "
     "world size, also for a learning rate, or that gathers from other ranks. If the step needs that, keep "
-    "the number of ranks and let several share a card: see docs/recipes.md."
+    "the number of ranks and let several share a GPU: see docs/recipes.md."
 )
 _SAME_LENGTH = "Look for a limit or a stop that depends on the clock, or on something else that differs."
 

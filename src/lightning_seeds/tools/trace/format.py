@@ -1,4 +1,4 @@
-"""A trace on disk: a file for each rank, with a JSON object on each line. docs/trace.md gives the format."""
+"""A trace on disk: a file for each rank, with a JSON object on each line. See docs/internals/tools.md."""
 
 import json
 from dataclasses import dataclass, field

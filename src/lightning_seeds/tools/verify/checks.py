@@ -140,7 +140,7 @@ def _devices(run: Runner, first: Run) -> Pair:
         raise Skipped("The script's strategy fixes its devices. Choose them with Trainer(devices=...).")
     words = f"{first.fit.devices} against {other.fit.devices}."
     if ours:
-        words += " The machine has too few cards, so both sides ran on the CPU."
+        words += " The machine has too few GPUs, so both sides ran on the CPU."
     if not layout.is_exact:
         words += " Both ran with exact_weights=True. Without it, the weights' last bits will differ."
     return first, other, words
