@@ -1,19 +1,16 @@
-"""The phrases that docs/troubleshooting.md tells users to search for are still in the messages."""
+"""The phrases that docs/troubleshooting.md quotes are still in the messages."""
 
 import ast
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-HEADER = "| The message says |"
 
 
-def first_cells(page: str) -> Iterator[str]:
-    """The first cell of each row in the tables of messages."""
-    for table in re.findall(r"(?:^\|.*\n?)+", page, flags=re.MULTILINE):
-        if table.startswith(HEADER):
-            yield from (row.split("|")[1] for row in table.splitlines()[2:])
+def quoted_phrases(page: str) -> list[str]:
+    """The phrases in double quotes, outside of code. A phrase may run over the end of a line."""
+    prose = re.sub(r"(?s)```.*?```|`.*?`", "", page)
+    return [" ".join(phrase.split()) for phrase in re.findall(r'"([^"]+)"', prose)]
 
 
 def strings_of(source: str) -> list[str]:
@@ -28,11 +25,9 @@ def strings_of(source: str) -> list[str]:
 
 
 def test_each_quoted_phrase_is_in_a_string_of_the_source():
-    cells = list(first_cells((ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8")))
-    assert cells, f"No table starts with {HEADER!r}"
-    assert [cell for cell in cells if not re.search("`.+`", cell)] == []
+    phrases = quoted_phrases((ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8"))
+    assert phrases
 
     files = (ROOT / "src" / "lightning_seeds").rglob("*.py")
     strings = "\0".join(text for file in files for text in strings_of(file.read_text(encoding="utf-8")))
-    phrases = [phrase for cell in cells for phrase in re.findall("`([^`]+)`", cell)]
     assert [phrase for phrase in phrases if phrase not in strings] == []
