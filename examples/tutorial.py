@@ -86,9 +86,10 @@ def main(argv=None):
     args = parser.parse_args(argv)
 
     callbacks, saves = [], bool(args.resume) or args.kill_at is not None
-    if args.plugin:
-        exact = args.logical_ranks is not None
-        callbacks.append(SeedCallback(logical_ranks=args.logical_ranks, exact_weights=exact))
+    if args.plugin and args.logical_ranks is not None:
+        callbacks.append(SeedCallback(logical_ranks=args.logical_ranks, exact_weights=True))
+    elif args.plugin:
+        callbacks.append(SeedCallback())
     if args.trace:
         callbacks.append(TraceCallback(args.trace))
     if saves:

@@ -1,6 +1,8 @@
 """Runs the commands that docs/tutorial.md shows, section by section, on a copy of the file."""
 
+import doctest
 import multiprocessing
+import os
 import re
 import shlex
 import shutil
@@ -65,7 +67,7 @@ def train(words, shown):
 
 
 def test_every_command_is_in_a_section_that_is_run():
-    assert sum(len(commands(number)) for number in range(1, 7)) == PAGE.count("\n$ ")
+    assert sum(len(commands(number)) for number in range(1, 8)) == PAGE.count("\n$ ")
 
 
 @pytest.mark.slow
@@ -107,3 +109,15 @@ def test_diff_and_replay_find_the_damaged_sample(tool):
     assert tool(*diff) == 1
     [replay] = commands(6)
     assert tool(*replay) == 0
+    assert tool([word.replace("traces/a", "traces/b") for word in replay[0]], "") == 2
+
+    sys.path.insert(0, os.getcwd())
+    [session] = re.findall(r"(?s)```pycon\n(.*?)```", PAGE)
+    example, report = doctest.DocTestParser().get_doctest(session, {}, "tutorial.md", None, 0), []
+    assert not doctest.DocTestRunner(verbose=False).run(example, out=report.append).failed, "".join(report)
+
+
+@pytest.mark.slow
+def test_verify_finds_every_run_equal(tool):
+    [verify] = commands(7)
+    assert tool(*verify) == 0
