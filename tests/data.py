@@ -121,3 +121,22 @@ def values_of(rows):
 def all_distinct(values):
     values = list(values)
     return len(values) > 1 and len(set(values)) == len(values)
+
+
+class Named(Draws):
+    """Each sample is the number in its file's name, then its draws."""
+
+    def __init__(self, numbers=range(12), seed=None):
+        super().__init__(len(numbers), seed)
+        self.numbers = list(numbers)
+        self.files = [f"images/{number}.png" for number in numbers]
+
+    def file_of(self, index):
+        return self.files[index]
+
+    def __getitem__(self, index):
+        return row(self.numbers[index], self.transform())
+
+
+def file_of(dataset, index):
+    return dataset.files[index]

@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_seeds.errors import SeedError, SeedWarning
 from lightning_seeds.generators.context import current_seeds
+from lightning_seeds.generators.isolation import isolated
 from lightning_seeds.generators.registry import register_adapter
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading.cpus import suggest_num_workers
-from lightning_seeds.loading.loader import seed_loader
+from lightning_seeds.loading.standalone import seed_loader
 
 if TYPE_CHECKING:
     from lightning_seeds.plugin.callback import SeedCallback
     from lightning_seeds.plugin.mixin import SeededDataMixin, SeededDataModule
+    from lightning_seeds.plugin.seeding.step import seed_step
     from lightning_seeds.tools.audit.run import audit
     from lightning_seeds.tools.replay.call import replay
     from lightning_seeds.tools.trace.callback import TraceCallback
@@ -29,9 +31,11 @@ __all__ = [
     "audit",
     "current_seeds",
     "diff",
+    "isolated",
     "register_adapter",
     "replay",
     "seed_loader",
+    "seed_step",
     "suggest_num_workers",
 ]
 
@@ -44,6 +48,7 @@ _ON_FIRST_USE = {
     "audit": "tools.audit.run",
     "diff": "tools.trace.diff",
     "replay": "tools.replay.call",
+    "seed_step": "plugin.seeding.step",
 }
 
 if not TYPE_CHECKING:

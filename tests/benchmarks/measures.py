@@ -9,6 +9,7 @@ import resource
 import statistics
 import tempfile
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import lightning.pytorch as L
@@ -18,7 +19,7 @@ import torchvision
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning_seeds import SeedCallback, TraceCallback, seed_loader
+from lightning_seeds import SeedCallback, TraceCallback, isolated, seed_loader, seed_step
 from tests.benchmarks import launches
 from tests.benchmarks import pipelines as P
 from tests.kit import QUIET, on_ranks, trainer
@@ -86,6 +87,51 @@ def per_sample():
         )
         cost, floor = ((times[name] - times["stock"]) / size * 1e6 for name in ("ours", "floor"))
         yield Figure(f"Time added a sample that {title}", cost, floor, "µs", "the floor", goal)
+
+
+def sample_ids():
+    """The CPU time that keys by id add to a sample, over keys by position. The goal is 3 µs."""
+    size, dataset = 20_480, P.Drawing(20_480, from_all=False)
+    dataset.files = [Path(f"/data/imagenet/train/n{n % 1000:08}/{n}.JPEG") for n in range(size)]
+    for title, source in (("", dataset), (" in a Subset", Subset(dataset, list(range(size))))):
+        by_id = seed_loader(stock(source), 1, sample_ids="files")
+        times = best(15, time.process_time, by_position=drain(ours(source)), by_id=drain(by_id))
+        cost = (times["by_id"] - times["by_position"]) / size * 1e6
+        yield Figure(
+            f"Time that `sample_ids` adds to a sample{title}, with paths for ids",
+            cost,
+            3,
+            "µs",
+            "the goal",
+            1,
+        )
+
+
+def isolated_calls():
+    """The CPU time of `isolated` for a call, and of `seed_step` for a step."""
+    size, plain, wrapped = 2048, P.Drawing(2048, from_all=False), Calling(2048)
+    times = best(5, time.process_time, plain=drain(ours(plain)), wrapped=drain(ours(wrapped)))
+    cost, sample = (times["wrapped"] - times["plain"]) / size * 1e6, times["plain"] / size * 1e6
+    yield Figure("Time that `isolated` adds to a call", cost, sample, "µs", "a seeded sample", peer=True)
+    model = torchvision.models.resnet50()
+
+    def steps(model):
+        for step in range(100):
+            with seed_step(1, epoch=0, step=step, model=model):
+                pass
+
+    times = best(3, time.process_time, bare=lambda: steps(None), searched=lambda: steps(model))
+    ms = {name: value * 10 for name, value in times.items()}
+    yield Figure(
+        "`seed_step` with a ResNet-50 for `model`", ms["searched"], ms["bare"], "ms", "no model", peer=True
+    )
+
+
+class Calling(P.Trivial):
+    draw = isolated(lambda: torch.rand(()), "draw")
+
+    def __getitem__(self, index):
+        return self.draw()
 
 
 def per_sample_peers():
@@ -368,6 +414,8 @@ def iterable_datasets():
 
 MEASURES = [
     per_sample,
+    sample_ids,
+    isolated_calls,
     per_sample_peers,
     plain_data,
     further_generators,

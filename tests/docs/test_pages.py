@@ -59,7 +59,9 @@ def follow(page):
             exec(compile(block.text, page.name, "exec"), names)
         for command, status in commands_of(block):
             result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-            assert result.returncode == status, f"{command}\n{result.stdout}\n{result.stderr}"
+            assert (result.returncode, "Traceback" in result.stderr) == (status, False), (
+                f"{command}\n{result.stdout}\n{result.stderr}"
+            )
 
 
 def name_of(page):

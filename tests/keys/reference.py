@@ -67,3 +67,19 @@ def sample_seed(seed, path, bits, epoch, size, index, repeat=0):
 def step_seed(seed, path, bits, epoch, rank, step):
     own = key(seed, "model", path, "rank", "train", epoch, "step", rank) % 2**bits
     return own ^ (narrow if bits == 32 else wide)(step, 0)
+
+
+def id_seed(seed, path, bits, epoch, sample_id, repeat=0):
+    message = b""
+    for part in (epoch, sample_id):
+        body = str(part).encode()
+        message += (b"s" if isinstance(part, str) else b"i") + struct.pack("<I", len(body)) + body
+    counter = int.from_bytes(hashlib.blake2b(message, digest_size=8).digest(), "little")
+    own = key(seed, "augment", path, "sample", "train", "0", "id", 0, -1, "fetch") % 2**bits
+    return own ^ (narrow if bits == 32 else wide)(counter, repeat)
+
+
+def isolated_seed(place, name, call, path, bits):
+    """`place` is the path of the tree that `current_seeds()` gives there."""
+    of_call = key(*place, "isolated", name, call) % 2**160
+    return key(0, "isolated", path, "sample") % 2**bits ^ (of_call >> 128 if bits == 32 else of_call % 2**128)

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
-from lightning_seeds import SeedError, SeedTree, seed_loader
+from lightning_seeds import SeedError, SeedTree, isolated, seed_loader, seed_step
 from lightning_seeds.keys.counter import spread
-from tests.data import Draws, all_distinct, rows_of
+from tests.data import Draws, Named, Noise, all_distinct, rows_of
 from tests.keys import reference
 from tests.kit import fit
 
@@ -42,29 +42,57 @@ def test_golden_orders(seed, epoch, size, expected):
     )
 
 
+def noise_from(seed, held="dataset.transform.{}".format):
+    """What `Noise` draws if each generator is seeded with `seed(path, bits)`."""
+
+    def from_torch(value):
+        return torch.rand((), dtype=torch.float64, generator=torch.Generator().manual_seed(value)).item()
+
+    pcg = np.random.PCG64()
+    state = {"state": seed(held("rng"), 128), "inc": 0x5851F42D4C957F2D14057B7EF767814F}
+    pcg.state = {**pcg.state, "state": state}
+    return (
+        random.Random(seed("global.python", 128)).gauss(0, 1),
+        np.random.RandomState(seed("global.numpy", 32)).standard_normal(),
+        from_torch(seed("global.torch", 32)),
+        np.random.RandomState(seed(held("legacy"), 32)).standard_normal(),
+        np.random.Generator(pcg).random(),
+        random.Random(seed(held("python"), 128)).random(),
+        from_torch(seed(held("torch"), 32)),
+    )
+
+
 def test_each_generator_of_a_sample_gets_the_specified_seed():
     batches = seed_loader(DataLoader(Draws(12), sampler=[5, 5]), 42)
     batches.set_epoch(3)
-    for repeat, drawn in enumerate(rows_of(batches)):
+    assert [drawn[1:] for drawn in rows_of(batches)] == [
+        noise_from(lambda path, bits, n=n: reference.sample_seed(42, path, bits, 3, 12, 5, n)) for n in (0, 1)
+    ]
 
-        def seed(path, bits, repeat=repeat):
-            return reference.sample_seed(42, path, bits, 3, 12, 5, repeat)
 
-        def from_torch(value):
-            return torch.rand((), dtype=torch.float64, generator=torch.Generator().manual_seed(value)).item()
+@pytest.mark.parametrize(("sample_ids", "expected"), [("files", "images/7.png"), ("numbers", 7)])
+def test_a_sample_with_an_id_gets_the_specified_seed(sample_ids, expected):
+    batches = seed_loader(DataLoader(Subset(Named(), [2, 7]), sampler=[1, 1]), 42, sample_ids=sample_ids)
+    batches.set_epoch(3)
+    assert [drawn[1:] for drawn in rows_of(batches)] == [
+        noise_from(lambda path, bits, n=n: reference.id_seed(42, path, bits, 3, expected, n)) for n in (0, 1)
+    ]
 
-        pcg = np.random.PCG64()
-        state = {"state": seed("dataset.transform.rng", 128), "inc": 0x5851F42D4C957F2D14057B7EF767814F}
-        pcg.state = {**pcg.state, "state": state}
-        assert drawn[1:] == (
-            random.Random(seed("global.python", 128)).gauss(0, 1),
-            np.random.RandomState(seed("global.numpy", 32)).standard_normal(),
-            from_torch(seed("global.torch", 32)),
-            np.random.RandomState(seed("dataset.transform.legacy", 32)).standard_normal(),
-            np.random.Generator(pcg).random(),
-            random.Random(seed("dataset.transform.python", 128)).random(),
-            from_torch(seed("dataset.transform.torch", 32)),
-        )
+
+def test_an_isolated_transform_gets_the_specified_seed():
+    noise, place = isolated(Noise(), "noise"), (42, "model", "current", "rank", "train", 3, "step", 0, 5)
+    with seed_step(42, epoch=3, step=5):
+        drawn = [tuple(noise()), tuple(noise())]
+    assert drawn == [
+        noise_from(lambda *ref, n=n: reference.isolated_seed(place, "noise", n, *ref), lambda _: "held[0]")
+        for n in (0, 1)
+    ]
+
+
+def test_golden_seeds_of_ids_and_isolated_transforms():
+    assert reference.id_seed(42, "global.torch", 32, 3, "images/7.png") == 896036886
+    assert reference.id_seed(42, "global.torch", 32, 3, 7) == 3069414166
+    assert reference.isolated_seed((42,), "noise", 0, "held[0]", 32) == 3205593167
 
 
 def test_each_step_gets_the_specified_seed():

@@ -38,7 +38,7 @@ def listed(*texts):
     return set(PRIVATE.findall(" ".join(texts)))
 
 
-TORCH = listed(*torch_private.NAMES.values(), torch_private.IGNORED_BY_DDP)
+TORCH = listed(*torch_private.NAMES.values(), torch_private.IGNORED_BY_DDP, torch_private.UNCOMPILED)
 
 
 def test_lightnings_table_has_all_that_is_used_and_no_more():

@@ -166,7 +166,7 @@ def checkpoint(tmp_path_factory):
         (loader(), {"step": -1}, "out of range"),
         (loader(), {"step": 0, "rank": 1}, "1 data-parallel ranks"),
         (loader(), {}, "either step"),
-        (loader(), {"step": 0, "seed": 1}, "either it or those"),
+        (loader(), {"step": 0, "seed": 1}, "either the checkpoint or"),
         (loader(), {"epoch": 0, "index": 12}, "0 to 11"),
         (loader(shuffle=False), {"step": 0}, "order was of another kind"),
         (loader(13), {"step": 0}, "length 12"),

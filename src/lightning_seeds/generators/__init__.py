@@ -7,6 +7,7 @@ settings, naming                  decide each generator's scope, and the name th
 reseeding                         reseeds, saves and restores them
 registry, adapters/               say how to do that for each kind of generator
 context, entropy                  `current_seeds()`, and seeds for generators that are made without one
+isolation                         `isolated()`, which gives one transform a stream of its own
 activity, origins                 read from a state whether it was drawn from, and how it was seeded
 """
 

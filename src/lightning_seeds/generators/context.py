@@ -41,6 +41,8 @@ class SeedContext:
         self.what, self.scopes, self.tree, self._entropy = what, scopes, tree, entropy
         self.was_used = False  # by `current_seeds` or for entropy
         self._calls: dict[SeedTree, int] = {}  # how many seeds each tree has given
+        self.batch: int | None = None  # the running batch's number, if the trees stay the same for many
+        self._counts: dict[object, int] = {}  # see `next_call`
 
     @property
     def gave_entropy(self) -> bool:
@@ -49,6 +51,13 @@ class SeedContext:
     def restart_entropy(self) -> None:
         """Forget the calls so far, before code runs a second time or once its trees are done with."""
         self._calls.clear()
+        self._counts.clear()
+
+    def next_call(self, caller: object) -> tuple[int, ...]:
+        """What tells this call from the others that `caller` makes under the default scope's tree."""
+        key = self.tree(self.scopes[0]), self.batch, caller
+        number = self._counts[key] = self._counts.get(key, -1) + 1
+        return (number,) if self.batch is None else (self.batch, number)
 
     def next_entropy(self, maker: str) -> int | None:
         """The seed for a generator that the package `maker` makes without one. Each call gives another."""
@@ -109,6 +118,10 @@ def running_job() -> Iterator[None]:
             os.environ.pop(_JOB_VARIABLE, None)
 
 
+def current_context() -> SeedContext | None:
+    return _THREAD.contexts[-1] if _THREAD.contexts else None
+
+
 def _warn_if_unseeded() -> None:
     """Warn once if a seeded run is going on, and this thread or worker is not a part of it."""
     worker = get_worker_info()
@@ -118,8 +131,8 @@ def _warn_if_unseeded() -> None:
         _WARNED[0] = 1
         warnings.warn(
             "current_seeds() was called in a thread or a worker that is not seeded, so its draws differ in "
-            "each run. Call it in the thread that fetches or steps and pass the tree on, or wrap that "
-            "worker's loader in seed_loader().",
+            "each run. Call it in __getitem__ or in the step, and pass its result to the thread. For a "
+            "worker, wrap its loader in seed_loader().",
             SeedWarning,
             stacklevel=3,
         )
@@ -139,10 +152,9 @@ def current_seeds(scope: str | None = None) -> SeedTree:
     Outside any seeded place, as for `dataset[0]` in a notebook, each call gives a new random tree.
     """
     scope = None if scope is None else check_scope(scope)
-    if not _THREAD.contexts:
+    if (context := current_context()) is None:
         _warn_if_unseeded()
         return SeedTree(0).child("unseeded", secrets.randbits(128))
-    context = _THREAD.contexts[-1]
     scope = scope or context.scopes[0]
     if scope not in context.scopes:
         raise SeedError(

@@ -5,9 +5,10 @@ None of the object's own code runs here. A property may load a file, and a `__ge
 
 import collections
 import functools
+import itertools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,10 @@ class Transparent:
     """A wrapper of ours. What it wraps is searched, under the wrapper's own path."""
 
     inner: Any
+
+
+class Isolated:
+    """The base of what `isolated` returns. It seeds its own generators, so the search stays out of it."""
 
 
 class _Attributes(NamedTuple):
@@ -105,13 +110,18 @@ def contents(obj: Any) -> Any:
     return next((list(base.__iter__(obj)) for base in SEQUENCES if issubclass(cls, base)), None)
 
 
+def _numbers(items: Iterable[Any]) -> Iterator[int]:
+    """Each item's number in a path. Isolated transforms do not count, so adding one changes no other path."""
+    return itertools.accumulate((not issubclass(type(item), Isolated) for item in items), initial=0)
+
+
 def item_edges(items: Any) -> Iterator[Edge]:
     if isinstance(items, dict):
         for number, (key, value) in enumerate(list(items.items())):
             label = f"[{key!r}]" if type(key) in (str, int) else f"[#{number}]"
             yield Edge(label, value, items, key)
     else:
-        for number, value in enumerate(list(items)):
+        for value, number in zip(values := list(items), _numbers(values), strict=False):
             yield Edge(f"[{number}]", value)
 
 
@@ -189,6 +199,14 @@ def unwrapped(member: Any) -> Any:
     return member.__func__ if issubclass(type(member), (staticmethod, classmethod)) else member
 
 
+def _child_edges(children: dict[str, Any]) -> Iterator[Edge]:
+    """The children of a module. Those of a `Sequential` are named by their positions, as in a list."""
+    names, values = list(children), list(children.values())
+    is_list = names == list(map(str, range(len(names))))
+    for name, child, label in zip(names, values, _numbers(values) if is_list else names, strict=False):
+        yield Edge(f".{label}", child, children, name)
+
+
 def attribute_edges(obj: Any) -> Iterator[Edge]:
     """Attributes in name order, so that a path does not depend on how the object was built or pickled."""
     cls: type = type(obj)
@@ -205,7 +223,7 @@ def attribute_edges(obj: Any) -> Iterator[Edge]:
     if issubclass(cls, torch.nn.Module):
         hidden = _MODULE_INTERNALS
         if isinstance(children := attributes.get("_modules"), dict):
-            yield from (Edge(f".{name}", child, children, name) for name, child in list(children.items()))
+            yield from _child_edges(children)
     for name in sorted(attributes.keys() - hidden, key=str):
         if "__pl_saved" not in str(name):  # Lightning's copies of a loader's arguments
             yield Edge(f".{name}", attributes[name], attributes, name)

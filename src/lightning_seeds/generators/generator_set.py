@@ -89,6 +89,7 @@ class GeneratorSet:
     skip_data: bool = False  # stay out of datasets, samplers and loaders, other than the roots
     skipped: Container[int] = ()  # the ids of containers whose items are known to hold no generator
     most_watches: int = 4096  # how many places to watch for a generator that is not there yet
+    root_name: str | None = None  # if given, it takes the place of the one root's path in keys
 
     def __post_init__(self) -> None:
         self._futile_searches: Counter[str] = Counter()  # by the path of the change that caused them
@@ -153,10 +154,16 @@ class GeneratorSet:
         """Fill in what each generator's key is made of."""
         names, relations = self.context.names, self.context.relations
         self.listed: list[GeneratorRef] = []
+        first_here: dict[str, str] = {}  # a leader may lie below another root, so this has its first follower
         for ref, pattern, rule in self._scoped:
             name = names.by_path[ref.path]
             ref.root = self.context.settings.root(rule.stream, names.paths[name])
-            ref.loader, ref.name = relations.linked.get(ref.path, (None, name))
+            in_key = name
+            if self.root_name:
+                [root] = self.roots
+                in_key = self.root_name + first_here.setdefault(name, ref.path).removeprefix(root)
+            ref.loader, ref.name = relations.linked.get(ref.path, (None, in_key))
+            ref.leader = ref.name if ref.loader else name
             ref.scope, ref.guessed, ref.pattern = rule.scope, rule.guessed, pattern
             if pattern is None and rule.scope == "shared" and "rank" in rule.allowed and rule.may_part:
                 ref.rank = relations.by_rank.get(ref.rank_key)

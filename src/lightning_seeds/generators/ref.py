@@ -23,7 +23,8 @@ class GeneratorRef:
     may_be_cut: bool = False  # it orders a library's iterable dataset, which may be read only in part
     library: str = ""  # the path of the outermost object of an adapted library that holds it
 
-    name: str = ""  # its path, or that of the first generator that it is linked to. See `naming.py`
+    leader: str = ""  # its path, or that of the first generator that it is linked to. See `naming.py`
+    name: str = ""  # what stands for it in its keys. That is `leader`, unless its set has a `root_name`
     scope: str = "off"
     root: SeedTree = field(init=False)  # the tree of its stream
     guessed: bool = False  # the scope is the safe one, and perhaps not the one that the user wants

@@ -210,7 +210,8 @@ class Search:
                 if len(self._seen) > MOST_OBJECTS or node.depth > MOST_DEPTH:
                     self.warnings.append(
                         f"The search for generators in {path} was cut short at {MOST_OBJECTS:,} objects or "
-                        f"{MOST_DEPTH} levels. Generators beyond that are not seeded; hold them nearer."
+                        f"{MOST_DEPTH} levels. Generators beyond that are not seeded. Hold them in an "
+                        "attribute nearer to the dataset or the module."
                     )
                     self._large.clear()
                     break

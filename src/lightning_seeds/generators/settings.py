@@ -1,9 +1,10 @@
-"""Checks the user's seed, `streams` and `scopes`, and says which of them apply to a generator's path."""
+"""Checks the user's `streams`, `scopes` and `sample_ids`, and says which of them apply to a generator."""
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from lightning_seeds.errors import SeedError, nearest
 from lightning_seeds.keys.tree import SeedTree, check_seed
@@ -17,6 +18,10 @@ ROOTS = (
     *("dataset", "collate_fn", "sampler", "batch_sampler", "loader"),
     *("global", "modules", "model", "datamodule"),
 )
+# The name of a dataset's attribute or method, or a function of the dataset and an index.
+SampleIds = Callable[[Any, Any], Any] | str
+# Checkpoints and traces cannot hold a function, and have this text in its place.
+A_FUNCTION = "a function"
 
 
 @functools.cache
@@ -91,6 +96,17 @@ def check_scopes(scopes: object) -> dict[str, str]:
     return checked
 
 
+def check_sample_ids(value: object) -> SampleIds | None:
+    if value is None or callable(value):
+        return value
+    if not (isinstance(value, str) and all(map(str.isidentifier, value.split(".")))):
+        raise SeedError(
+            f"sample_ids is {repr(value)[:80]}. Pass the name of the dataset's attribute or method that has "
+            "the ids, such as 'files', or a function of (dataset, index)."
+        )
+    return value
+
+
 @dataclass(frozen=True)
 class Settings:
     """Everything that the user chose about a run's streams."""
@@ -100,6 +116,12 @@ class Settings:
     scopes: Mapping[str, str] = field(default_factory=dict)
     vary_eval: bool = False
     predictions: int = 0  # under `vary_predict`, the calls of `predict` before this one
+    sample_ids: SampleIds | None = None
+
+    @property
+    def stored_ids(self) -> str | None:
+        """`sample_ids` as text, which can be saved or sent to another rank."""
+        return A_FUNCTION if callable(self.sample_ids) else self.sample_ids
 
     def varied(self, stage: str, epoch: int) -> int:
         """The epoch as the streams of `stage` see it."""

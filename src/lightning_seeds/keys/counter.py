@@ -5,11 +5,22 @@ Both are bijections of the counter. XORed with a generator's key, they give seed
 repeat within that generator, nor between two generators at one counter.
 """
 
+import hashlib
+from collections.abc import Iterable
+
 import numpy as np
+
+from lightning_seeds.keys.tree import encode
 
 _M32 = 2**32 - 1
 _M128 = 2**128 - 1
 _ODD128 = 0x9E3779B97F4A7C15F39CC0605CEDC835
+
+
+def id_counters(epoch: int, ids: Iterable[str | int]) -> list[int]:
+    """The counters of the samples with these ids. They are hashes, so two may collide."""
+    start = encode(epoch)
+    return [int.from_bytes(hashlib.blake2b(start + encode(i), digest_size=8).digest(), "little") for i in ids]
 
 
 def spread(counter: int, repeat: int = 0) -> tuple[int, int]:

@@ -34,7 +34,8 @@ def check_seed(value: object, what: str = "The seed") -> int:
     return seed
 
 
-def _encode(name: str | int) -> bytes:
+def encode(name: str | int) -> bytes:
+    """One part of a path, as it goes into a hash."""
     if isinstance(name, str):
         kind, payload = b"s", name.encode("utf-8", "surrogatepass")
     elif isinstance(name, (int, np.integer)) and not isinstance(name, bool):
@@ -47,7 +48,7 @@ def _encode(name: str | int) -> bytes:
     return kind + len(payload).to_bytes(4, "little") + payload
 
 
-_PREFIX = _encode("lightning-seeds") + _encode(STREAM_VERSION)
+_PREFIX = encode("lightning-seeds") + encode(STREAM_VERSION)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -67,12 +68,12 @@ class SeedTree:
 
     def __init__(self, seed: int | str) -> None:
         root = check_seed(seed)
-        vars(self).update(_path=(root,), _encoded=_PREFIX + _encode(root))
+        vars(self).update(_path=(root,), _encoded=_PREFIX + encode(root))
 
     def child(self, *names: str | int) -> SeedTree:
         """The tree below `names`. `child("a", 1)` equals `child("a").child(1)` but not `child("a", "1")`."""
         tree = object.__new__(SeedTree)
-        vars(tree).update(_path=self._path + names, _encoded=self._encoded + b"".join(map(_encode, names)))
+        vars(tree).update(_path=self._path + names, _encoded=self._encoded + b"".join(map(encode, names)))
         return tree
 
     def seed(self, bits: int = 32) -> int:

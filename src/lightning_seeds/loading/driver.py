@@ -20,9 +20,11 @@ from lightning_seeds.loading.iterable.reader import IterableReader
 from lightning_seeds.loading.iterable.rebalancing import Devices
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.mapped.reader import MapReader
+from lightning_seeds.loading.mapped.sample_ids import Ids
 from lightning_seeds.loading.order.samplers import SavedPass
 from lightning_seeds.loading.passes import Failed, Pass
 from lightning_seeds.loading.reader import PassPlan, Reader
+from lightning_seeds.loading.sampler_epoch import SamplerEpoch
 from lightning_seeds.loading.sequences import has_own_state, length_of
 from lightning_seeds.loading.state import compatibility, stored
 from lightning_seeds.loading.state.fingerprints import OTHER_ORDER, step_of
@@ -57,9 +59,9 @@ def _reader_for(loader: Any, settings: Settings, loader_id: LoaderId, warn: Warn
         is_dataset = isinstance(loader, IterableDataset)
         if not (adapter or is_dataset):
             warn(
-                f"{name} is not a DataLoader. Its generators get one stream an epoch, equal on all ranks. It "
-                "is not sharded, workers that it starts are not seeded, and draws depend on the batch size. "
-                "Use a DataLoader, or declare its scopes."
+                f"{name} is not a DataLoader. Its generators are seeded once an epoch, alike on all ranks. "
+                "It is not sharded, workers that it starts are not seeded, and draws depend on the batch "
+                "size. Use a DataLoader, or declare its scopes."
             )
         return IterableReader(loader, settings, loader_id, warn, is_opaque=not is_dataset)
     if _is_opaque(loader, settings, loader_id):
@@ -123,6 +125,14 @@ class LoaderDriver:
 
         self.original, self.settings, self.loader_id = loader, settings, loader_id
         self.reader = _reader_for(loader, settings.for_stage(loader_id.stage), loader_id, warn)
+        if settings.sample_ids is not None:
+            if self.reader.order is None:
+                raise SeedError(
+                    f"sample_ids needs a DataLoader over a map-style dataset, and the {loader_id} has no "
+                    "indices. Leave sample_ids out, or pass it to seed_loader for the other loaders only. "
+                    "In an iterable dataset, draw from current_seeds('shared').child(row_id)."
+                )
+            self.reader.ids_digest = Ids(loader.dataset, settings.sample_ids).digest()
         _close_with(self, self.reader)
         self.clock: Callable[[], int] | None = None  # It tells the owner's current epoch.
         # The other devices, if all of them take the owner's passes together.
@@ -130,6 +140,7 @@ class LoaderDriver:
         # It tells whether a pass that starts now is taken by this device alone, as in a hook.
         self.is_peeking: Callable[[], bool] = bool
         self.is_explicit = False  # The user made it, with `seed_loader`.
+        self.sampler_epoch = SamplerEpoch()  # In a plain loop, this is one that watches the loader.
         self._number, self._epoch = 0, Epoch(self.reader, self._varied(0))
         self._is_open = False  # An owner has opened `_epoch`, and has not ended it.
         self._earlier = Cursor()  # What the epoch before the open one has left. See `Epoch.left_behind`.
@@ -165,6 +176,19 @@ class LoaderDriver:
         if number != self._number or self._epoch.has_begun:
             self.open_epoch(number)
 
+    def follow_sampler(self) -> None:
+        """Go to the epoch that a plain loop has given the sampler, but never lose a loaded position."""
+        if (told := self.sampler_epoch.take()) is None:
+            return
+        epoch, done, _ = self.upcoming()
+        if told != epoch and done and done != length_of(self.reader):
+            self.reader.warn(
+                f"set_epoch({told}) was called, but the loaded state is from within epoch {epoch}, so this "
+                "pass is the rest of that epoch. Start the loop at loader.state_dict()['epoch']."
+            )
+        else:
+            self.set_epoch(told)
+
     def tell_sampler(self, epoch: int) -> None:
         """Call the sampler's `set_epoch` under our seeds."""
         if (order := self.reader.order) is not None:
@@ -172,6 +196,8 @@ class LoaderDriver:
 
     def next_pass(self) -> Pass:
         """What `iter(loader)` returns."""
+        self.follow_sampler()
+        self.sampler_epoch.on_pass()
         if self.clock is None and self._epoch.has_begun:
             self.open_epoch(self._number + 1)
         epoch, is_peek = self._epoch, self.is_peeking()
@@ -232,7 +258,7 @@ class LoaderDriver:
             reader.warn(
                 "The dataset's state_dict holds more than tensors, numbers, text, lists and dicts. It is "
                 "left out so that the checkpoint loads with weights_only=True, and a resume reads the epoch "
-                "again."
+                "again. Let state_dict return only such values."
             )
             cursor = Cursor(fingerprint=cursor.fingerprint)
         return compatibility.describe(reader, reader.complete(cursor).with_checksum())
@@ -346,7 +372,10 @@ class LoaderDriver:
             self._read_one(PassPlan(earlier))
         previous = cursor.previous_position
         if previous and (is_reseeded or any(self.layout_changes(saved))):
-            reader.warn("It went on from epoch to epoch, but at this seed or layout it starts afresh.")
+            reader.warn(
+                "It went on from epoch to epoch, but at this seed or layout it starts afresh. To keep the "
+                "dataset's place, resume with the checkpoint's seed, ranks, workers and batch size."
+            )
         elif previous and not is_rebuilt:
             # A cursor in a later pass, or the loader's own state, already includes the previous epoch's
             # position.

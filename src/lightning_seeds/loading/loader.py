@@ -1,31 +1,29 @@
-"""The seeded loader that users hold, and `seed_loader`, which makes one without a Trainer.
+"""The seeded loader that users hold.
 
 The seeded loader only looks like the user's own. All work is done by its `LoaderDriver`.
 """
 
 import copy
-import dataclasses
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from lightning_seeds.errors import SeedError, Warner, check_count, nearest
+from lightning_seeds.errors import SeedError, Warner
 from lightning_seeds.generators.generator_set import Relations
-from lightning_seeds.generators.modules import MODULES
 from lightning_seeds.generators.settings import (
     Settings,
-    check_scopes,
-    check_streams,
-    refuse_unmatched,
     without_run,
 )
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.loading import torch_private
 from lightning_seeds.loading.driver import LoaderDriver
-from lightning_seeds.loading.loader_id import STAGES, LoaderId
+from lightning_seeds.loading.loader_id import LoaderId
+from lightning_seeds.loading.order.samplers import shards_itself
+from lightning_seeds.loading.sampler_epoch import SamplerEpoch
 from lightning_seeds.loading.sequences import unchanged
 from lightning_seeds.loading.state import stored
 from lightning_seeds.loading.state.compatibility import is_restored_by_user
@@ -36,7 +34,7 @@ from lightning_seeds.loading.views import View
 class SeededLoader:
     """The user's loader with seeded passes. It shares that loader's attributes, and is of its class.
 
-    Each pass is the next epoch, unless `set_epoch` says otherwise.
+    Each pass is the next epoch, unless its `set_epoch` or its sampler's says otherwise.
     """
 
     __slots__ = ()
@@ -46,13 +44,14 @@ class SeededLoader:
         return len(self._seeds_driver.reader)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._seeds_driver.next_pass()
+        return _after_launch(self).next_pass()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         driver = self._seeds_driver
         # It is being pickled along with its Trainer, which will seed the plain loader again.
         if driver.clock:
             return unchanged, (driver.original,)
+        driver.follow_sampler()
         made_from = driver.original, driver.settings, driver.loader_id, driver.reader.relations
         return _rebuild, (*made_from, driver.is_explicit, driver.upcoming(), driver.reader.workers)
 
@@ -66,19 +65,21 @@ class SeededLoader:
         # Under a Trainer, the epoch is the Trainer's.
         if not driver.clock:
             driver.set_epoch(check_seed(epoch, "The epoch"))
+            driver.sampler_epoch.on_placed(by_set_epoch=True)
         if callable(own := getattr(driver.original, "set_epoch", None)):
             own(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed out, as plain values."""
-        driver = self._seeds_driver
+        driver = _after_launch(self)
+        driver.follow_sampler()
         epoch, done = driver.position()
         state = DataState.of(driver.settings, epoch, done or 0, {driver.loader_id.name: driver.save(done)})
         return stored.write(state)  # type: ignore[no-any-return]
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state_dict`. Another seed, dataset or batch size is refused."""
-        driver, state = self._seeds_driver, DataState.read(state_dict)
+        driver, state = _after_launch(self), DataState.read(state_dict)
         if (saved := state.loaders.get(driver.loader_id.name)) is None:
             raise SeedError(f"The state is that of another loader. Pass name={min(state.loaders)!r}.")
         driver.meet(saved)
@@ -99,6 +100,37 @@ class SeededLoader:
         elif verifies:
             driver.verify_between_epochs(saved, may_be_changed=True)
         driver.open_epoch(epoch, done, driver.restore(saved, epoch, verifies=verifies and done > 0))
+        driver.sampler_epoch.on_placed()
+
+
+def _after_launch(seeded: SeededLoader) -> LoaderDriver:
+    """The loader's driver, which takes up the rank of a process group that has started since `seed_loader`.
+
+    An evaluation loader stays whole, since it may be meant for one rank alone.
+    """
+    driver, (rank, size) = seeded._seeds_driver, process_layout()
+    loader_id, order = driver.loader_id, driver.reader.order
+    if not loader_id.is_before_launch or size == 1 or (order is not None and shards_itself(order.sampler)):
+        return driver
+    if loader_id.stage == "train":
+        _move_to_rank(seeded, rank, size, shard=loader_id.shard)
+    outcome = f"serves one rank of {size} from here on" if loader_id.stage == "train" else "is not sharded"
+    seeded._seeds_driver.reader.warn(
+        f"seed_loader was called before the process group had started, so the loader {outcome}. Call it "
+        "after fabric.launch() or init_process_group(), or pass it rank and world_size."
+    )
+    return seeded._seeds_driver
+
+
+def _move_to_rank(seeded: SeededLoader, rank: int, world_size: int, *, shard: bool) -> None:
+    """Make `seeded` the loader of that rank, as if `seed_loader` had been told so."""
+    old = seeded._seeds_driver
+    loader_id = replace(old.loader_id, rank=rank, world_size=world_size, shard=shard, is_before_launch=False)
+    if loader_id != old.loader_id:
+        driver = explicit_driver(old.original, old.settings, loader_id)
+        driver.sampler_epoch = old.sampler_epoch
+        driver.open_epoch(*old.upcoming())
+        object.__setattr__(seeded, "_seeds_driver", driver)
 
 
 class _SeededIterable(SeededLoader, View):
@@ -122,23 +154,27 @@ class _SeededDataLoader(SeededLoader):
     """The methods of a seeded DataLoader. This class precedes the user's in the method resolution order."""
 
     __slots__ = ()
-    _seeds_origin: "weakref.ref[LoaderDriver]"
+    _seeds_origin: "weakref.ref[SeededLoader]"
 
     def __init__(self, dataset: Any, sampler: Any, batch_sampler: Any, **others: Any) -> None:
         """Lightning reads this signature to see what it may pass. `__new__` does the work."""
 
     def __new__(cls, *args: Any, **options: Any) -> Any:
-        """Make a copy of the seeded loader with another sampler.
+        """Answer Fabric, or a Trainer without the plugin, which inject a sampler by calling the class again.
 
-        Fabric, and a Trainer without the plugin, inject their sampler by calling the loader's class again.
         They always name both `sampler` and `batch_sampler`, which tells their call from the user's.
         """
-        origin = cls._seeds_origin()
-        assert origin
+        seeded = cls._seeds_origin()
+        assert seeded is not None
+        origin = seeded._seeds_driver
         # This is the user's own `type(loader)(dataset, ...)`, which should give a plain loader.
         if not options.keys() >= {"sampler", "batch_sampler"}:
             return type(origin.original)(*args, **options)
         sampler, batch_sampler = options["sampler"], options["batch_sampler"]
+        if origin.is_explicit and (injected := _only_shards(origin, sampler, batch_sampler)) is not None:
+            # The user goes on calling `set_epoch` and `state_dict` on this object, so a copy would not do.
+            _move_to_rank(seeded, injected.rank, injected.num_replicas, shard=True)
+            return seeded
         loader = copy.copy(origin.original)
         if batch_sampler is None and sampler is not None and loader.batch_sampler is not None:
             batch_sampler = BatchSampler(sampler, loader.batch_size, loader.drop_last)
@@ -169,6 +205,17 @@ class _SeededDataLoader(SeededLoader):
         vars(self)["batch_sampler"] = value
 
 
+def _only_shards(driver: LoaderDriver, sampler: Any, batch_sampler: Any) -> DistributedSampler[Any] | None:
+    """The injected sampler, if it only shards. A Trainer may also add a shuffle or a wrapper."""
+    if type(batch_sampler) is type(driver.original.batch_sampler):
+        sampler = getattr(batch_sampler, "sampler", sampler)
+    elif batch_sampler is not None:
+        return None
+    if not isinstance(sampler, DistributedSampler) or (order := driver.reader.order) is None:
+        return None
+    return None if sampler.shuffle and order.shuffled is False else sampler
+
+
 def _as_if_injected(driver: LoaderDriver, sampler: Any) -> Any:
     """`sampler`, with the attributes of the DistributedSampler that Lightning would have put in its place.
 
@@ -185,7 +232,7 @@ def _as_if_injected(driver: LoaderDriver, sampler: Any) -> Any:
     return View(sampler, set_epoch=unchanged, rank=order.rank, num_replicas=order.world_size)
 
 
-def _class_for(driver: LoaderDriver) -> type:
+def _class_for(loader: DataLoader[Any]) -> type:
     """A subclass of the user's loader class, for one seeded loader.
 
     A wrapper would not do: Lightning, strategies and users' hooks test the loader with `isinstance`, call its
@@ -194,15 +241,18 @@ def _class_for(driver: LoaderDriver) -> type:
     # Lightning records in these attributes how the user's loader was made. If it saw them, it would call our
     # class with those arguments.
     members: dict[str, Any] = dict.fromkeys(("__pl_saved_args", "__pl_attrs_record"), _Hidden())
-    members.update(__slots__=("_seeds_driver",), _seeds_origin=weakref.ref(driver))
-    return torch_private.derive(type(driver.original), before=(_SeededDataLoader,), **members)
+    return torch_private.derive(
+        type(loader), before=(_SeededDataLoader,), __slots__=("_seeds_driver",), **members
+    )
 
 
 def seeded_loader(driver: LoaderDriver) -> SeededLoader:
     """The loader that stands for `driver` in the user's code, and in Lightning's."""
     if not isinstance(driver.original, DataLoader):
         return _SeededIterable(driver)
-    seeded: SeededLoader = object.__new__(_class_for(driver))
+    cls: Any = _class_for(driver.original)
+    seeded: SeededLoader = object.__new__(cls)
+    cls._seeds_origin = weakref.ref(seeded)
     object.__setattr__(seeded, "__dict__", vars(driver.original))
     object.__setattr__(seeded, "_seeds_driver", driver)
     return seeded
@@ -225,7 +275,7 @@ def workers_of(loader: object) -> int | None:
 
 
 def settings_for(loader: object, ours: Settings) -> Settings:
-    """A run's settings for one of its loaders, which may come from `seed_loader` with scopes of its own."""
+    """A run's settings for one of its loaders, to which `seed_loader` may have given scopes or ids."""
     if (driver := driver_of(loader)) is None:
         return ours
     theirs = driver.settings
@@ -235,7 +285,8 @@ def settings_for(loader: object, ours: Settings) -> Settings:
             f"A loader comes from seed_loader with seed {theirs.seed} and streams {dict(theirs.streams)}, "
             f"but the Trainer's are {ours.seed} and {dict(ours.streams)}. Pass the plain DataLoader."
         )
-    return dataclasses.replace(ours, scopes={**theirs.scopes, **ours.scopes})
+    sample_ids = ours.sample_ids if theirs.sample_ids is None else theirs.sample_ids
+    return replace(ours, scopes={**theirs.scopes, **ours.scopes}, sample_ids=sample_ids)
 
 
 def _rebuild(
@@ -249,7 +300,8 @@ def _rebuild(
 ) -> SeededLoader:
     """Unpickle a seeded loader. `upcoming` is where its next pass starts."""
     driver = LoaderDriver(loader, settings, loader_id, Warner(loader_id.rank))
-    driver.is_explicit = is_explicit
+    driver.is_explicit, driver.sampler_epoch = is_explicit, SamplerEpoch(loader)
+    driver.sampler_epoch.on_placed()
     vars(driver.reader.relations).update(vars(relations))
     if workers:
         driver.reader.inherit(workers, is_within_epoch=False)
@@ -264,57 +316,9 @@ def process_layout() -> tuple[int, int]:
     return 0, 1
 
 
-def seed_loader(
-    loader: Iterable[Any],
-    seed: int | str,
-    *,
-    streams: Mapping[str, int] | None = None,
-    scopes: Mapping[str, str] | None = None,
-    stage: str = "train",
-    name: str | int = 0,
-    rank: int | None = None,
-    world_size: int | None = None,
-    shard: bool = True,
-    logical_workers: int | None = None,
-) -> SeededLoader:
-    """Seed a loader for plain PyTorch or Fabric. It yields the batches that a Trainer with this seed would.
-
-    The result shards itself, so do not add a sampler to it. Give each of several loaders its own `name`,
-    or they repeat each other's draws.
-
-        loader = seed_loader(DataLoader(dataset, batch_size=8, shuffle=True), 42)
-        for epoch in range(10):
-            loader.set_epoch(epoch)
-            for batch in loader: ...
-
-    Args:
-        streams: As for `SeedCallback`.
-        scopes: As for `SeedCallback`.
-        stage: "train", "val", "test" or "predict". Only "train" varies with the epoch.
-        name: The loader's position or key among those of its stage.
-        rank: The data-parallel rank. Pass it with `world_size`; by default both come from torch.distributed.
-        shard: False if the dataset already holds only this rank's samples.
-        logical_workers: As for `SeedCallback`.
-    """
-    settings = Settings(check_seed(seed), check_streams(streams), check_scopes(scopes))
-    if stage not in STAGES:
-        raise SeedError(f"Unknown stage {stage!r}.{nearest(stage, STAGES)} Use one of {', '.join(STAGES)}.")
-    if rank is None and world_size is None:
-        rank, world_size = process_layout()
-    if not (isinstance(rank, int) and isinstance(world_size, int) and 0 <= rank < world_size):
-        raise SeedError(
-            f"rank is {rank!r} and world_size {world_size!r}. Pass both, with 0 <= rank < world_size."
-        )
-    if not isinstance(loader, Iterable):
-        raise SeedError(f"seed_loader got a {type(loader).__name__}. Wrap the dataset in a DataLoader first.")
-    if logical_workers is not None:
-        check_count("logical_workers", logical_workers, 1)
-    MODULES.refresh()
-    loader_id = LoaderId(stage, str(name), rank, world_size, shard, workers=logical_workers)
-    driver = LoaderDriver(unwrap(loader), settings, loader_id, Warner(rank))
-    driver.is_explicit = True
+def explicit_driver(loader: Any, settings: Settings, loader_id: LoaderId) -> LoaderDriver:
+    """A driver for a loader that the user has seeded, and iterates in a loop of their own."""
+    driver = LoaderDriver(loader, settings, loader_id, Warner(loader_id.rank))
+    driver.is_explicit, driver.sampler_epoch = True, SamplerEpoch(loader)
     driver.reader.rows()  # Record the rows as the loader was built, which is how a resumed run will see them.
-    if settings.unmatched(()):
-        paths = driver.reader.inventory()[1]
-        refuse_unmatched(settings.unmatched(paths), paths)
-    return seeded_loader(driver)
+    return driver

@@ -24,6 +24,9 @@ class LoaderId:
     is_logical: bool = False  # The user has asked for `world_size` ranks, whatever the number of devices.
     # The number of logical workers for an iterable dataset, if the user has asked for one.
     workers: int | None = None
+    is_before_launch: bool = (
+        False  # `seed_loader` took it for one process, as there was no process group yet.
+    )
 
     @property
     def devices(self) -> int:

@@ -100,6 +100,7 @@ class Reader(ABC):
         # Whether it is a DataLoader whose work we do, by its settings.
         self.torch_loader = isinstance(self.loader, DataLoader) and not self.is_opaque
         self.first_digests = FirstBatchDigests()
+        self.ids_digest: str | None = None  # Under `sample_ids`, this is `Ids.digest` of the new loader.
         self.shards: list[Shard] = []  # The first rows that each worker of an iterable dataset has read.
         self._known_data: set[tuple[str, int]] = set()  # See `SearchContext`.
         self._persistent: Workers | None = None
@@ -130,7 +131,11 @@ class Reader(ABC):
         size = 1 if self.is_sharded and not is_training else ranks_per_device
         while taken := list(itertools.islice(batches, size)):
             if len(taken) < size and is_training and self.is_elastic:
-                self.warn(f"Its last batches were left, as they are too few for a step of {size}.")
+                self.warn(
+                    f"Its last batches were left out, as a step takes {size} on each device. If the dataset "
+                    "shuffles, you need do nothing. If not, make its number of batches a multiple of "
+                    "logical_ranks."
+                )
                 return
             yield [batch for batch, _ in taken], taken[-1][1]
 
@@ -138,9 +143,9 @@ class Reader(ABC):
     def undivided(self) -> str | None:
         """Why a device's share of this loader cannot be divided among logical ranks, if it cannot."""
         if self.order is None and not self.is_sharded:
-            return "shares itself out among the devices" if self.is_elastic else "is iterated as it is"
+            return "shards itself among the devices" if self.is_elastic else "is iterated without sharding"
         if self.order is not None and self.order.world_size != self.loader_id.world_size:
-            return "is shared out by code of its own, or not at all, as under use_distributed_sampler=False"
+            return "is sharded by code of its own, or not at all, as under use_distributed_sampler=False"
         return None
 
     @property
@@ -238,7 +243,10 @@ class Reader(ABC):
         try:
             return look(self.loader.dataset)
         except Exception as error:
-            text = f"Its split and its ranks' copies are not checked: its dataset raised {error!r}."
+            text = (
+                f"Its split and its ranks' copies are not checked: its dataset raised {error!r} when it was "
+                "inspected. Seeding is not affected. Fix that exception to get the checks."
+            )
             self.warn(with_cause(text, "the dataset cannot be inspected"))
             return None
 

@@ -41,6 +41,8 @@ NAMES = {
 }
 # Users set this on a module for DDP to read, so no object need have it.
 IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
+# Only a compiled module has this. It is part of the keys of such a module's checkpoints, so it cannot change.
+UNCOMPILED = "_orig_mod"
 
 
 def check_names() -> None:
@@ -236,6 +238,12 @@ def copy_all(targets: list[Any], sources: list[Any]) -> None:
 def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
     """The names of the parameters and buffers that the user has told DDP to leave alone."""
     return set(getattr(module, IGNORED_BY_DDP, ()))
+
+
+def wrapped_module(wrapper: torch.nn.Module) -> torch.nn.Module | None:
+    """The module inside a wrapper of `torch.compile`, DDP or Fabric."""
+    inner = (getattr(wrapper, name, None) for name in (UNCOMPILED, "module"))
+    return next((module for module in inner if isinstance(module, torch.nn.Module)), None)
 
 
 def comm_hook_of(ddp: DistributedDataParallel) -> str | None:

@@ -12,7 +12,7 @@ import lightning.pytorch
 import pytorch_lightning
 
 from lightning_seeds.errors import check_count, check_flag
-from lightning_seeds.generators.settings import check_scopes, check_streams
+from lightning_seeds.generators.settings import SampleIds, check_sample_ids, check_scopes, check_streams
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.plugin.lightning_private.entry import open_session
 from lightning_seeds.plugin.options import HasOptions, Options
@@ -40,6 +40,9 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
         streams: Another seed for `split`, `order`, `augment`, `model`, or the generators at a path pattern.
             `run` moves `order`, `augment` and `model` together, but not for validation and test.
         scopes: For a path pattern, who shares its draws: `sample`, `worker`, `rank`, `shared` or `off`.
+        sample_ids: Key each sample's draws by a stable id, so that they stay when rows are added, removed or
+            reordered. Name the attribute or method of the base dataset that has an id for each index, such as
+            `"files"`, or pass a function of `(dataset, index)`. Rows that share an id share their draws.
         logical_ranks: Train and evaluate as so many data-parallel ranks would, on any number of devices that
             divides it. A loader's `batch_size` is then that of one logical rank: do not divide it by the
             number of devices.
@@ -62,6 +65,7 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
         *,
         streams: Mapping[str, int | str] | None = None,
         scopes: Mapping[str, str | bool] | None = None,
+        sample_ids: SampleIds | None = None,
         logical_ranks: int | None = None,
         logical_workers: int | None = None,
         exact_weights: bool = False,
@@ -90,6 +94,7 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
             exact_weights,
             pad_eval,
             logical_workers,
+            check_sample_ids(sample_ids),
         )
 
     @property

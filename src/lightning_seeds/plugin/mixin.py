@@ -9,16 +9,19 @@ import lightning.pytorch
 from lightning.pytorch import Trainer
 
 from lightning_seeds.errors import Warner
+from lightning_seeds.generators.edges import is_trainer
 from lightning_seeds.generators.settings import Settings
 from lightning_seeds.keys.tree import SeedTree
 from lightning_seeds.loading.loader import driver_of, process_layout, seeded_loader, unwrap
 from lightning_seeds.loading.loader_id import STAGES, LoaderId
+from lightning_seeds.loading.sampler_epoch import SamplerEpoch
+from lightning_seeds.plugin.checkpoint_seeds import seeds_in
 from lightning_seeds.plugin.distributed import data_parallel_layout
 from lightning_seeds.plugin.lightning_private.combined import COMBINED, combine, recombine
-from lightning_seeds.plugin.lightning_private.entry import open_session
+from lightning_seeds.plugin.lightning_private.entry import open_session, take_seeds_from_checkpoint
 from lightning_seeds.plugin.lightning_private.trainer import datamodule_of
 from lightning_seeds.plugin.loaders import DriverFactory
-from lightning_seeds.plugin.options import PINNED, options_of, resolve
+from lightning_seeds.plugin.options import FROM_CHECKPOINT, PINNED, given_seed, options_of, resolve
 from lightning_seeds.plugin.seeding.data_hooks import reload_epoch, split_stream
 from lightning_seeds.plugin.session import session_of
 
@@ -67,7 +70,10 @@ def _seed_loaders(loaders: Any, stage: str, settings: Settings, trainer: Trainer
     for position, leaf in enumerate(leaves):
         driver = driver_of(leaf)
         if isinstance(leaf, Iterable) and not (driver and driver.is_explicit):
-            leaves[position] = seeded_loader(factory.driver(position, leaf))
+            driver = factory.driver(position, leaf)
+            if not running:
+                driver.sampler_epoch = SamplerEpoch(driver.original)
+            leaves[position] = seeded_loader(driver)
     seeded = recombine(combined, leaves)
     return seeded if isinstance(loaders, COMBINED) else seeded.iterables
 
@@ -99,7 +105,8 @@ def _seeded_hook(datamodule: object, hook: Callable[..., Any], stage: str) -> Ca
 class SeededDataMixin:
     """Seeds `setup()` and every loader that a DataModule's hooks return, with or without a Trainer.
 
-    It fits either Lightning namespace. Random splits belong in `setup()`: `__init__` is not seeded.
+    It fits either Lightning namespace. Random splits belong in `setup()`: `__init__` is not seeded. If the
+    program has set no seed, it takes that of the checkpoint in `ckpt_path` or `load_from_checkpoint`.
 
         class Data(SeededDataMixin, TheirDataModule):
             rng_scopes = {"dataset.file_rng": "shared"}
@@ -112,6 +119,21 @@ class SeededDataMixin:
     def seeds(self) -> SeedTree:
         """The run's tree, for named seeds of your own: `self.seeds.child("task", name).seed()`."""
         return SeedTree(_settings(self).seed)
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """As Lightning's. If no seed is set, the DataModule makes its split with the checkpoint's."""
+        datamodule = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)  # type: ignore[misc]
+        if given_seed(None) is None:
+            vars(datamodule)[FROM_CHECKPOINT] = seeds_in(checkpoint_path, kwargs)
+        return datamodule
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # Lightning sets this at the start of each call of the Trainer, before it has chosen the checkpoint.
+        is_called = name == "trainer" and is_trainer(type(value)) and value.state.status == "running"
+        if is_called and given_seed(options_of(value)) is None:
+            take_seeds_from_checkpoint(value, self)
 
     def __getattribute__(self, name: str) -> Any:
         # The mixin promises to seed a hook whichever class defines it. Overriding the hooks here would miss

@@ -94,7 +94,7 @@ def _rows(refs: list[GeneratorRef]) -> Iterator[tuple[str, str]]:
         path = any_member(library) if len(scopes_inside) > _MOST_ROWS else library
         rows[f"{path} ({len(scopes)} generators inside)", ", ".join(dict.fromkeys(scopes))] += 1
     for ref in held:
-        partner = ref.name + (f" of loader {ref.loader!r}" if ref.loader else "")
+        partner = ref.leader + (f" of loader {ref.loader!r}" if ref.loader else "")
         row = ref.path, ref.scope + ("" if partner == ref.path else f", in step with {partner}")
         if len(held) > _MOST_ROWS:
             row = any_member(row[0]), any_member(row[1])
@@ -111,6 +111,7 @@ def _repeat_line(settings: Settings, options: Options) -> str:
         "seed": options.seed,
         "streams": dict(settings.streams) or None,
         "scopes": options.scopes or None,
+        "sample_ids": ... if callable(options.sample_ids) else options.sample_ids,
         "logical_ranks": options.logical_ranks,
         "logical_workers": options.logical_workers,
         "exact_weights": options.exact_weights or None,
@@ -118,7 +119,10 @@ def _repeat_line(settings: Settings, options: Options) -> str:
         "vary_eval": options.vary_eval or None,
         "vary_predict": True if options.predictions else None,
     }
-    arguments = ", ".join(f"{name}={value!r}" for name, value in given.items() if value is not None)
+    shown = {
+        name: "..." if value is ... else repr(value) for name, value in given.items() if value is not None
+    }
+    arguments = ", ".join(f"{name}={text}" for name, text in shown.items())
     calls = [f"seed_everything({settings.seed})"] if options.seed is None else []
     calls += [f"SeedCallback({arguments})"] if arguments else []
     return f"lightning-seeds: repeat this run with {' and '.join(calls)}"

@@ -23,6 +23,7 @@ from lightning_seeds.generators.settings import RUN, without_run
 from lightning_seeds.loading.torch_private import compiling_whole_graphs
 from lightning_seeds.patching import Patch, without_patches
 from lightning_seeds.plugin import distributed
+from lightning_seeds.plugin.checkpoint_seeds import SEEDS_KEY
 from lightning_seeds.plugin.checks.runner import Checks
 from lightning_seeds.plugin.core import SessionCore
 from lightning_seeds.plugin.lightning_private import signal_connector
@@ -199,7 +200,9 @@ class Session(SessionCore):
             return self.warn(
                 "The checkpoint was made without SeedCallback. Training goes on with seeded data, but in "
                 "another order: an epoch that was under way repeats some samples and misses others, and a "
-                "random split may differ from the one that the weights were trained on."
+                "random split may differ from the one that the weights were trained on. Resume from an "
+                "epoch-end checkpoint. To keep the split, save the old run's indices and load them in "
+                "setup()."
             )
         state.position.check_against(checkpoint)
         self.resumer.load(state, strict=strict)
@@ -291,7 +294,7 @@ class Session(SessionCore):
         """Build a checkpoint, and make sure that it records the rows that were trained on.
 
         A checkpoint of the weights alone, or of a run with the mixin alone, has no entry of the callback's.
-        It gets that record under a key of its own.
+        It gets that record and the seeds under keys of their own.
         """
         self.resumer.before_checkpoint()
         checkpoint = run()
@@ -302,6 +305,7 @@ class Session(SessionCore):
             states.update({name: without_patches(state) for name, state in states.items()})
         if STATE_KEY not in checkpoint.get("callbacks", {}):
             checkpoint[_TRAINED] = self._trained()
+            checkpoint[SEEDS_KEY] = {"seed": self.settings.seed, "streams": dict(self.settings.streams)}
         else:
             self.resumer.recorder.after_save()
         return checkpoint

@@ -116,6 +116,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--world-size", type=int, metavar="N", help="without a checkpoint; default: 1")
     add("--accumulate-grad-batches", type=int, metavar="N", help="without a checkpoint; default: 1")
     add("--limit-train-batches", type=json.loads, metavar="N", help="without a checkpoint")
+    add("--sample-ids", metavar="NAME", help="without a checkpoint, the run's sample_ids")
     add("--save", type=Path, metavar="FILE", help="write the batches with torch.save")
     add("--plot", type=Path, metavar="FILE", help="draw the images as a grid")
 

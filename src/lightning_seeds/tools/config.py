@@ -28,7 +28,7 @@ _SCHEDULERS = tuple(
 )
 # These arguments of the Trainer cannot change the data, and may name classes that this machine lacks.
 _UNREAD = ("logger", "profiler", "plugins", "strategy")
-_OURS = {"streams", "scopes", "scheduling"}  # arguments of callbacks that decide the batches
+_OURS = {"streams", "scopes", "sample_ids", "scheduling"}  # arguments of callbacks that decide the batches
 
 
 class TargetError(SeedError):

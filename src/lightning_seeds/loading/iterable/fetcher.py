@@ -28,9 +28,10 @@ from lightning_seeds.loading.inspection.contents import content_hex
 from lightning_seeds.loading.inspection.fields import fields_of
 from lightning_seeds.loading.iterable import shuffles
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.sequences import has_own_state, load_own_state, take, unchanged
+from lightning_seeds.loading.sequences import has_own_state, load_own_state, take
 from lightning_seeds.loading.state.format import WorkerCursor
 from lightning_seeds.loading.workers import renew_worker_seed
+from lightning_seeds.patching import Patch
 
 _SAMPLED = 64  # This many items of a list are enough to show whether it was shuffled.
 
@@ -73,13 +74,10 @@ class Report:
 @contextlib.contextmanager
 def _ignoring_set_epoch(datasets: list[Any]) -> Iterator[None]:
     """Make the `set_epoch` of `datasets` do nothing, even if a wrapper of the user's passes our call on."""
-    for dataset in datasets:
-        vars(dataset)["set_epoch"] = unchanged
-    try:
-        yield
-    finally:
+    with contextlib.ExitStack() as patches:
         for dataset in datasets:
-            del vars(dataset)["set_epoch"]
+            patches.enter_context(Patch(dataset, "set_epoch", lambda *_: None))
+        yield
 
 
 @dataclass(eq=False, repr=False)
@@ -370,6 +368,7 @@ class IterableFetcher(Fetcher):
         """
         assert self._live_rows is not None
         self._live_by_batch.apply(self._count)
+        self._live_context.batch = self._count
         wanted = self.batch_size or 1
         with self.reading(self._roots()):
             rows = list(take(self._live_rows, wanted))

@@ -26,9 +26,12 @@ class DatasetGenerators:
     """
 
     def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], context: SearchContext) -> None:
-        self._context, self.members = context, Members(dataset)
+        # Under `sample_ids`, a generator's key must not depend on the subsets and concatenations above it.
+        has_ids = context.settings.sample_ids is not None
+        self._context, self.members = context, Members(dataset, opens_subclasses=has_ids)
         self._roots = list(self.members.leaves.items())
-        self._leaves = [GeneratorSet(context, {path: leaf}, _rule) for path, leaf in self._roots]
+        name = "dataset" if has_ids else None
+        self._leaves = [GeneratorSet(context, dict([root]), _rule, root_name=name) for root in self._roots]
         self._globals = GeneratorSet(context, {}, _rule, globals_as="global")
         self._modules = GeneratorSet(context, {}, _rule, modules_as="modules")
         self.collate: GeneratorSet | None = None

@@ -19,7 +19,6 @@ from lightning_seeds.loading.mapped import plain_data
 from lightning_seeds.loading.mapped.dataset_generators import DatasetGenerators
 from lightning_seeds.loading.mapped.members import Route, fetches_batches
 from lightning_seeds.loading.mapped.sample_seeds import MapRequest, Plan, SampleSeeds
-from lightning_seeds.loading.sequences import length_of
 
 _SCOPES = ("sample", "worker", "rank", "shared")
 _MOST_ATTEMPTS = 8  # at one batch, if each attempt makes a further generator
@@ -51,7 +50,7 @@ class MapFetcher(Fetcher):
     """
 
     batched: bool  # the loader has a batch sampler, so the collate function gets a list
-    per_rank: bool  # see `Order`
+    per_rank: bool  # whether a sample's key has the rank
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,9 +60,9 @@ class MapFetcher(Fetcher):
         self.search()
 
     def search(self) -> None:
-        context, size = self.search_context, length_of(self.dataset) or 0
+        context = self.search_context
         self._live_generators = generators = DatasetGenerators(self.dataset, self.collate_fn, context)
-        self._live_seeds = SampleSeeds(generators, context, self.loader_id, size, per_rank=self.per_rank)
+        self._live_seeds = SampleSeeds(self.dataset, generators, context, self.loader_id, self.per_rank)
         self.sets, self._live_is_plain = generators.sets, plain_data.is_plain(self.dataset)
 
     def fetch(self, request: MapRequest) -> FetchResult:

@@ -11,6 +11,8 @@ from torch.utils.data import ConcatDataset, Subset
 
 from lightning_seeds.loading.sequences import position_of
 
+_JOINS = (Subset, ConcatDataset)
+
 
 class Route(NamedTuple):
     """Where an index leads."""
@@ -30,6 +32,15 @@ def _reads_like_concat(dataset: Any) -> bool:
     )
 
 
+def _reads_like_subset(dataset: Any) -> bool:
+    cls = type(dataset)
+    return issubclass(cls, Subset) and cls.__getitem__ is Subset.__getitem__ and not _has_own_batches(cls)
+
+
+def _has_own_batches(cls: type[Subset[Any]]) -> bool:
+    return cls.__getitems__ is not Subset.__getitems__
+
+
 def _step_into(dataset: Subset[Any] | ConcatDataset[Any], index: Any) -> tuple[Any, Any, str]:
     """The dataset that has `index`, the index there, and the path to it. The index is None if none has it."""
     size = len(dataset) if isinstance(dataset, Subset) else dataset.cumulative_sizes[-1]
@@ -46,19 +57,20 @@ class Members:
     """Takes a dataset apart at each `Subset` and `ConcatDataset`. What remains are the `leaves`, by path.
 
     Each leaf is searched for generators by itself. A subclass of those two classes is one leaf, because the
-    paths from a search of the whole subclass are part of its generators' seeds.
+    paths from a search of the whole subclass are part of its generators' seeds. Under `sample_ids` those
+    paths do not count, and `opens_subclasses` takes apart each subclass that torch's own code reads.
     """
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, *, opens_subclasses: bool = False) -> None:
         self._root = dataset
         self._numbers: dict[int, int] = {}  # of the leaves, by their ids
         self.leaves: dict[str, Any] = {}
         pending = [("dataset", dataset)]
         while pending:
             path, node = pending.pop()
-            if type(node) is Subset:
+            if type(node) is Subset or (opens_subclasses and _reads_like_subset(node)):
                 pending.append((f"{path}.dataset", node.dataset))
-            elif type(node) is ConcatDataset:
+            elif type(node) is ConcatDataset or (opens_subclasses and _reads_like_concat(node)):
                 pending += reversed([(f"{path}.datasets[{i}]", m) for i, m in enumerate(node.datasets)])
             elif id(node) not in self._numbers:
                 self._numbers[id(node)] = len(self.leaves)
@@ -76,12 +88,16 @@ class Members:
             return [Route(0)] * len(indices)
         return list(map(self.route, indices))
 
-    def route(self, index: Any) -> Route:
-        """Follow `index` as the dataset's `__getitem__` will."""
+    def locate(self, index: Any) -> tuple[Any, Any]:
+        """The leaf that `index` leads to, and the index there. That is None if it cannot be followed."""
         node: Any = self._root
-        while type(node) in (Subset, ConcatDataset) and index is not None:
-            node, index, _ = _step_into(node, index)
-        leaf = None if index is None else self._numbers.get(id(node))
+        while id(node) not in self._numbers and index is not None:
+            node, index, _ = _step_into(node, index) if isinstance(node, _JOINS) else (node, None, "")
+        return node, index
+
+    def route(self, index: Any) -> Route:
+        node, index = self.locate(index)
+        leaf = None if index is None else self._numbers[id(node)]
         if leaf is None or (path := self._subclasses.get(id(node))) is None:
             return Route(leaf)
         while (type(node) is Subset or _reads_like_concat(node)) and index is not None:
@@ -97,6 +113,6 @@ def fetches_batches(dataset: Any) -> bool:
     """Whether the user's dataset has a `__getitems__` that a loader would reach."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
-    if isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
+    if isinstance(dataset, Subset) and not _has_own_batches(type(dataset)):
         return fetches_batches(dataset.dataset)
     return callable(getattr(dataset, "__getitems__", None))

@@ -8,13 +8,14 @@ from lightning_seeds.errors import any_member, with_cause
 from lightning_seeds.generators.generator_set import SearchContext
 from lightning_seeds.generators.ref import GeneratorRef
 from lightning_seeds.generators.reseeding import Reseeder
-from lightning_seeds.keys.counter import narrow_spreads, spread, wide_spreads
+from lightning_seeds.keys.counter import id_counters, narrow_spreads, spread, wide_spreads
 from lightning_seeds.keys.digest import digest
 from lightning_seeds.loading.loader_id import LoaderId
 from lightning_seeds.loading.mapped.dataset_generators import DatasetGenerators
 from lightning_seeds.loading.mapped.members import Route
+from lightning_seeds.loading.mapped.sample_ids import Ids
 from lightning_seeds.loading.order.sharding import Step
-from lightning_seeds.loading.sequences import position_of
+from lightning_seeds.loading.sequences import length_of, position_of
 
 _MANY_SPREADS = 24  # for a batch of this size or more, NumPy works them out faster than Python
 _MANY_GENERATORS = 200  # seeding so many takes about half a millisecond for each sample
@@ -45,13 +46,15 @@ class Plan(NamedTuple):
 class SampleSeeds:
     """Makes the `Plan` for a sample or a collate function. Keys are hashes, so it keeps each plan."""
 
+    dataset: Any
     generators: DatasetGenerators
     context: SearchContext
     loader_id: LoaderId
-    size: int  # of the dataset, or 0 if it has no length
-    per_rank: bool  # see `Order`
+    per_rank: bool  # whether a sample's key has the rank
 
     def __post_init__(self) -> None:
+        self.size = length_of(self.dataset) or 0
+        self._ids: Ids | None = None
         self._valid_for = (-1, -1, -1)  # the epoch, the cycle and the version of the generators
         self._plans: dict[tuple[Route | str, int], Plan] = {}  # by what they are for, and the micro-batch
 
@@ -59,13 +62,17 @@ class SampleSeeds:
         """Call it before each batch. It drops the plans if the pass or the generators have changed."""
         if self._valid_for != (now := (request.epoch, request.cycle, self.generators.version)):
             self._valid_for, self._plans = now, {}
+            if (sample_ids := self.context.settings.sample_ids) is not None:
+                self._ids = Ids(self.dataset, sample_ids)
+        if self._ids and not request.number:
+            self.context.warnings += self._ids.shared(request.step.indices)
 
     def key(self, scope: str, request: MapRequest, loader_id: LoaderId) -> tuple[str | int, ...]:
         """The part of a key that says where a generator of `scope` is used. See docs/stream-format.md."""
         if scope != "sample":
             return loader_id.key(scope, request.epoch, request.cycle)
         rank = loader_id.rank if self.per_rank else -1
-        return loader_id.stage, loader_id.name, self.size, request.cycle, rank
+        return loader_id.stage, loader_id.name, "id" if self._ids else self.size, request.cycle, rank
 
     def _plan(self, refs: list[GeneratorRef], request: MapRequest, use: str) -> Plan:
         loader_id = self.loader_id.for_micro_batch(request.micro_batch)
@@ -103,6 +110,8 @@ class SampleSeeds:
 
     def counter(self, index: Any, epoch: int) -> int:
         """The number that tells this sample in this epoch from all others. An index may be any key."""
+        if self._ids and index is not None:
+            return id_counters(epoch, [self._ids.of(index)])[0]
         if (position := position_of(index, self.size)) is not None:
             return epoch * self.size + position
         return int.from_bytes(digest((epoch, index))[:8], "little")
@@ -112,10 +121,13 @@ class SampleSeeds:
         (indices, repeats, _), epoch, size = request.step, request.epoch, self.size
         if not any(seeds):
             return [(0, 0)] * len(indices)
-        first = epoch * size
-        counters = [
-            first + i if type(i) is int and 0 <= i < size else self.counter(i, epoch) for i in indices
-        ]
+        if self._ids:
+            counters = id_counters(epoch, map(self._ids.of, indices))
+        else:
+            first = epoch * size
+            counters = [
+                first + i if type(i) is int and 0 <= i < size else self.counter(i, epoch) for i in indices
+            ]
         if len(indices) < _MANY_SPREADS or any(repeats):
             return list(map(spread, counters, repeats))
         wide = wide_spreads(counters) if any(each.is_wide for each in seeds) else [0] * len(counters)

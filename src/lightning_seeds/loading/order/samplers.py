@@ -26,7 +26,7 @@ from lightning_seeds.loading.sequences import length_of, take
 _MOST_UNITS_RUN_AGAIN = 20_000_000  # This is for all earlier epochs together, and takes some seconds.
 
 
-def _layers(sampler: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+def layers(sampler: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
     """The sampler and those that it wraps, each with its attributes."""
     for _ in range(8):
         state = {name.lstrip("_"): value for name, value in getattr(sampler, "__dict__", {}).items()}
@@ -36,7 +36,7 @@ def _layers(sampler: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 def shards_itself(sampler: Any) -> bool:
     """Whether the sampler, or one that it wraps, already gives only this rank's share."""
-    for layer, state in _layers(sampler):
+    for layer, state in layers(sampler):
         if isinstance(layer, DistributedSampler):
             return True
         sizes = (state.get(name) for name in ("num_replicas", "world_size", "num_processes"))
@@ -75,7 +75,7 @@ class SamplerRunner:
         """The integer attributes of the sampler and of those that it wraps."""
         return {
             f"{depth}.{name}": value
-            for depth, (_, state) in enumerate(_layers(self.sampler))
+            for depth, (_, state) in enumerate(layers(self.sampler))
             for name, value in state.items()
             if type(value) is int and value >= 0
         }
@@ -205,7 +205,7 @@ _MOST_LISTED = 2_000_000  # At most this many indices are read ahead to count th
 
 SKIPS_AGAIN = (
     "Its sampler resumed by itself, and leaves the same batches out of this epoch too. Let it start later "
-    "epochs from 0, or give it no count: lightning-seeds skips the batches that were done."
+    "epochs from 0, or remove its resume code: lightning-seeds skips the batches that were done."
 )
 _REPEATS = (
     "Its sampler resumed by itself, and gives an index more than once in an epoch. A sample's draws depend "

@@ -56,6 +56,7 @@ def describe(reader: Reader, cursor: Cursor) -> LoaderState:
         logical_workers=workers,
         sharded_on=loader_id.devices if reader.is_sharded else None,
         is_consecutive=order is not None and order.is_consecutive,
+        ids=reader.ids_digest,
     )
 
 
@@ -86,6 +87,11 @@ def data_changes(saved: LoaderState, reader: Reader) -> Iterator[str]:
             f"the {reader.loader_id} holds another split than before, which could put validation data into "
             "training. Make the split in the setup() of a SeededDataModule, or give it a fixed generator."
         )
+    elif saved.ids != now.ids:
+        yield (
+            f"the samples of the {reader.loader_id} have other ids than before, so they would draw "
+            "differently. Use the same sample_ids, and the same data in the same order."
+        )
 
 
 def layout_changes(saved: LoaderState, reader: Reader, *, has_new_batch_size: bool = False) -> Iterator[str]:
@@ -111,6 +117,12 @@ def layout_changes(saved: LoaderState, reader: Reader, *, has_new_batch_size: bo
             f"it was saved within an epoch, when the workers of the {reader.loader_id} were sharded among "
             f"logical ranks. Pass SeedCallback(logical_ranks={saved.world_size}), or resume from an "
             "epoch-end checkpoint."
+        )
+    if now.sharded_on and not saved.sharded_on and now.sharded_on != saved.world_size:
+        yield (
+            f"it was saved within an epoch, when each of {saved.world_size} devices read the "
+            f"{reader.loader_id} by itself. Finish the epoch on as many, or resume from an epoch-end "
+            "checkpoint."
         )
     done = saved.cursor_of(reader.loader_id.rank).offset
     if done and now.pass_length and saved.pass_length == now.pass_length + done and not has_new_batch_size:

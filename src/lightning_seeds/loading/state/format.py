@@ -1,4 +1,4 @@
-"""The dataclasses that make up a loader's saved state. docs/resume.md lists their keys.
+"""The dataclasses that make up a loader's saved state. docs/internals/resume.md lists their keys.
 
 Checkpoints of earlier releases must keep opening, so a key never changes, even where its field was renamed. A
 key that no field has any more, such as `is_collated_purely`, is ignored.
@@ -182,6 +182,7 @@ class LoaderState:
     sharded_on: int | None = optional(key="dealt_on")
     # As in `Order`. Up to release 0.2.0, every sampler's indices were interleaved.
     is_consecutive: bool = optional(False)
+    ids: str | None = optional()  # Under `sample_ids`, a digest of a few ids.
 
     def __post_init__(self) -> None:
         for cursor in (self.cursor, *self.own_cursors.values()):
@@ -248,11 +249,12 @@ class DataState:
     epoch: int
     batches: int
     loaders: dict[str, LoaderState]
+    sample_ids: str | None = optional()  # See `Settings.stored_ids`.
 
     @classmethod
     def of(cls, settings: Settings, epoch: int, batches: int, loaders: dict[str, LoaderState]) -> DataState:
-        streams, scopes = dict(settings.streams), dict(settings.scopes)
-        return cls(STATE_VERSION, STREAM_VERSION, settings.seed, streams, scopes, epoch, batches, loaders)
+        chosen = settings.seed, dict(settings.streams), dict(settings.scopes)
+        return cls(STATE_VERSION, STREAM_VERSION, *chosen, epoch, batches, loaders, settings.stored_ids)
 
     @classmethod
     def read(cls, state: object) -> DataState:
@@ -275,3 +277,8 @@ class DataState:
         if self.streams != dict(settings.streams):
             ours = dict(settings.streams)
             yield f"it was made with other streams than {ours}. Pass streams={self.streams}."
+        if self.sample_ids != settings.stored_ids:
+            yield (
+                f"its sample_ids was {self.sample_ids!r}, and this run's is {settings.stored_ids!r}, so the "
+                "samples would draw differently. Pass the sample_ids that it was made with."
+            )

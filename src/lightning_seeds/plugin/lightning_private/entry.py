@@ -25,12 +25,14 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_seeds.patching import Around, Call, Patch, SharedPatch
+from lightning_seeds.plugin.checkpoint_seeds import seeds_in
 from lightning_seeds.plugin.evaluation import Evaluation
 from lightning_seeds.plugin.lightning_private import fetchers, names, steps
 from lightning_seeds.plugin.lightning_private.calls import CALLERS
 from lightning_seeds.plugin.lightning_private.restart import Restart
 from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, datamodule_of, imported
 from lightning_seeds.plugin.logical.micro_batches import MicroBatches
+from lightning_seeds.plugin.options import FROM_CHECKPOINT
 from lightning_seeds.plugin.session import Session, session_of
 from lightning_seeds.plugin.training import Training
 
@@ -54,6 +56,27 @@ def open_session(trainer: Trainer) -> Session:
     session = Session(trainer, earlier)
     LoopPatches(session)
     return session
+
+
+def take_seeds_from_checkpoint(trainer: Trainer, datamodule: object) -> None:
+    """Have the call of the Trainer that is starting give its checkpoint's seeds to the DataModule.
+
+    Lightning runs `setup` before it loads the checkpoint, and shows its path to no hook until then. So the
+    file is read an extra time.
+    """
+
+    def run_with_seeds(run: Call, *_: object) -> Any:
+        patch.undo()
+        if not (path := run.keywords.get("ckpt_path")):
+            return run()
+        before = attributes.get(FROM_CHECKPOINT)
+        attributes[FROM_CHECKPOINT] = seeds_in(path, run.keywords)
+        try:
+            return run()
+        finally:
+            attributes[FROM_CHECKPOINT] = before
+
+    attributes, patch = vars(datamodule), Patch(trainer, "_run", run_with_seeds)
 
 
 class LoopPatches:

@@ -17,7 +17,7 @@ from lightning_seeds.plugin.lightning_private.trainer import callbacks_of, impor
 # The attributes of each owner, with spaces between them. The first word of an owner is a key of `_roots`. The
 # table also has the methods that we wrap, since those are not public either, whatever they are called.
 NAMES = {
-    "trainer": "_teardown _results",
+    "trainer": "_run _teardown _results",
     "trainer._accelerator_connector": "use_distributed_sampler is_distributed _layer_sync",
     "trainer._checkpoint_connector": (
         "_ckpt_path _loaded_checkpoint _restore_modules_and_callbacks dump_checkpoint restore restore_model"

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 import torch
 
 from lightning_seeds.errors import any_member
+from lightning_seeds.generators import search
 from lightning_seeds.generators.activity import Activity
 from lightning_seeds.generators.context import SeedContext
 from lightning_seeds.generators.generator_set import GeneratorSet, Rule, SearchContext
@@ -38,13 +39,21 @@ _DEVICE = Adapter(
 )
 
 
-def device_generators(device: torch.device, warn: Callable[[str], None]) -> tuple[GeneratorRef, ...]:
-    """The accelerator's default generator, from which dropout on that device draws."""
+def device_generators(device: torch.device | None, warn: Callable[[str], None]) -> tuple[GeneratorRef, ...]:
+    """The accelerator's default generator, from which dropout on that device draws.
+
+    With no `device`, it is those of all GPUs. A plain loop may use any, without making it the current one.
+    """
+    if device is None:
+        return tuple(search.device_generators("model.global"))
     if device.type in ("cpu", "meta"):
         return ()
     backend = getattr(torch, device.type, None)
     if not all(hasattr(backend, name) for name in ("manual_seed", "get_rng_state", "set_rng_state")):
-        warn(f"The generator of {device.type} devices is not seeded, so dropout there repeats across ranks.")
+        warn(
+            f"The generator of {device.type} devices is not seeded, so dropout there repeats across ranks. "
+            "Draw the masks from current_seeds()."
+        )
         return ()
     return (GeneratorRef(["model.global.device"], backend, _DEVICE, is_global=True),)
 
@@ -58,7 +67,7 @@ def _transfers_batches(datamodule: object) -> bool:
 def model_generators(
     module: torch.nn.Module,
     datamodule: object,
-    device: torch.device,
+    device: torch.device | None,
     context: SearchContext,
     warn: Callable[[str], None],
 ) -> GeneratorSet:
@@ -110,7 +119,7 @@ class ModelStream:
         self,
         module: torch.nn.Module,
         datamodule: object,
-        device: torch.device,
+        device: torch.device | None,
         settings: Settings,
         rank: int,
         by_rank: Mapping[str, int],
@@ -130,6 +139,9 @@ class ModelStream:
         """Search for generators again, since hooks may have made or replaced some."""
         self.generators.rescan()
         self._reseeders = {}
+        self.warn_of_search()
+
+    def warn_of_search(self) -> None:
         for text in self._search_context.take_warnings():
             self._warn(text)
 

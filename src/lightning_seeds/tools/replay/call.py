@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_seeds.errors import SeedError
+from lightning_seeds.generators.settings import SampleIds
 from lightning_seeds.tools.config import data_config, read_config
 from lightning_seeds.tools.replay.past_run import PastRun, Replayed
 from lightning_seeds.tools.replay.run_spec import RunSpec, traced_step
@@ -29,6 +30,7 @@ def replay(
     limit_train_batches: float | None = None,
     streams: Mapping[str, int] | None = None,
     scopes: Mapping[str, str] | None = None,
+    sample_ids: SampleIds | None = None,
     trace: str | os.PathLike[str] | None = None,
 ) -> list[Replayed]:
     """Rebuild what one rank was fed at a training step, loading no other sample.
@@ -45,6 +47,7 @@ def replay(
         checkpoint: Any checkpoint of the run. It gives the seed and the layout; without one, pass
             `seed` and whichever of the arguments after it the run had set.
         config: A LightningCLI file, for the DataModule and, without a checkpoint, the seed and layout.
+        sample_ids: As the run had it. A checkpoint or a trace knows a name, but a function must be passed.
         trace: The run's folder of `TraceCallback`. A batch that is not the recorded one is refused. With
             nothing else to say so, it also gives the seed and the layout.
     """
@@ -66,7 +69,9 @@ def replay(
     }
     given = {name: value for name, value in arguments.items() if value is not None}
     if checkpoint is not None and given:
-        raise SeedError("The checkpoint gives the seed and the layout. Pass either it or those.")
+        raise SeedError(
+            f"The checkpoint gives the seed and the layout. Pass either the checkpoint or {', '.join(given)}."
+        )
     if trace is not None and step is None:
         raise SeedError("A trace has steps, and no single samples. Pass step.")
     start, traced = (None, None) if trace is None or step is None else traced_step(trace, step, rank)
@@ -74,6 +79,7 @@ def replay(
         spec = RunSpec.from_checkpoint(checkpoint)
     else:
         spec = RunSpec.from_trace(start) if start and not given else RunSpec.from_arguments(file, given)
+    spec = spec.with_ids(sample_ids)
     if rank >= (size := spec.step_map.world_size):
         raise SeedError(f"Rank {rank} is out of range: the run has {size} data-parallel ranks.")
     with contextlib.closing(StandIn(datamodule, file, spec, rank, traced)) as stand_in:

@@ -25,7 +25,7 @@ from lightning_seeds.loading.state.compatibility import global_batch_size
 from lightning_seeds.plugin.lightning_private.combined import mode_of, recombine
 from lightning_seeds.plugin.loaders import DriverFactory
 from lightning_seeds.plugin.resume.step_map import StepMap
-from lightning_seeds.plugin.seeding.model import ModelStream
+from lightning_seeds.plugin.seeding.step import seeded_step
 from lightning_seeds.tools.replay import iterables
 from lightning_seeds.tools.replay.run_spec import RunSpec
 from lightning_seeds.tools.replay.stand_in import StandIn
@@ -57,10 +57,7 @@ class Replayed:
         """
         if self._source is None or self.batch_idx is None:
             raise SeedError("One sample has no model seeds. Replay its step.")
-        device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
-        stream = ModelStream(model, datamodule, device, *self._source, {}, Warner())
-        stream.rescan()
-        with stream.saved(), stream.at("train", self.epoch, "step", step=self.batch_idx):
+        with seeded_step(*self._source, self.epoch, self.batch_idx, model, datamodule):
             yield
 
 
@@ -71,7 +68,7 @@ def _reader(driver: LoaderDriver, spec: RunSpec) -> Reader:
     if reader.is_opaque or not isinstance(reader, (MapReader, IterableReader)):
         raise SeedError(
             f"The {loader_id} cannot be replayed: it has an __iter__ of its own, so a batch depends on all "
-            "before it."
+            "before it. Replay needs a run with a plain DataLoader."
         )
     if (order := reader.order) is None:
         shards_itself = loader_id.world_size > 1 and not reader.is_sharded
@@ -81,16 +78,20 @@ def _reader(driver: LoaderDriver, spec: RunSpec) -> Reader:
     if shards_itself:
         raise SeedError(
             f"The {loader_id} cannot be replayed: its sampler or dataset does its own sharding, which "
-            "depends on the process that it runs in."
+            "depends on the process that it runs in. Replay needs a run that leaves the sharding to "
+            "lightning-seeds."
         )
     if saved:
         # Data that is reloaded may have changed since.
         changes = [] if spec.step_map.reload_every else list(driver.data_changes(saved))
         if saved.shuffled != (None if order is None else order.shuffled):
-            changes.append("its order was of another kind, as under overfit_batches.")
+            changes.append(
+                "its order was of another kind, as under overfit_batches. Use the run's shuffle and sampler."
+            )
         if saved.global_batch_size != global_batch_size(reader):
             changes.append(
-                f"its batch size was {(saved.global_batch_size or 0) // loader_id.world_size} on each rank."
+                f"its batch size was {(saved.global_batch_size or 0) // loader_id.world_size} on each rank. "
+                "Use that."
             )
         if changes:
             raise SeedError(f"The DataModule is not the checkpoint's: {changes[0]}")

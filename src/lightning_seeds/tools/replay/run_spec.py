@@ -10,7 +10,13 @@ from typing import Any
 import torch
 
 from lightning_seeds.errors import SeedError, Warner
-from lightning_seeds.generators.settings import Settings, check_scopes, check_streams
+from lightning_seeds.generators.settings import (
+    A_FUNCTION,
+    Settings,
+    check_sample_ids,
+    check_scopes,
+    check_streams,
+)
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.loading.state.format import LoaderState
 from lightning_seeds.plugin.resume.state import STATE_KEY, RunState
@@ -22,7 +28,7 @@ from lightning_seeds.tools.trace.reading import Trace
 # These settings of a trace have the names of the arguments of SeedCallback and the Trainer.
 _TRACED = (
     *("seed", "streams", "scopes", "logical_workers", "world_size", "num_nodes", "max_epochs", "max_steps"),
-    *("accumulate_grad_batches", "reload_dataloaders_every_n_epochs"),
+    *("accumulate_grad_batches", "reload_dataloaders_every_n_epochs", "sample_ids"),
 )
 
 
@@ -103,7 +109,8 @@ class RunSpec:
         if (step_map := state.records.step_map) is None:
             raise SeedError("The checkpoint was saved before the first batch. Use a later one, or the seed.")
         data, limits = state.data, state.records.limits or {}
-        settings, reached = Settings(data.seed, data.streams, data.scopes), (data.epoch, data.batches)
+        settings = Settings(data.seed, data.streams, data.scopes, sample_ids=data.sample_ids)
+        reached = data.epoch, data.batches
         arguments = checkpoint.get("datamodule_hyper_parameters") or {}
         return cls(settings, step_map, data.loaders, arguments=arguments, limits=limits, reached=reached)
 
@@ -114,9 +121,9 @@ class RunSpec:
         if config.lists_callbacks and options is None:
             Warner()(
                 "The config has no SeedCallback. Unless your script adds one, the run had other batches than "
-                "these. A checkpoint or a trace would tell."
+                "these. Pass a checkpoint or a trace to check that."
             )
-        ours = {name: getattr(options, name, None) for name in ("seed", "streams", "scopes")}
+        ours = {name: getattr(options, name, None) for name in ("seed", "streams", "scopes", "sample_ids")}
         ours = {name: value for name, value in ours.items() if value is not None}
         run = {"seed": config.seed, **config.trainer, **ours, **given}
         if run["seed"] is None:
@@ -146,9 +153,19 @@ class RunSpec:
             devices=real_devices,
         )
         limits = {name: run[name] for name in ("max_epochs", "max_steps") if run.get(name) is not None}
-        settings = Settings(check_seed(run["seed"]), streams, scopes)
+        settings = Settings(check_seed(run["seed"]), streams, scopes, sample_ids=run.get("sample_ids"))
         workers = run.get("logical_workers") or (options.logical_workers if options else None)
         return cls(settings, step_map, trainer=run, limits=limits, logical_workers=workers)
+
+    def with_ids(self, given: object) -> "RunSpec":
+        """Add the caller's `sample_ids`. A run that had a function needs that, as no file can hold one."""
+        recorded = self.settings.sample_ids
+        if given is None and recorded == A_FUNCTION:
+            raise SeedError(
+                "The run's sample_ids was a function. Pass it again: replay(..., sample_ids=...)."
+            )
+        sample_ids = check_sample_ids(recorded if given is None else given)
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, sample_ids=sample_ids))
 
     def step_map_for(self, lengths: list[int | None], mode: str, *, has_iterable: bool) -> StepMap:
         """The map from steps to batches, completed with the loaders' lengths. A checkpoint's map has them

@@ -41,7 +41,7 @@ def fix_for(found: Mismatch, a: Mapping[str, Any], b: Mapping[str, Any]) -> str:
         return "Add SeedCallback() to both runs."
     if found.what == OTHER_START:
         return "Call seed_everything with one seed before you build the model, or start from one checkpoint."
-    seeds = differing("seed", "streams", "scopes") if has_plugin else differing("seed_everything")
+    seeds = differing(*("seed", "streams", "scopes", "sample_ids") if has_plugin else ["seed_everything"])
     if seeds and found.cause != "weights":
         return f"Use the same {seeds}."
     layout = differing(*_LAYOUT)

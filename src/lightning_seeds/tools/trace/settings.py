@@ -64,6 +64,7 @@ def _seeds(trainer: Trainer) -> dict[str, Any]:
         return found
     settings = session.settings
     ours = {"seed": settings.seed, "streams": dict(settings.streams), "scopes": dict(settings.scopes)}
+    ours |= {"sample_ids": settings.stored_ids} if settings.stored_ids else {}
     return {**found, **ours, "SeedCallback": session.options is not None}
 
 
