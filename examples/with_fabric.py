@@ -1,4 +1,4 @@
-"""A Fabric loop with `seed_loader`. Stopped within an epoch and resumed, it ends with the same weights.
+"""A Fabric loop with `seed_loader` and `seed_step`. Resumed within an epoch, it ends with the same weights.
 
 Try `--devices 2`. It writes fabric.ckpt to the current folder.
 """
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_seeds import SeedTree, seed_loader
+from lightning_seeds import seed_loader, seed_step
 
 
 class Noisy(Dataset):
@@ -28,24 +28,24 @@ def train(fabric, stop_at=None, resume=False):
     model = nn.Sequential(nn.Dropout(0.1), nn.Linear(4, 4))
     model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters(), 0.01))
     seeded = seed_loader(DataLoader(Noisy(), batch_size=4, shuffle=True), 42)  # after fabric.launch()
-    loader = fabric.setup_dataloaders(seeded, use_distributed_sampler=False)  # it is sharded already
-    state = {"model": model, "optimizer": optimizer, "loader": seeded, "step": 0}
+    loader = fabric.setup_dataloaders(seeded)
+    state = {"model": model, "optimizer": optimizer, "loader": seeded}
     if resume:
         fabric.load("fabric.ckpt", state)
 
     for epoch in range(seeded.state_dict()["epoch"], 3):
         seeded.set_epoch(epoch)
-        for noisy, clean in loader:
-            torch.manual_seed(SeedTree(42).child("step", state["step"], fabric.global_rank).seed())  # dropout
-            optimizer.zero_grad()
-            fabric.backward(nn.functional.mse_loss(model(noisy), clean))
-            optimizer.step()
-            state["step"] += 1
-            if state["step"] == stop_at:
+        for step, (noisy, clean) in enumerate(loader, seeded.state_dict()["batches"]):
+            with seed_step(42, epoch=epoch, step=step):  # for dropout
+                optimizer.zero_grad()
+                fabric.backward(nn.functional.mse_loss(model(noisy), clean))
+                optimizer.step()
+            total = epoch * len(loader) + step + 1
+            if total == stop_at:
                 fabric.save("fabric.ckpt", state)
                 return f"stopped after {stop_at} steps"
     weights = nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
-    return f"weights {hashlib.sha256(weights).hexdigest()[:12]} after {state['step']} steps"
+    return f"weights {hashlib.sha256(weights).hexdigest()[:12]} after {total} steps"
 
 
 def main(argv=None):

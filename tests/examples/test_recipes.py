@@ -1,7 +1,10 @@
 """Each recipe runs and shows its point. A test's name starts with that of its file."""
 
 import ast
+import contextlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +13,7 @@ import torch
 import lightning_seeds
 from lightning_seeds import SeedCallback, SeedWarning
 from tests.examples.kit import EXAMPLES, fingerprints, load, run
-from tests.kit import ROOT
+from tests.kit import ROOT, in_processes
 
 RECIPES = sorted(path.stem for path in EXAMPLES.glob("*.py") if path.stem != "tutorial")
 
@@ -61,6 +64,117 @@ def test_k_fold_holds_each_row_out_once_a_round():
     assert sorted(first) != sorted(second)
 
 
+def _without_ids(*seed, sample_ids, **options):
+    return SeedCallback(*seed, **options)
+
+
+def _jitters(example, changed):
+    """The numbers that `jitter` draws in a run by id, for each of the baseline's rows and each epoch."""
+    drawn, by_row = [], {}
+
+    def jitter(x):
+        drawn.append(torch.randn(4))
+        return x + 0.1 * drawn[-1]
+
+    class Recorded(load("ablation").Rows):
+        def __getitem__(self, index):
+            sample = super().__getitem__(index)
+            by_row.setdefault(index, []).append(drawn.pop().tolist())
+            return sample
+
+    example.jitter, example.Rows = jitter, Recorded
+    example.run(3, changed, by_id=True)
+    assert len(by_row) == (128 if changed else 116)
+    return [tuple(numbers) for row in range(116) for numbers in by_row[row]]
+
+
+def test_ablation_keeps_the_jitter_of_each_old_row():
+    before, after = (_jitters(load("ablation"), changed) for changed in (False, True))
+    assert before == after and len(set(before)) == 116 * 5
+
+
+@pytest.mark.parametrize(
+    "name, stand_in", [("SeedCallback", _without_ids), ("isolated", lambda transform, name: transform)]
+)
+def test_ablation_needs_both_sample_ids_and_isolated(name, stand_in):
+    example = load("ablation")
+    setattr(example, name, stand_in)
+    assert set(_jitters(example, changed=False)).isdisjoint(_jitters(example, changed=True))
+
+
+def test_ablation_prints_a_spread_for_each_pairing():
+    found = dict(re.findall(r"(?m)^(.+?) +effect .* sd (.*)$", run("ablation", "--seeds", "2")))
+    assert list(found) == ["unpaired", "paired by position", "paired by id"]
+
+
+def test_diffusion_validation_follows_the_batch_size_only_without_the_seeds():
+    by_batch, by_sample = (
+        [float(loss) for loss in re.findall(r"([\d.]+) at", line)]
+        for line in run("diffusion_validation").splitlines()
+    )
+    assert len(set(by_batch)) == 3
+    assert by_sample == pytest.approx([by_sample[0]] * 3, abs=1.1e-4)  # The last digit may round either way.
+
+
+def test_diffusion_validation_gives_each_sample_its_own_noise():
+    example, drawn = load("diffusion_validation"), []
+
+    class Recorded(example.NoiseBySample):
+        def draw(self, points, seeds):
+            t, noise = super().draw(points, seeds)
+            drawn.extend(map(tuple, torch.cat([t, noise], dim=1).tolist()))
+            return t, noise
+
+    for batch_size in (8, 100):
+        example.validate(Recorded, batch_size)
+    assert drawn[:100] == drawn[100:] and len(set(drawn)) == 100
+
+
+def test_active_learning_keeps_each_row_s_draws_as_the_set_grows():
+    first, second, third = (model.jitter for _, model in load("active_learning").study())
+    assert first.items() < second.items() < third.items()
+    assert len(set(map(tuple, third.values()))) == 16 * 5
+
+
+def test_active_learning_needs_sample_ids():
+    example = load("active_learning")
+    example.SeedCallback = _without_ids
+    first, second = (model.jitter for _, model in example.study(rounds=2))
+    assert all(first[key] != second[key] for key in first)
+
+
+def test_active_learning_repeats():
+    assert run("active_learning") == run("active_learning")
+
+
+def _hydra(*overrides):
+    """Hydra configures logging and keeps singletons, so it gets a process of its own."""
+    return fingerprints(in_processes(1, lambda: run("hydra_project", *overrides))[0])
+
+
+def test_hydra_project_follows_its_overrides():
+    overrides = ["seed=1", "seed_callback.streams.augment=1", "seed_callback.sample_ids=null"]
+    overrides += ["+seed_callback.streams.order=1", "+seed_callback.scopes={global: worker}"]
+    default, *others = (_hydra(*override)[0] for override in [(), *zip(overrides)])
+    assert len({default, *others}) == 1 + len(overrides)
+    assert _hydra("data.workers=2") == [default]
+    assert [path.name for path in Path().iterdir()] == ["outputs"]
+
+
+def test_hydra_project_gives_a_job_of_a_sweep_the_weights_of_a_single_run():
+    first, second, third = _hydra("--multirun", "seed=1,2,1")
+    assert first == third != second
+    assert _hydra("seed=2") == [second]
+
+
+@pytest.mark.slow
+def test_hydra_project_passes_verify():
+    command = [sys.executable, "-m", "lightning_seeds", "verify", EXAMPLES / "hydra_project.py", "seed=1"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.findall(r"(?m)^(\w+) +equal", result.stdout) == ["rerun", "workers", "resume"]
+
+
 def test_predict_augmented_varies_by_pass_and_not_by_run():
     first, second = (line.split(":")[1].split() for line in run("predict_augmented").splitlines())
     assert first == second
@@ -104,6 +218,14 @@ def test_plain_pytorch_resumes():
     output = run("plain_pytorch")
     whole, resumed = fingerprints(output)
     assert whole == resumed and "stopped after 11 steps" in output
+
+
+def test_plain_pytorch_needs_seed_step():
+    example, checkpoint = load("plain_pytorch"), Path("run.pt")
+    example.seed_step = lambda *args, **options: contextlib.nullcontext()
+    whole = example.train(checkpoint)
+    example.train(checkpoint, stop_at=11)
+    assert fingerprints(example.train(checkpoint)) != fingerprints(whole)
 
 
 @pytest.mark.parametrize("devices", ["1", pytest.param("2", marks=pytest.mark.slow)])
