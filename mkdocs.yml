@@ -46,28 +46,35 @@ nav:
   - Overview: index.md
   - Start:
       - Tutorial: tutorial.md
+      - What changes: what-changes.md
       - Recipes: recipes.md
-      - Moving a project: migrating.md
       - Troubleshooting: troubleshooting.md
   - Guides:
-      - Seeding: seeding.md
+      - Long jobs: long-jobs.md
       - Resume: resume.md
       - Any number of devices: devices.md
-      - Several nodes: multi-node.md
+      - Seeding: seeding.md
+      - Ablations: ablations.md
       - Iterable datasets: iterables.md
-      - Streaming data on any layout: streams.md
       - Libraries: libraries.md
+      - Plain PyTorch and Fabric: plain-loops.md
   - Tools:
+      - Which tool to use: tools.md
       - Verify: verify.md
       - Audit: audit.md
       - Trace and diff: trace.md
       - Replay: replay.md
   - Reference:
       - API: api.md
-      - Checks: checks.md
       - Speed: speed.md
-      - Stream format: stream-format.md
       - Changelog: CHANGELOG.md
-  - Contributing:
-      - Architecture: architecture.md
+  - For maintainers:
       - Development: development.md
+      - Architecture: architecture.md
+      - Stream format: stream-format.md
+      - Seeding: internals/seeding.md
+      - Resume: internals/resume.md
+      - Devices: internals/devices.md
+      - Iterable datasets: internals/iterables.md
+      - Checks: internals/checks.md
+      - Tools: internals/tools.md

@@ -1,4 +1,4 @@
-# Two nodes. docs/multi-node.md has the torchrun and SLURM commands.
+# Two nodes. docs/internals/devices.md has the torchrun command, and docs/long-jobs.md the one for SLURM.
 seed_everything: 42
 trainer:
   accelerator: cpu

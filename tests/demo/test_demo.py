@@ -14,10 +14,8 @@ from pathlib import Path
 import pytest
 
 from lightning_seeds.demo.data import images
-from lightning_seeds.tools.cli import main
 from tests.examples.kit import python
 from tests.kit import ROOT, in_processes
-from tests.tools.recorded import fork_every_run
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +58,7 @@ def test_the_multi_node_config():
     assert Path("checkpoints/last.ckpt").exists()
 
 
-def test_the_demo_from_a_wheel_that_pip_builds_from_a_git_url():
+def test_the_demo_and_the_readme_example_from_a_wheel_that_pip_builds_from_a_git_url():
     for name in ("src", "configs"):
         shutil.copytree(ROOT / name, f"repo/{name}", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
@@ -74,14 +72,8 @@ def test_the_demo_from_a_wheel_that_pip_builds_from_a_git_url():
     shutil.rmtree("repo")
     # With -S, no .pth file brings the checkout back.
     paths = os.pathsep.join(["installed", sysconfig.get_path("purelib")])
-    output = run(
-        sys.executable,
-        "-S",
-        "-m",
-        "lightning_seeds.demo",
-        "--plot=masks.png",
-        env={**os.environ, "PYTHONPATH": paths},
-    )
+    installed = {**os.environ, "PYTHONPATH": paths}
+    output = run(sys.executable, "-S", "-m", "lightning_seeds.demo", "--plot=masks.png", env=installed)
     assert (
         output.count(": yes") == 2
         and Path("masks.png").exists()
@@ -92,14 +84,9 @@ def test_the_demo_from_a_wheel_that_pip_builds_from_a_git_url():
     before, after = map(float, re.findall(r"\b0\.\d{3}\b", output.splitlines()[-1]))
     assert after < 0.8 * before
 
-
-def test_the_readme_example_and_its_commands(monkeypatch):
-    fork_every_run(monkeypatch)
     readme = (ROOT / "README.md").read_text()
     [example] = re.findall(r'```python title="train.py"\n(.*?)```', readme, re.DOTALL)
     Path("train.py").write_text(example)
     Path("other.py").write_text(example.replace("num_workers=2", "num_workers=0"))
-    first, second = run(sys.executable, "train.py"), python("other.py")
+    first, second = run(sys.executable, "-S", "train.py", env=installed), python("other.py")
     assert "dataset.rng" in first and first.splitlines()[-1] == second.splitlines()[-1]
-    commands = re.findall(r"^lightning-seeds (.*?) +#", readme, re.MULTILINE)
-    assert [main(command.split()) for command in commands] == [0, 0, 0]

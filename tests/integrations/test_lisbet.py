@@ -66,7 +66,7 @@ def test_windows_and_noise_differ_by_task_rank_worker_and_epoch(init, plugin):
 
 
 class Tasks(SeededDataModule):
-    """The recipe of docs/libraries.md."""
+    """The recipe of docs/internals/seeding.md."""
 
     def __init__(self, tasks):
         super().__init__()

@@ -121,7 +121,7 @@ def layout_changes(saved: LoaderState, reader: Reader, *, has_new_batch_size: bo
     if now.sharded_on and not saved.sharded_on and now.sharded_on != saved.world_size:
         yield (
             f"it was saved within an epoch, when each of {saved.world_size} devices read the "
-            f"{reader.loader_id} by itself. Finish the epoch on as many, or resume from an epoch-end "
+            f"{reader.loader_id} by itself. Finish the epoch that way, or resume from an epoch-end "
             "checkpoint."
         )
     done = saved.cursor_of(reader.loader_id.rank).offset
