@@ -151,7 +151,7 @@ def test_attributes_pass_through():
         wrapped.p = 0.25
         assert transform.p == wrapped.p == copy.deepcopy(wrapped).p == 0.25
         assert type(pickle.loads(pickle.dumps(wrapped))) is type(wrapped) and "'other'" in repr(wrapped)
-        assert not hasattr(wrapped, "missing")
+        assert isinstance(wrapped, type(transform)) and not hasattr(wrapped, "missing")
     assert isolated(Step("x"), "other").name == "x"
 
 
@@ -178,6 +178,19 @@ def test_a_generator_that_is_made_during_a_call_gets_a_warning():
 
     with pytest.warns(SeedWarning, match=r"isolated\(..., 'x'\): transform.rng was created during a call"):
         draws(isolated(Lazy(), "x"))
+
+
+def test_a_generator_that_is_replaced_in_each_call_gets_none():
+    class Reseeding:
+        rng = np.random.default_rng(0)
+
+        def __call__(self, sample):
+            self.rng = np.random.default_rng(sample["index"])
+            return {"x": self.rng.random()}
+
+    with seed_warnings() as said:
+        found = draws(isolated(Reseeding(), "x"))
+    assert not said and found["x"] == [np.random.default_rng(index).random() for index in range(6)]
 
 
 class Layer(nn.Module):

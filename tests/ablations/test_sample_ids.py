@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset, TensorDataset
 
 from lightning_seeds import (
     SeedCallback,
@@ -159,6 +159,15 @@ def test_rows_that_share_an_id_share_their_draws_with_a_warning(workers):
     assert found[0] == found[3]
 
 
+def test_a_dataset_that_is_joined_to_itself_gets_the_warning_beyond_its_first_batch():
+    with pytest.warns(SeedWarning, match="samples 0 and 12 have the same id.*To oversample, use a sampler"):
+        rows_of(seed_loader(DataLoader(ConcatDataset([Named()] * 3), 4), 1, **IDS))
+
+
+def test_a_function_that_reads_the_row_leaves_its_draws_alone():
+    assert draws(Named(), lambda dataset, index: int(dataset[index][0])) == draws(Named(), "numbers")
+
+
 @pytest.mark.parametrize(
     ("dataset", "sample_ids", "message"),
     [
@@ -200,14 +209,23 @@ def test_a_trainer_on_two_ranks_with_a_lambda():
     assert list(runs[0].rows("val")[0][1:]) == draws(Named(range(60)), stage="val")[runs[0].indices("val")[0]]
 
 
-def test_a_shard_that_the_user_has_cut_keeps_its_draws():
-    shard = DataLoader(Subset(Named(), range(1, 12, 2)), 2)
-    found = rows_of(seed_loader(shard, 1, rank=1, world_size=2, shard=False, **IDS))
-    assert [list(drawn[1:]) for drawn in found] == [draws(Named())[n] for n in range(1, 12, 2)]
+def test_ranks_that_each_hold_their_own_dataset_draw_apart_and_keep_their_draws():
+    def of_rank(rank, numbers):
+        batches = DataLoader(Named(numbers), 2)
+        return rows_of(seed_loader(batches, 1, rank=rank, world_size=2, shard=False, **IDS))
+
+    assert all_distinct(values_of(of_rank(0, range(4)) + of_rank(1, range(4))))
+    assert of_rank(1, [9, 8, 0, 1])[2:] == of_rank(1, range(2))
+
+
+def test_torchs_distributed_sampler_keeps_the_draws_of_one_device():
+    batches = DataLoader(Named(), 2, sampler=DistributedSampler(range(12), 2, 1))
+    found = rows_of(seed_loader(batches, 1, rank=1, world_size=2, **IDS))
+    assert len(found) == 6 and all(list(drawn) == draws(Named())[number] for number, *drawn in found)
 
 
 def test_repeated_augmentation_over_ranks_still_draws_apart():
-    class Repeating(torch.utils.data.DistributedSampler):
+    class Repeating(DistributedSampler):
         def __iter__(self):
             return iter(range(4))
 

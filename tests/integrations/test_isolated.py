@@ -1,6 +1,7 @@
 """`isolated` within the libraries' own pipelines."""
 
 import albumentations as A
+import kornia.augmentation as K
 import monai.transforms as M
 import numpy as np
 import pytest
@@ -67,6 +68,21 @@ def test_an_isolated_transform_draws_alike_wherever_it_stands(library):
     before = outputs(compose([isolated(noise(), "noise")]), call)
     assert all_distinct(before)
     assert outputs(compose([idle(), isolated(noise(), "noise")]), call, workers=2) == before
+
+
+def test_kornia_still_moves_the_mask_with_the_image():
+    image = torch.tensor(IMAGE)[None, :1]
+    pipeline = K.AugmentationSequential(
+        isolated(K.RandomHorizontalFlip(p=1), "flip"), data_keys=["input", "mask"]
+    )
+    flipped = torch.cat([image.flip(-1)] * 2).numpy().tobytes()
+    assert set(outputs(pipeline, lambda both: torch.cat(both(image, image)))) == {flipped}
+
+
+def test_monai_still_inverts_it():
+    pipeline = M.Compose([isolated(M.RandRotate90(1), "turn")])
+    assert IMAGE.tobytes() not in outputs(pipeline, lambda turn: turn(IMAGE))
+    assert set(outputs(pipeline, lambda turn: turn.inverse(turn(IMAGE)))) == {IMAGE.tobytes()}
 
 
 def test_a_mask_function_keeps_the_seed_that_it_is_called_with():

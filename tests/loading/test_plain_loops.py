@@ -1,10 +1,12 @@
 """Loops with no Trainer: a sampler's `set_epoch`, Fabric's ways with a loader, and `seed_step`."""
 
 import copy
+import itertools
 import os
 import pickle
 import random
 
+import numpy as np
 import pytest
 import torch
 from lightning.fabric import Fabric
@@ -73,12 +75,51 @@ def test_any_series_of_epochs_is_followed(kind, seed):
     rng, expected, (plain, told) = random.Random(seed), epochs_of(kind), KINDS[kind]()
     assert all_distinct(map(tuple, expected))
     batches = seed_loader(plain, 1)
-    for epoch in rng.choices(range(4), k=8):
+    for epoch, _ in itertools.groupby(rng.choices(range(4), k=10)):
         if rng.random() < 0.3:
             next(iter(batches))
         told.set_epoch(epoch=epoch)
         assert rows_of(batches) == expected[epoch]
     assert rows_of(batches) == expected[epoch + 1]
+
+
+@pytest.mark.parametrize("number", [np.int64, torch.tensor])
+def test_an_epoch_may_be_any_kind_of_integer(number):
+    batches = seed_loader(KINDS["torch's"]()[0], 1)
+    batches.sampler.set_epoch(number(3))
+    assert rows_of(batches) == epochs_of("torch's")[3]
+
+
+@pytest.mark.parametrize(("passes", "is_warned"), [(2, False), (3, True)])
+def test_a_loop_that_gives_every_pass_one_number_gets_a_warning(passes, is_warned):
+    batches, first = seed_loader(KINDS["own"]()[0], 1), epochs_of("own")[0]
+    with seed_warnings() as said:
+        for _ in range(passes):
+            batches.sampler.set_epoch(0)
+            assert rows_of(batches) == first
+    assert ["Give each pass its own number" in text for text in said] == [True] * is_warned
+
+
+def test_saving_a_state_does_not_move_a_running_pass():
+    batches = seed_loader(KINDS["torch's"]()[0], 1)
+    rest = iter(batches)
+    first = rows_of([next(rest)])
+    batches.sampler.set_epoch(2)
+    assert (batches.state_dict()["epoch"], batches.state_dict()["batches"]) == (0, 1)
+    assert [first + rows_of(rest), rows_of(batches)] == epochs_of("torch's")[0:3:2]
+
+
+def test_an_endless_generator_that_is_advanced_within_a_seeded_step():
+    def endless(batches):
+        for epoch in itertools.count(2):
+            batches.sampler.set_epoch(epoch)
+            yield from batches
+
+    source, found = endless(seed_loader(KINDS["own"]()[0], 1)), []
+    for step in range(6):
+        with seed_step(1, epoch=0, step=step):
+            found += rows_of([next(source)])
+    assert found == epochs_of("own")[2] + epochs_of("own")[3]
 
 
 def test_a_call_before_seeding_and_a_sampler_that_two_loaders_share():
@@ -105,15 +146,15 @@ def test_a_datamodules_loader_follows_too():
 
 
 def test_copies_have_their_own_sampler_and_go_on():
-    (plain, sampler), expected = KINDS["torch's"](), epochs_of("torch's")
+    (plain, sampler), expected = KINDS["torch's"](), epochs_of("torch's", 7)
     batches = seed_loader(plain, 1)
     sampler.set_epoch(2)
     rows_of(batches)
     assert b"lightning_seeds" not in pickle.dumps(sampler)
     for again in (pickle.loads(pickle.dumps(batches)), copy.deepcopy(batches)):
         assert rows_of(again) == expected[3]
-        again.sampler.set_epoch(0)
-        assert rows_of(again) == expected[0] and sampler.epoch == 2
+        again.sampler.set_epoch(6)
+        assert rows_of(again) == expected[6] and sampler.epoch == 2
 
 
 @pytest.mark.parametrize(("done", "start"), [(1, 1), (3, 1), (3, 2)])
@@ -182,6 +223,22 @@ def test_fabrics_default_gives_a_trainers_batches_and_resumes(kind):
         return whole
 
     assert on_ranks(2, job) == [run.rows() for run in ddp(2, LOADERS[kind], max_epochs=4)]
+
+
+def test_a_look_at_a_batch_before_a_resume_under_fabric():
+    def job():
+        fabric, first = launched(), seed_loader(loader(12, 2)(), 1)
+        first.set_epoch(2)
+        next(rest := iter(first))
+        state, seeded = first.state_dict(), seed_loader(loader(12, 2)(), 1)
+        wrapped = fabric.setup_dataloaders(seeded)
+        next(iter(wrapped))
+        seeded.load_state_dict(state)
+        assert [rows_of(wrapped) for _ in range(3)] == [rows_of(rest), rows_of(first), rows_of(first)]
+        wrapped.sampler.set_epoch(0)
+        return len(wrapped), len(wrapped.sampler)
+
+    assert on_ranks(2, job) == [(3, 6)] * 2
 
 
 def test_a_loader_that_was_seeded_before_the_launch():
@@ -254,6 +311,24 @@ def test_seed_step_gives_a_fabric_loop_the_draws_and_the_weights_of_a_trainer(ra
     assert found == [(run.seen, run.weights) for run in ddp(ranks, loader(12, 2), model=Net)]
     assert found[0][1] == found[-1][1]
     assert all_distinct(value for seen, _ in found for drawn in seen for value in drawn[:3])
+
+
+@pytest.mark.parametrize("is_keyword", [False, True])
+def test_an_optimizers_closure_draws_for_its_rank_and_the_update_for_all(is_keyword):
+    def drawn():
+        launched()
+        weight, seen = nn.Parameter(torch.zeros(4)), []
+        optimizer = NoisyOptimizer([weight], 0.1)
+
+        def closure():
+            seen.append(torch.rand(()).item())
+
+        with seed_step(1, epoch=np.int64(0), step=0):
+            optimizer.step(closure=closure) if is_keyword else optimizer.step(closure)
+        return seen, weight.tolist()
+
+    (first, first_weights), (second, second_weights) = on_ranks(2, drawn)
+    assert all_distinct(first + second) and first_weights == second_weights != [0] * 4
 
 
 def test_seed_step_with_no_model_for_a_given_rank_and_around_a_compiled_model():

@@ -8,13 +8,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, random_split
 
 from lightning_seeds import SeededDataModule, SeedError
-from tests.data import Draws, rows_of
+from tests.data import Named, rows_of
 from tests.kit import Model, Run, fit, on_ranks, trainer
 
 
 class Data(SeededDataModule):
     def setup(self, stage):
-        self.train, self.held_out = random_split(Draws(24), [16, 8])
+        self.train, self.held_out = random_split(Named(range(24)), [16, 8])
 
     def train_dataloader(self):
         return DataLoader(self.train, 4, shuffle=True)
@@ -41,7 +41,12 @@ def train(plugin, weights_only=False):
 @pytest.mark.parametrize("tests_with_callback", [False, True])
 @pytest.mark.parametrize(
     ("plugin", "weights_only"),
-    [(True, False), (True, True), (False, False), ({"streams": {"split": 3}}, False)],
+    [
+        (True, False),
+        (True, True),
+        (False, False),
+        ({"streams": {"split": 3}}, False),
+    ],
 )
 def test_a_test_gets_the_training_runs_split(plugin, weights_only, tests_with_callback):
     held_out = train(plugin, weights_only)
@@ -64,8 +69,9 @@ def test_a_resume():
     assert Run.of(model).steps() == whole.steps(epoch=1)
 
 
-def test_a_look_at_a_batch():
-    held_out = train(True)
+@pytest.mark.parametrize("plugin", [True, {"sample_ids": "files"}])
+def test_a_look_at_a_batch(plugin):
+    held_out = train(plugin)
     datamodule = Data.load_from_checkpoint("run.ckpt")
     datamodule.setup("test")
     assert rows_of(datamodule.test_dataloader()) == held_out == evaluated(False, datamodule=datamodule)

@@ -42,6 +42,7 @@ class SeedContext:
         self.was_used = False  # by `current_seeds` or for entropy
         self._calls: dict[SeedTree, int] = {}  # how many seeds each tree has given
         self.batch: int | None = None  # the running batch's number, if the trees stay the same for many
+        self.is_step = False  # if not, it is a loader's or a hook's
         self._counts: dict[object, int] = {}  # see `next_call`
 
     @property

@@ -2,6 +2,7 @@
 
 The search does not enter the wrapper, so nothing in it affects the names or the seeds of other generators.
 The wrapper finds its transform's generators by itself, seeds them for each call, and puts them back after it.
+Pickles name `isolated` in this module, so it may not move.
 """
 
 import re
@@ -40,15 +41,15 @@ class _InnerContext(SeedContext):
 
 
 class _Stream:
-    """Seeds one transform for each of its calls. A copy or a pickle searches the transform afresh."""
+    """Seeds one transform for each of its calls."""
 
     def __init__(self, name: str) -> None:
         self.name, self._warn = name, Warner()
         self._generators: GeneratorSet | None = None
+        self._bound_to: list[GeneratorRef] = []  # The set's `refs` when the next two were made from them.
+        self._refs: list[GeneratorRef] = []
+        self._reseeder = Reseeder((), lambda ref: ())
         self._was_seeded = False  # The latest call was in a seeded place.
-
-    def __reduce__(self) -> Any:
-        return _Stream, (self.name,)
 
     def _bind(self, generators: GeneratorSet) -> None:
         """Give each generator its key. The transform's own are numbered by kind, in the order of their paths.
@@ -70,8 +71,9 @@ class _Stream:
     def _search(self, transform: Any) -> GeneratorSet:
         if (generators := self._generators) is None:
             context, roots = SearchContext(Settings(0)), {"transform": transform}
-            generators = GeneratorSet(context, roots, lambda ref: _RULE, "global", "modules")
-            self._generators, self._bound_to = generators, []
+            generators = self._generators = GeneratorSet(
+                context, roots, lambda ref: _RULE, "global", "modules"
+            )
         generators.refresh()
         if generators.refs is not self._bound_to:
             self._bind(generators)
@@ -99,7 +101,8 @@ class _Stream:
             result = transform(*args, **kwargs)
             place.was_used |= inner.was_used or bool(activity.moved())
         for ref in generators.refresh():
-            if not ref.is_global:
+            # One that replaces another is the transform's own way to draw from a seed that it has chosen.
+            if not (ref.is_global or any(ref.path == old.path for old in self._refs)):
                 self._warn(
                     f"In isolated(..., {self.name!r}): {ref.path} was created during a call, so that call's "
                     "draws depend on which one comes first in a worker. Create it in __init__."
@@ -112,18 +115,37 @@ def _is_special(name: str) -> bool:
     return name.startswith("__") or name in ("isolated", "_stream")
 
 
-class _IsolatedCallable(Isolated):
-    """The wrapper of anything but a module. Pickles name this class, so it may not move."""
+class _Wrapper(Isolated):
+    """What the wrappers of a module and of any other callable have in common."""
 
-    def __init__(self, transform: Any, name: str) -> None:
-        vars(self).update(isolated=transform, _stream=_Stream(name))
+    isolated: Any
+    _stream: _Stream
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # Pipelines ask `isinstance` whether a transform must also move the mask, or can be inverted. If they
+        # got no for an answer, they would leave the labels behind in silence.
+        return type(self.isolated)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return isolated, (self.isolated, self._stream.name)
+
+    def __repr__(self) -> str:
+        return f"isolated({self.isolated!r}, {self._stream.name!r})"
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self._stream.call
         # The compiler must not trace the seeding, or move a draw out of it.
         return (torch.compiler.disable(call) if torch.compiler.is_compiling() else call)(
             self.isolated, args, kwargs
         )
+
+
+class _IsolatedCallable(_Wrapper):
+    def __init__(self, transform: Any, name: str) -> None:
+        vars(self).update(isolated=transform, _stream=_Stream(name))
+
+    __call__ = _Wrapper._call
 
     def __getattr__(self, name: str) -> Any:
         if _is_special(name):
@@ -133,18 +155,15 @@ class _IsolatedCallable(Isolated):
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.isolated, name, value)
 
-    def __repr__(self) -> str:
-        return f"isolated({self.isolated!r}, {self._stream.name!r})"
 
-
-class _IsolatedModule(torch.nn.Module, Isolated):
-    """The wrapper of a module, which becomes its child. Pickles name this class, so it may not move."""
+class _IsolatedModule(_Wrapper, torch.nn.Module):
+    """The module becomes its child, so that it is moved, trained and saved with the rest of a model."""
 
     def __init__(self, transform: torch.nn.Module, name: str) -> None:
         super().__init__()
         self.isolated, self._stream, self.training = transform, _Stream(name), transform.training
 
-    forward = _IsolatedCallable.__call__
+    forward = _Wrapper._call
 
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(name) if _is_special(name) else getattr(self.isolated, name)
@@ -154,9 +173,6 @@ class _IsolatedModule(torch.nn.Module, Isolated):
             super().__setattr__(name, value)
         else:
             setattr(self.isolated, name, value)
-
-    def extra_repr(self) -> str:
-        return repr(self._stream.name)
 
 
 def isolated(transform: T, name: str) -> T:

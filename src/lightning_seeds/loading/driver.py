@@ -141,6 +141,7 @@ class LoaderDriver:
         self.is_peeking: Callable[[], bool] = bool
         self.is_explicit = False  # The user made it, with `seed_loader`.
         self.sampler_epoch = SamplerEpoch()  # In a plain loop, this is one that watches the loader.
+        self._returns = 0  # How often that has sent the loader back to the epoch that it had just finished.
         self._number, self._epoch = 0, Epoch(self.reader, self._varied(0))
         self._is_open = False  # An owner has opened `_epoch`, and has not ended it.
         self._earlier = Cursor()  # What the epoch before the open one has left. See `Epoch.left_behind`.
@@ -178,9 +179,17 @@ class LoaderDriver:
 
     def follow_sampler(self) -> None:
         """Go to the epoch that a plain loop has given the sampler, but never lose a loaded position."""
-        if (told := self.sampler_epoch.take()) is None:
+        if (told := self.sampler_epoch.take(self.position()[0])) is None:
             return
         epoch, done, _ = self.upcoming()
+        # One return to a finished epoch may be a second look. More are a loop that repeats its data.
+        self._returns += self._epoch.has_run_out and told == self._number
+        if self._returns > 1 and self.loader_id.stage == "train":
+            self.reader.warn(
+                f"set_epoch({told}) sends it back to the epoch that it has just finished, so the order and "
+                "the augmentations repeat. Give each pass its own number. If you mean to repeat them, call "
+                "the seeded loader's set_epoch."
+            )
         if told != epoch and done and done != length_of(self.reader):
             self.reader.warn(
                 f"set_epoch({told}) was called, but the loaded state is from within epoch {epoch}, so this "
@@ -197,7 +206,7 @@ class LoaderDriver:
     def next_pass(self) -> Pass:
         """What `iter(loader)` returns."""
         self.follow_sampler()
-        self.sampler_epoch.on_pass()
+        self.sampler_epoch.is_overruled = False
         if self.clock is None and self._epoch.has_begun:
             self.open_epoch(self._number + 1)
         epoch, is_peek = self._epoch, self.is_peeking()
@@ -217,6 +226,10 @@ class LoaderDriver:
     def has_begun(self) -> bool:
         """Whether a pass over the open epoch has been asked for."""
         return self._epoch.has_begun
+
+    @property
+    def is_within_pass(self) -> bool:
+        return self._epoch.has_begun and not self._epoch.has_run_out
 
     def spare_passes(self) -> None:
         """Keep `end_epoch` from ending the passes so far. They are the user's, who may go on with them."""

@@ -51,7 +51,8 @@ class SeededLoader:
         # It is being pickled along with its Trainer, which will seed the plain loader again.
         if driver.clock:
             return unchanged, (driver.original,)
-        driver.follow_sampler()
+        if not driver.is_within_pass:
+            driver.follow_sampler()
         made_from = driver.original, driver.settings, driver.loader_id, driver.reader.relations
         return _rebuild, (*made_from, driver.is_explicit, driver.upcoming(), driver.reader.workers)
 
@@ -72,7 +73,8 @@ class SeededLoader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed out, as plain values."""
         driver = _after_launch(self)
-        driver.follow_sampler()
+        if not driver.is_within_pass:
+            driver.follow_sampler()
         epoch, done = driver.position()
         state = DataState.of(driver.settings, epoch, done or 0, {driver.loader_id.name: driver.save(done)})
         return stored.write(state)  # type: ignore[no-any-return]
@@ -171,16 +173,19 @@ class _SeededDataLoader(SeededLoader):
         if not options.keys() >= {"sampler", "batch_sampler"}:
             return type(origin.original)(*args, **options)
         sampler, batch_sampler = options["sampler"], options["batch_sampler"]
-        if origin.is_explicit and (injected := _only_shards(origin, sampler, batch_sampler)) is not None:
-            # The user goes on calling `set_epoch` and `state_dict` on this object, so a copy would not do.
-            _move_to_rank(seeded, injected.rank, injected.num_replicas, shard=True)
-            return seeded
+        injected = _only_shards(origin, sampler, batch_sampler) if origin.is_explicit else None
         loader = copy.copy(origin.original)
         if batch_sampler is None and sampler is not None and loader.batch_sampler is not None:
             batch_sampler = BatchSampler(sampler, loader.batch_size, loader.drop_last)
         vars(loader).update(
             batch_sampler=batch_sampler, sampler=loader.sampler if sampler is None else sampler
         )
+        if injected is not None:
+            # The user goes on calling `set_epoch` and `state_dict` on `seeded`, so both must have one driver.
+            # That shards by itself, and the injected sampler is only there for code that expects one.
+            _move_to_rank(seeded, injected.rank, injected.num_replicas, shard=True)
+            seeded._seeds_driver.sampler_epoch.watch(injected)
+            return seeded_loader(seeded._seeds_driver, vars(loader))
         driver = LoaderDriver(loader, origin.settings, origin.loader_id, Warner(origin.loader_id.rank))
         driver.reader.relations.linked.update(origin.reader.relations.linked)
         return seeded_loader(driver)
@@ -246,14 +251,14 @@ def _class_for(loader: DataLoader[Any]) -> type:
     )
 
 
-def seeded_loader(driver: LoaderDriver) -> SeededLoader:
-    """The loader that stands for `driver` in the user's code, and in Lightning's."""
+def seeded_loader(driver: LoaderDriver, attributes: dict[str, Any] | None = None) -> SeededLoader:
+    """The loader that stands for `driver`. By default it shares the attributes of the user's loader."""
     if not isinstance(driver.original, DataLoader):
         return _SeededIterable(driver)
     cls: Any = _class_for(driver.original)
     seeded: SeededLoader = object.__new__(cls)
     cls._seeds_origin = weakref.ref(seeded)
-    object.__setattr__(seeded, "__dict__", vars(driver.original))
+    object.__setattr__(seeded, "__dict__", attributes or vars(driver.original))
     object.__setattr__(seeded, "_seeds_driver", driver)
     return seeded
 

@@ -10,7 +10,7 @@ from typing import Any
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lightning_seeds.generators.settings import check_streams, without_run
+from lightning_seeds.generators.settings import A_FUNCTION, check_sample_ids, check_streams, without_run
 from lightning_seeds.keys.tree import check_seed
 from lightning_seeds.plugin.resume.state import STATE_KEY
 
@@ -19,7 +19,7 @@ SEEDS_KEY = "lightning_seeds.seeds"
 
 
 def seeds_in(path: Any, options: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The seed and the streams that a checkpoint was made with, if it says.
+    """The arguments of `Settings` that a checkpoint was made with, if it says.
 
     `options` are the keyword arguments of the user's call, whose `weights_only` applies here too. A sharded
     checkpoint is a folder, which only its strategy can read.
@@ -31,4 +31,9 @@ def seeds_in(path: Any, options: Mapping[str, Any]) -> dict[str, Any] | None:
     if not (saved := checkpoint.get("callbacks", {}).get(STATE_KEY) or checkpoint.get(SEEDS_KEY)):
         return None
     seed = check_seed(saved.get("seed"), "The checkpoint's seed")
-    return {"seed": seed, "streams": without_run(check_streams(saved.get("streams")))}
+    sample_ids = None if saved.get("sample_ids") == A_FUNCTION else check_sample_ids(saved.get("sample_ids"))
+    return {
+        "seed": seed,
+        "streams": without_run(check_streams(saved.get("streams"))),
+        "sample_ids": sample_ids,
+    }

@@ -132,5 +132,5 @@ def agreed_settings(trainer: Trainer) -> Settings:
     # Ranks may share this counter. All have read it before the exchange above, so it is safe to write now.
     if count:
         count.set(earlier + 1)
-    sample_ids, streams = options.sample_ids if options else None, dict(everyone[0].streams)
+    sample_ids, streams = (options or everyone[0]).sample_ids, dict(everyone[0].streams)
     return dataclasses.replace(everyone[0], streams=streams, predictions=earlier, sample_ids=sample_ids)

@@ -50,7 +50,7 @@ class MapFetcher(Fetcher):
     """
 
     batched: bool  # the loader has a batch sampler, so the collate function gets a list
-    per_rank: bool  # whether a sample's key has the rank
+    per_rank: bool  # see `Order`
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -29,17 +29,14 @@ class MapReader(Reader):
 
     def fetcher(self) -> MapFetcher:
         """A new fetcher. It searches the dataset again, as a hook may have changed it since the last pass."""
-        loader, order = self.loader, self.order
-        # An id names the same sample on every rank. But a sampler of the user's may give one sample to
-        # several ranks on purpose, as repeated augmentation does, and those must still draw apart.
-        is_named_alike = self.settings.sample_ids is not None and order.runner.is_stock
+        loader = self.loader
         return MapFetcher(
             loader.dataset,
             loader.collate_fn,
             self.search_context(),
             self.loader_id,
             batched=loader.batch_sampler is not None,
-            per_rank=order.per_rank and not is_named_alike,
+            per_rank=self.order.per_rank,
         )
 
     def complete(self, cursor: Cursor) -> Cursor:

@@ -17,6 +17,7 @@ from lightning_seeds.loading.mapped.members import Members
 from lightning_seeds.loading.sequences import length_of, plain_index
 
 _PROBES = 8  # A checkpoint has a digest of this many ids, from each of this many base datasets.
+_COMPARED = 2048  # Each worker looks for equal ids among about so many, at the start of a pass.
 _OR_A_FUNCTION = "or pass a function of (dataset, index) as sample_ids."
 
 
@@ -66,6 +67,7 @@ class Ids:
     def __init__(self, dataset: Any, sample_ids: SampleIds) -> None:
         self._members = Members(dataset, opens_subclasses=True)
         self._lookups = {id(leaf): _lookup(leaf, sample_ids) for leaf in self._members.leaves.values()}
+        self._first: dict[str | int, Any] = {}  # The index at which each of the first ids has come up.
 
     def of(self, index: Any) -> str | int:
         leaf, within = self._members.locate(index)
@@ -87,15 +89,16 @@ class Ids:
                     break
         return digest(found).hex()
 
-    def shared(self, indices: list[Any]) -> list[str]:
-        """A warning if two of `indices` have one id."""
-        first: dict[str | int, Any] = {}
-        for index in map(plain_index, indices):
-            if (other := first.setdefault(name := self.of(index), index)) != index:
+    def shared(self, indices: list[Any], ids: list[str | int]) -> list[str]:
+        """A warning if one of a batch's `ids` has come up for another index, early in this pass."""
+        if len(self._first) >= _COMPARED:
+            return []
+        for index, name in zip(map(plain_index, indices), ids, strict=True):
+            if (other := self._first.setdefault(name, index)) != index:
                 text = (
                     f"The samples {other!r} and {index!r} have the same id, {name!r}, so they get the same "
                     "random draws. Make the ids unique across all joined datasets, for example by adding the "
-                    "folder or the slice's number."
+                    "folder or the slice's number. To oversample, use a sampler, whose repeats draw anew."
                 )
                 return [with_cause(text, "samples share an id")]
         return []

@@ -50,11 +50,13 @@ class SampleSeeds:
     generators: DatasetGenerators
     context: SearchContext
     loader_id: LoaderId
-    per_rank: bool  # whether a sample's key has the rank
+    per_rank: bool  # see `Order`
 
     def __post_init__(self) -> None:
         self.size = length_of(self.dataset) or 0
         self._ids: Ids | None = None
+        # Under `sample_ids`, this has the counter of each index object in the batch, by the object's `id`.
+        self._counters: dict[int, int] = {}
         self._valid_for = (-1, -1, -1)  # the epoch, the cycle and the version of the generators
         self._plans: dict[tuple[Route | str, int], Plan] = {}  # by what they are for, and the micro-batch
 
@@ -64,8 +66,11 @@ class SampleSeeds:
             self._valid_for, self._plans = now, {}
             if (sample_ids := self.context.settings.sample_ids) is not None:
                 self._ids = Ids(self.dataset, sample_ids)
-        if self._ids and not request.number:
-            self.context.warnings += self._ids.shared(request.step.indices)
+        if self._ids:  # A lookup may read the row, which must happen before the generators are seeded.
+            indices = request.step.indices
+            ids = list(map(self._ids.of, indices))
+            self.context.warnings += self._ids.shared(indices, ids)
+            self._counters = dict(zip(map(id, indices), id_counters(request.epoch, ids), strict=True))
 
     def key(self, scope: str, request: MapRequest, loader_id: LoaderId) -> tuple[str | int, ...]:
         """The part of a key that says where a generator of `scope` is used. See docs/stream-format.md."""
@@ -111,7 +116,7 @@ class SampleSeeds:
     def counter(self, index: Any, epoch: int) -> int:
         """The number that tells this sample in this epoch from all others. An index may be any key."""
         if self._ids and index is not None:
-            return id_counters(epoch, [self._ids.of(index)])[0]
+            return self._counters[id(index)]
         if (position := position_of(index, self.size)) is not None:
             return epoch * self.size + position
         return int.from_bytes(digest((epoch, index))[:8], "little")
@@ -122,7 +127,7 @@ class SampleSeeds:
         if not any(seeds):
             return [(0, 0)] * len(indices)
         if self._ids:
-            counters = id_counters(epoch, map(self._ids.of, indices))
+            counters = [self._counters[id(index)] for index in indices]
         else:
             first = epoch * size
             counters = [

@@ -208,6 +208,7 @@ class ModelStream:
         seeds.apply(step)
         tree = functools.partial(self._tree, where, for_rank, step)
         self._step = ModelStep(where, step, SeedContext("a step", ("rank", "shared"), tree))
+        self._step.context.is_step = True
         return self._step.context
 
     @property

@@ -1,12 +1,13 @@
 """Seeds one training step as a Trainer would, for a plain or Fabric loop and for a replay."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from lightning_seeds.errors import Warner, check_count
+from lightning_seeds.errors import Warner
 from lightning_seeds.generators.modules import MODULES
 from lightning_seeds.generators.registry import package_of
 from lightning_seeds.generators.settings import Settings
@@ -44,9 +45,25 @@ def _optimizers_drawing_alike(stream: ModelStream) -> Iterator[None]:
     stream.draw_apart()
     running = []  # One optimizer's `step` may call another's, or that of its base class.
 
-    def before(optimizer: object, *_: object) -> None:
+    def apart(closure: Callable[[], Any]) -> Callable[[], Any]:
+        """A closure runs the forward pass, which draws on the rank's own stream."""
+
+        def run() -> Any:
+            stream.draw_apart()
+            loss = closure()
+            stream.draw_alike(even_by_rank=True)
+            return loss
+
+        return run
+
+    def before(optimizer: object, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         running.append(optimizer)
         stream.draw_alike(even_by_rank=True)
+        if callable(options.get("closure")):
+            return args, {**options, "closure": apart(options["closure"])}
+        if len(args) > 1 and callable(args[1]):  # The first is the optimizer itself.
+            return (args[0], apart(args[1]), *args[2:]), options
+        return None
 
     def after(*_: object) -> None:
         running.pop()
@@ -78,9 +95,8 @@ def seed_step(
         rank: The data-parallel rank, by default that of torch.distributed.
     """
     own_rank, size = process_layout()
-    rank = own_rank if rank is None else rank
-    for name, value in {"epoch": epoch, "step": step, "rank": rank}.items():
-        check_count(name, value, 0)
+    rank = check_seed(own_rank if rank is None else rank, "The rank")
+    epoch, step = check_seed(epoch, "The epoch"), check_seed(step, "The step")
     MODULES.refresh()
     parts = Settings(check_seed(seed)), rank, epoch, step, torch.nn.Module() if model is None else model
     with (
