@@ -133,6 +133,13 @@ def test_any_column_of_integers(column):
     assert draws(dataset, "ids") == draws(Named(), "numbers") != draws(Named(), lambda d, i: str(i))
 
 
+@pytest.mark.parametrize("kind", [np.arange, torch.arange, range])
+def test_a_batch_sampler_may_give_any_sequence_of_indices(kind):
+    batches = DataLoader(Named(range(400)), batch_sampler=[kind(300, 330), kind(330, 333)])
+    found, whole = rows_of(seed_loader(batches, 1, **IDS)), draws(Named(range(400)))
+    assert [list(drawn[1:]) for drawn in found] == [whole[number] for number in range(300, 333)]
+
+
 def test_a_method_a_function_and_a_spawned_worker():
     spawned = draws(Named(), file_of, num_workers=1, multiprocessing_context="spawn")
     assert draws(Named(), "file_of") == spawned == draws(Named())
