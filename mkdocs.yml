@@ -43,7 +43,7 @@ plugins:
             filters: ["!^_"]
 
 nav:
-  - Overview: index.md
+  - README: index.md
   - Start:
       - Tutorial: tutorial.md
       - What changes: what-changes.md

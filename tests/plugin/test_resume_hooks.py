@@ -148,7 +148,7 @@ def test_a_save_by_hand_is_exact_unless_the_rest_of_its_hook_changes_the_run():
     whole = fit(model=Looking, callbacks=[SaveByHand(["on_train_batch_end"])])
     assert_continues(whole, fit(model=Looking, ckpt=path), 2)
     for options in ({"callbacks": [SaveByHand(["on_train_batch_end"])]}, {"ckpt": path}):
-        with pytest.warns(SeedWarning, match="the rest changes the buffer center.*save with ModelCheckpoint"):
+        with pytest.warns(SeedWarning, match="the rest changes the buffer center.*with ModelCheckpoint"):
             fit(model=Centering, **options)
 
 

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from lightning_seeds import SeedError, SeedWarning, replay
 from tests.data import Draws, Stream
-from tests.kit import Model, data, ddp, fit, loader
+from tests.kit import Model, data, ddp, fit, loader, warned
 from tests.plugin.test_resume import SHARED, VAL, SaveEverywhere
 
 STEP = 4  # samples
@@ -113,3 +113,27 @@ def test_a_change_that_moves_samples_between_steps_is_refused(train, accumulate,
     fit(lambda: train(4), plugin=plugin, callbacks=[SaveEverywhere()])
     with pytest.raises(SeedError, match=message):
         fit(lambda: train(2), plugin=plugin, ckpt="all/02-batch_end.ckpt", accumulate_grad_batches=accumulate)
+
+
+@pytest.mark.slow
+def test_other_devices_at_an_epochs_end_warn_if_they_change_the_steps():
+    wholes = ddp(2, loader(16, 2), callbacks=[SaveEverywhere()])
+    saved = "all/04-epoch_end.ckpt"
+    with pytest.warns(SeedWarning, match=r"has 2 samples .* had 4.*logical_ranks=2.*grad_batches at 4"):
+        fit(loader(16, 2), ckpt=saved)
+    # Each fix that the warning names ends it, and keeps the samples.
+    rest = sorted(row for whole in wholes for row in whole.rows(epoch=1))
+    for resumed in (
+        fit(loader(16, 2), ckpt=saved, plugin={"logical_ranks": 2}),
+        fit(loader(16, 2), ckpt=saved, accumulate_grad_batches=2),
+        fit(loader(16, 4), ckpt=saved),
+    ):
+        assert (sorted(resumed.rows()), resumed.counters[0]) == (rest, 8)
+
+
+@pytest.mark.slow
+def test_more_devices_at_an_epochs_end_warn_but_another_batch_size_does_not():
+    fit(loader(16, 4), callbacks=[SaveEverywhere()])
+    _, said = warned(2, loader(16, 4), ckpt="all/04-epoch_end.ckpt")
+    assert "has 8 samples" in said[0] and "logical_ranks" not in said[0]
+    assert len(fit(loader(16, 8), ckpt="all/04-epoch_end.ckpt").steps()) == 2

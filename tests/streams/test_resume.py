@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_seeds import SeedError, seed_loader
+from lightning_seeds import SeedError, SeedWarning, seed_loader
 from tests.data import StatefulStream
 from tests.kit import ROOT, assert_continues, ddp, fit
 from tests.streams.kit import SHARED, Rows, StatefulRows, noisy_collate, noted, saving, stream
@@ -46,12 +46,12 @@ def test_another_logical_count_is_refused_within_an_epoch():
         fit(stream(2), plugin=SHARED | {"logical_workers": 3}, ckpt="5.ckpt")
 
 
-def test_real_ranks_cannot_become_logical_ones_on_fewer_devices_within_an_epoch():
+def test_real_ranks_that_read_other_rows_as_logical_ones_get_a_warning():
     ddp(
         2, stream(), plugin={"scopes": {"dataset.rng": "worker"}}, callbacks=saving(6), limit_train_batches=12
     )
     moved = {"scopes": {"dataset.rng": "worker"}, "logical_ranks": 2}
-    with pytest.raises(SeedError, match="each of 2 devices read the train loader by itself"):
+    with pytest.warns(SeedWarning, match="another order|came out differently"):
         fit(stream(), plugin=moved, ckpt="6.ckpt", limit_train_batches=12)
     assert fit(stream(), plugin=moved, ckpt="12.ckpt", limit_train_batches=12).steps(epoch=1)
 

@@ -85,13 +85,14 @@ def test_each_check_finds_its_fault(verify):
         "devices": ("differs", 0, "weights"),
     }
     assert "on_save_checkpoint" in text and "gathers from other ranks" in text
-    assert "Add SeedCallback" not in text
+    assert "Add SeedCallback" not in text and "did not finish an epoch" not in text
 
 
 def test_faults_in_the_data(verify, monkeypatch):
     monkeypatch.setattr(checks, "_CHECKS", {name: checks._CHECKS[name] for name in ("workers", "devices")})
     code, rows, text = verify("--steps", 3, SCRIPTS / "faulty.py", "memory", "batch", "inexact")
     assert (code, rows["workers"][::2], rows["devices"]) == (1, ("differs", "data"), ("differs", 0, "order"))
+    assert "It did not finish an epoch" in text
     assert "index alone" in text and "trainer.world_size" in text and "Both ran with exact_weights" in text
 
 

@@ -49,7 +49,8 @@ class SeedCallback(HasOptions, lightning.pytorch.Callback, pytorch_lightning.Cal
         logical_workers: Read each iterable dataset as so many workers would, with any `num_workers`. Under
             `logical_ranks` it sees that many for each rank, so let it shard by `get_worker_info()` alone.
         exact_weights: Add the ranks' gradients in one order, so that the weights are equal bit for bit on
-            each such number. For one device and DDP. On the CPU, it trains with one thread.
+            any number of devices that divides `logical_ranks`. It supports one device and DDP. On the CPU,
+            it trains with one thread.
         pad_eval: If False, validation and test count each sample once, with smaller batches at the end.
         vary_eval: Draw anew in each epoch's validation too.
         vary_predict: Draw anew in each call of `predict` that has this callback, as Monte Carlo dropout and

@@ -108,7 +108,7 @@ def layout_changes(saved: LoaderState, reader: Reader, *, has_new_batch_size: bo
         if (was := getattr(saved, name)) != getattr(now, name):
             yield (
                 f"it was saved within an epoch, when the {words} of the {reader.loader_id} was {was}. "
-                f"It is now {getattr(now, name)}, so samples would be lost or repeated. Go back to {was} "
+                f"It is now {getattr(now, name)}, so samples would be lost or repeated. Change it back "
                 "until the epoch ends, or resume from an epoch-end checkpoint."
             )
             return
@@ -117,12 +117,6 @@ def layout_changes(saved: LoaderState, reader: Reader, *, has_new_batch_size: bo
             f"it was saved within an epoch, when the workers of the {reader.loader_id} were sharded among "
             f"logical ranks. Pass SeedCallback(logical_ranks={saved.world_size}), or resume from an "
             "epoch-end checkpoint."
-        )
-    if now.sharded_on and not saved.sharded_on and now.sharded_on != saved.world_size:
-        yield (
-            f"it was saved within an epoch, when each of {saved.world_size} devices read the "
-            f"{reader.loader_id} by itself. Finish the epoch that way, or resume from an epoch-end "
-            "checkpoint."
         )
     done = saved.cursor_of(reader.loader_id.rank).offset
     if done and now.pass_length and saved.pass_length == now.pass_length + done and not has_new_batch_size:

@@ -17,6 +17,7 @@ from lightning_seeds.plugin.resume import attributes, batch_size_change
 from lightning_seeds.plugin.resume.restored import Restored
 from lightning_seeds.plugin.resume.snapshot import Snapshot
 from lightning_seeds.plugin.resume.state import Position, RunState
+from lightning_seeds.plugin.resume.step_map import StepMap
 from lightning_seeds.plugin.seeding.data_hooks import reload_epoch
 
 _WAY_OUT = " To go on regardless, from the start of that epoch, pass SeedCallback(strict_resume=False)."
@@ -188,7 +189,8 @@ class ResumedData:
     def check_layout(self, *, cycles: bool) -> None:
         """Refuse another batch size or world size within an epoch, unless accumulation makes up for it.
 
-        This comes after the start hooks, because they may set the batch size or the accumulation.
+        Between epochs, it only warns if another number of ranks has changed the size of a step. This comes
+        after the start hooks, because they may set the batch size or the accumulation.
         """
         trainer, position, was = self._trainer, self.state.position, self.state.records.step_map
         accumulate, saved = trainer.accumulate_grad_batches, self.state.data.loaders
@@ -201,20 +203,10 @@ class ResumedData:
         )
         changes: list[str] = []
         for driver, entry in self._entries() if position.is_within_epoch else ():
-            changes += driver.layout_changes(entry, has_new_batch_size=has_new_batch_size)
-            size, devices = entry.global_batch_size, driver.loader_id.devices
-            is_fewer = entry.world_size != driver.loader_id.world_size and entry.world_size % devices == 0
-            if changes and is_fewer and not driver.reader.undivided:
-                changes[0] += (
-                    f" To go on as its {entry.world_size} ranks would have, keep their batch_size and pass "
-                    f"SeedCallback(logical_ranks={entry.world_size})."
-                )
-            if changes and was and size and not entry.per_rank and size != global_batch_size(driver.reader):
-                changes[0] += (
-                    " Or keep batch_size times ranks times "
-                    f"accumulate_grad_batches at {size * was.accumulate}."
-                )
-                break
+            found = driver.layout_changes(entry, has_new_batch_size=has_new_batch_size)
+            changes += (change + self._ways_to_keep_steps(driver, entry) for change in found)
+        if was and self.is_same_run and not position.is_within_epoch:
+            self._warn_of_other_steps(was)
         if was and has_new_batch_size:
             if text := batch_size_change.side_effect(self._loops, was, self.state.records.validates_every):
                 self._warn(text)
@@ -222,6 +214,37 @@ class ResumedData:
                 batch_size_change.converted(position, was, accumulate, trainer.num_training_batches)
             )
         self._agree_on(changes)
+
+    def _warn_of_other_steps(self, was: StepMap) -> None:
+        """A user who changes the batch size means to, but one who changes the devices may not."""
+        for driver, entry in self._entries():
+            size, now, loader_id = entry.global_batch_size, global_batch_size(driver.reader), driver.loader_id
+            if not (size and now) or size == now or was.world_size == loader_id.world_size:
+                continue
+            size, now = size * was.accumulate, now * self._trainer.accumulate_grad_batches
+            if size != now:
+                self._warn(
+                    f"The world size was {was.world_size} and is now {loader_id.world_size}, so a step has "
+                    f"{now} samples of the {loader_id} where it had {size}, and the run goes on differently."
+                    + (self._ways_to_keep_steps(driver, entry) or " Change it back to go on as before.")
+                )
+                return
+
+    def _ways_to_keep_steps(self, driver: LoaderDriver, entry: LoaderState) -> str:
+        """Sentences on how to go on with the checkpoint's steps on this run's devices, if there is a way."""
+        was, size, ranks = self.state.records.step_map, entry.global_batch_size, entry.world_size
+        text, loader_id = "", driver.loader_id
+        if ranks != loader_id.world_size and ranks % loader_id.devices == 0 and not driver.reader.undivided:
+            text += (
+                f" To get the same run on these devices, keep the batch_size of its {ranks} ranks and pass "
+                f"SeedCallback(logical_ranks={ranks})."
+            )
+        if was and size and not entry.per_rank and size != global_batch_size(driver.reader):
+            text += (
+                " To keep each step's samples, though not its dropout, keep batch_size times ranks times "
+                f"accumulate_grad_batches at {size * was.accumulate}."
+            )
+        return text
 
     def has_same_gradients(self) -> bool | None:
         """Whether the accumulated batches, when they run again, must give the saved gradients bit for bit.

@@ -156,9 +156,10 @@ def blame_rerun(tell: Reporter, run: Run, rerun: Run, loader: str, where: str) -
         detail = f"{evidence} The sampler gives another order."
         fix = "Let the sampler draw from a generator that it holds."
     else:
+        unseeded = "" if log.seeded else "default_rng() or Random() with no seed inside a method, "
         detail = (
-            f"{evidence} No generator that can be reached explains it: look for default_rng() or Random() "
-            "with no seed inside a method, the clock, hash(), or the order of a set."
+            f"{evidence} No generator that can be reached explains it: look for {unseeded}the clock, hash(), "
+            "or the order of a set."
         )
-        fix = "Sort the set, or draw from current_seeds().numpy() there."
+        fix = "Sort any set that you iterate over, and take random numbers from current_seeds().numpy()."
     tell.fault("unrepeatable", detail, _with_plugin(log, fix), "runs")

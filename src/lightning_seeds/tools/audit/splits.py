@@ -9,7 +9,10 @@ from lightning_seeds.tools.audit.identity import RowsRead
 from lightning_seeds.tools.audit.records import Contents, Run
 from lightning_seeds.tools.audit.report import Report, Reporter
 
-_FIX = "Subclass SeededDataModule, and split in setup() with the global generators, from a sorted list."
+_FIX = (
+    "Subclass SeededDataModule, and split in setup() with the global generators, from a sorted list. "
+    "If you do, sort any set that the rows or their columns come from."
+)
 _FIX_LEAK = (
     "Take both from one split with a fixed seed. Split an iterable dataset before you shuffle or shard it."
 )

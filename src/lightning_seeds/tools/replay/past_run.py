@@ -123,8 +123,8 @@ def _check_against(traced: Batch, readers: list[Reader], indices: Any, data: Any
             raise SeedError(
                 f"The {reader.loader_id} gives the samples of the trace's batch {traced.number}, with other "
                 f"values in {', '.join(fields) or 'them'}. The data, a transform or a library differs from "
-                "the run's, or the dataset depends on what it has read before. If the DataModule had "
-                "arguments, pass an instance that has them, or a config."
+                "the run's, or the dataset depends on the clock, the order of a set or what it has read "
+                "before. If the DataModule had arguments, pass an instance that has them, or a config."
             )
 
 

@@ -23,8 +23,9 @@ _ANY_COUNT = (
 _UNSEEDED = {
     "order": "Sort file lists, and let a sampler's order depend only on set_epoch and on generators.",
     "data": (
-        "Look in the dataset, its transforms and the collate function for the clock, hash(), a cache, a "
-        "generator with the scope 'off', or changed files. `lightning-seeds audit --with-plugin` finds most."
+        "Look in the dataset, its transforms and the collate function for the clock, the order of a set, "
+        "hash(), a cache, a generator with the scope 'off', or changed files. `lightning-seeds audit "
+        "--with-plugin` finds most."
     ),
     "draws": "Create that generator in __init__ or setup, and remove any code that seeds it from the clock.",
 }

@@ -20,7 +20,7 @@ from lightning_seeds.tools.verify.launch import Fit, Plan, launch
 from lightning_seeds.tools.verify.report import Check, Report
 
 _NEEDS_LOGICAL_WORKERS = (
-    "An iterable dataset's batches depend on num_workers. SeedCallback(logical_workers=N) ends that."
+    "An iterable dataset's batches depend on num_workers, unless you pass SeedCallback(logical_workers=N)."
 )
 
 
@@ -67,7 +67,7 @@ Pair = tuple[Run, Run, str]
 
 
 def _rerun(run: Runner, first: Run) -> Pair:
-    return first, run("second run", hash_seed=2), "The same again, with another hash seed."
+    return first, run("second run", hash_seed=2), "A second run, with another PYTHONHASHSEED."
 
 
 def _workers(run: Runner, first: Run) -> Pair:
@@ -121,8 +121,8 @@ def _devices(run: Runner, first: Run) -> Pair:
     layout = first.fit.layout
     if not layout.is_logical or layout.size == 1:
         raise Skipped(
-            "The run depends on the number of devices. SeedCallback(logical_ranks=N, exact_weights=True), "
-            "with N of 2 or more, ends that."
+            "The same run on another number of devices needs SeedCallback(logical_ranks=N, "
+            "exact_weights=True), with N of 2 or more."
         )
     ours, theirs = _other_devices(first.fit)
     # Without exact weights the two sides would round differently, which hides a small real difference.
@@ -135,7 +135,7 @@ def _devices(run: Runner, first: Run) -> Pair:
             raise Skipped(f"The plugin refuses another device count. {refusals[-1]}") from None
         raise
     if not other.fit.layout.is_exact:
-        raise Skipped("The weights depend on the number of devices. exact_weights=True ends that.")
+        raise Skipped("The same weights on another number of devices need exact_weights=True.")
     if other.fit.layout.devices == layout.devices:
         raise Skipped("The script's strategy fixes its devices. Choose them with Trainer(devices=...).")
     words = f"{first.fit.devices} against {other.fit.devices}."
@@ -167,7 +167,7 @@ def _check(name: Change, run: Runner, first: Run, earlier: list[Check]) -> Check
         return Check(name, "equal", [words, *unread])
     fix = fix_for(name, result, has_plugin=first.fit.has_plugin)
     if any(c.name == "rerun" and c.step is not None and c.step <= (result.step or 0) for c in earlier):
-        fix = "Mend the rerun first, as two runs differ with nothing changed."
+        fix = "Fix the rerun first, as two runs differ with nothing changed."
     lines = [words, f"They first differ at step {result.step}. {evidence_of(result)}", f"Likely fix: {fix}"]
     return Check(name, "differs", lines, result.step, result.cause or "order")
 
@@ -214,4 +214,7 @@ def verify(
             rows.append(_check(check, run, first, rows))
     fit = first.fit
     plugin = "with SeedCallback" if fit.has_plugin else "without SeedCallback. --with-plugin would add it"
-    return Report(f"The first run took {fit.steps} steps on {fit.devices}, {plugin}.", rows, run.warnings)
+    heading = f"The first run took {fit.steps} steps on {fit.devices}, {plugin}."
+    if len(fit.within_epoch) == steps:
+        heading += "\nIt did not finish an epoch. Raise --steps to check an epoch's end and the next epoch."
+    return Report(heading, rows, run.warnings)
