@@ -28,10 +28,9 @@ from lightning_seeds.loading.inspection.contents import content_hex
 from lightning_seeds.loading.inspection.fields import fields_of
 from lightning_seeds.loading.iterable import shuffles
 from lightning_seeds.loading.loader_id import LoaderId
-from lightning_seeds.loading.sequences import has_own_state, load_own_state, take
+from lightning_seeds.loading.sequences import has_own_state, load_own_state, take, unchanged
 from lightning_seeds.loading.state.format import WorkerCursor
 from lightning_seeds.loading.workers import renew_worker_seed
-from lightning_seeds.patching import Patch
 
 _SAMPLED = 64  # This many items of a list are enough to show whether it was shuffled.
 
@@ -74,10 +73,13 @@ class Report:
 @contextlib.contextmanager
 def _ignoring_set_epoch(datasets: list[Any]) -> Iterator[None]:
     """Make the `set_epoch` of `datasets` do nothing, even if a wrapper of the user's passes our call on."""
-    with contextlib.ExitStack() as patches:
-        for dataset in datasets:
-            patches.enter_context(Patch(dataset, "set_epoch", lambda *_: None))
+    for dataset in datasets:  # Some have no such method, so this is no `Patch`.
+        vars(dataset)["set_epoch"] = unchanged
+    try:
         yield
+    finally:
+        for dataset in datasets:
+            del vars(dataset)["set_epoch"]
 
 
 @dataclass(eq=False, repr=False)
