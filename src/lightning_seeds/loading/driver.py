@@ -198,6 +198,11 @@ class LoaderDriver:
         else:
             self.set_epoch(told)
 
+    def follow_sampler_between_passes(self) -> None:
+        """Call it before the position is saved or copied, which must not move a pass that is under way."""
+        if self._epoch.has_run_out or not self._epoch.has_begun:
+            self.follow_sampler()
+
     def tell_sampler(self, epoch: int) -> None:
         """Call the sampler's `set_epoch` under our seeds."""
         if (order := self.reader.order) is not None:
@@ -226,10 +231,6 @@ class LoaderDriver:
     def has_begun(self) -> bool:
         """Whether a pass over the open epoch has been asked for."""
         return self._epoch.has_begun
-
-    @property
-    def is_within_pass(self) -> bool:
-        return self._epoch.has_begun and not self._epoch.has_run_out
 
     def spare_passes(self) -> None:
         """Keep `end_epoch` from ending the passes so far. They are the user's, who may go on with them."""

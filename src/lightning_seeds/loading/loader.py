@@ -51,8 +51,7 @@ class SeededLoader:
         # It is being pickled along with its Trainer, which will seed the plain loader again.
         if driver.clock:
             return unchanged, (driver.original,)
-        if not driver.is_within_pass:
-            driver.follow_sampler()
+        driver.follow_sampler_between_passes()
         made_from = driver.original, driver.settings, driver.loader_id, driver.reader.relations
         return _rebuild, (*made_from, driver.is_explicit, driver.upcoming(), driver.reader.workers)
 
@@ -73,8 +72,7 @@ class SeededLoader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed out, as plain values."""
         driver = _after_launch(self)
-        if not driver.is_within_pass:
-            driver.follow_sampler()
+        driver.follow_sampler_between_passes()
         epoch, done = driver.position()
         state = DataState.of(driver.settings, epoch, done or 0, {driver.loader_id.name: driver.save(done)})
         return stored.write(state)  # type: ignore[no-any-return]
