@@ -147,8 +147,9 @@ def test_a_save_by_hand_is_exact_unless_the_rest_of_its_hook_changes_the_run():
     path = "all/001-on_train_batch_end.ckpt"
     whole = fit(model=Looking, callbacks=[SaveByHand(["on_train_batch_end"])])
     assert_continues(whole, fit(model=Looking, ckpt=path), 2)
+    message = "the rest changes the buffer center.*save at a safe point.*with ModelCheckpoint"
     for options in ({"callbacks": [SaveByHand(["on_train_batch_end"])]}, {"ckpt": path}):
-        with pytest.warns(SeedWarning, match="the rest changes the buffer center.*with ModelCheckpoint"):
+        with pytest.warns(SeedWarning, match=message):
             fit(model=Centering, **options)
 
 

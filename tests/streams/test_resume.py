@@ -51,7 +51,7 @@ def test_real_ranks_that_read_other_rows_as_logical_ones_get_a_warning():
         2, stream(), plugin={"scopes": {"dataset.rng": "worker"}}, callbacks=saving(6), limit_train_batches=12
     )
     moved = {"scopes": {"dataset.rng": "worker"}, "logical_ranks": 2}
-    with pytest.warns(SeedWarning, match="another order|came out differently"):
+    with pytest.warns(SeedWarning, match="began this epoch in another order"):
         fit(stream(), plugin=moved, ckpt="6.ckpt", limit_train_batches=12)
     assert fit(stream(), plugin=moved, ckpt="12.ckpt", limit_train_batches=12).steps(epoch=1)
 
